@@ -1,0 +1,42 @@
+"""Fused kernels for training language models. `fusewright.patch(model)` speeds up any Hugging Face model."""
+
+from fusewright import nn
+from fusewright.hf.patch import patch, unpatch
+from fusewright.hf.report import PatchReport
+from fusewright.hf.verify import Verification, verify
+from fusewright.ops.activation.api import geglu, swiglu
+from fusewright.ops.cross_entropy.api import CrossEntropyOutput, cross_entropy, linear_cross_entropy
+from fusewright.ops.norm.api import add_rms_norm, layer_norm, rms_norm
+from fusewright.ops.rope.api import rope
+from fusewright.runtime.device import DeviceFacts, device_facts
+from fusewright.runtime.dispatch import Explanation, explain, use_backend
+from fusewright.runtime.errors import BackendError, FusewrightError, PatchError, StaleLogitsError
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BackendError",
+    "CrossEntropyOutput",
+    "DeviceFacts",
+    "Explanation",
+    "FusewrightError",
+    "PatchError",
+    "PatchReport",
+    "StaleLogitsError",
+    "Verification",
+    "add_rms_norm",
+    "cross_entropy",
+    "device_facts",
+    "explain",
+    "geglu",
+    "layer_norm",
+    "linear_cross_entropy",
+    "nn",
+    "patch",
+    "rms_norm",
+    "rope",
+    "swiglu",
+    "unpatch",
+    "use_backend",
+    "verify",
+]

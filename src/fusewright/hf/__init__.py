@@ -1,0 +1,1 @@
+"""Patching Hugging Face models. Nothing here imports transformers or names a model."""

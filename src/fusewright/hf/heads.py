@@ -1,0 +1,106 @@
+"""Finds a model's output heads, and makes them return lazy logits when a loss is likely to follow."""
+
+import sys
+import weakref
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+
+from fusewright.hf.lazy_logits import LazyLogits
+from fusewright.hf.logits_source import LogitsSource
+from fusewright.hf.recipe import Declined, Recipe, is_plain, stock_forward
+from fusewright.runtime.device import autocast_dtype
+from fusewright.runtime.dispatch import trace_constant
+
+_SEARCH_DEPTH = 24
+_last_trained: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[LogitsSource]]" = weakref.WeakKeyDictionary()
+
+
+def find_heads(model: nn.Module) -> list[nn.Module]:
+    """What `get_output_embeddings()` names, on the model and on every model inside it."""
+    heads = []
+    for module in model.modules():
+        if hasattr(type(module), "get_output_embeddings"):
+            try:
+                heads.append(module.get_output_embeddings())  # type: ignore[operator]
+            except (AttributeError, NotImplementedError):
+                continue
+    return [head for head in heads if isinstance(head, nn.Module)]
+
+
+def _labels_were_passed() -> bool:
+    """Whether the nearest calling function that has a `labels` argument was given some.
+
+    Looking up the stack leaves the model's own `forward` alone. Wrapping it would confuse Trainer, which inspects it,
+    and Accelerate, which rebinds it; and PEFT calls it directly, past any hook.
+    """
+    frame: FrameType | None = sys._getframe(1)
+    for _ in range(_SEARCH_DEPTH):
+        if frame is None:
+            break
+        code = frame.f_code
+        if "labels" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            return frame.f_locals.get("labels") is not None
+        frame = frame.f_back
+    return False
+
+
+@trace_constant
+def _may_break_graph() -> bool:
+    """False under `fullgraph=True` and `torch.export`, or if this PyTorch does not say."""
+    try:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        tracer = InstructionTranslator.current_tx()
+        return not (tracer.one_graph or tracer.error_on_graph_break or tracer.export)
+    except (ImportError, AttributeError):
+        return False
+
+
+class HeadRecipe(Recipe):
+    def __str__(self) -> str:
+        return "linear_cross_entropy, through lazy logits"
+
+    def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        weight: Any = module.weight
+        bias: Any = module.bias
+        if kwargs or len(args) != 1 or not all(is_plain(t) for t in (args[0], weight, bias) if t is not None):
+            return stock_forward(module, *args, **kwargs)
+        hidden = args[0]
+        fits = hidden.dim() > 1 and hidden.numel() and weight.shape[1:] == hidden.shape[-1:]
+        one_dtype = autocast_dtype(hidden) or all(t is None or t.dtype is hidden.dtype for t in (weight, bias))
+        tracing = hidden.is_meta or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+        if not fits or not one_dtype or tracing or weight.device != hidden.device:
+            return stock_forward(module, hidden)
+        learning = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
+        if not (learning and module.training) and not _labels_were_passed():
+            return stock_forward(module, hidden)
+
+        sharded = getattr(module, "_is_fsdp_managed_module", False) or hasattr(weight, "ds_id")
+        source = LogitsSource(hidden, weight, bias, transient=sharded)
+        if learning:
+            # The last step's logits may still be held. Free their copy of the weight before this loss needs the room.
+            if module in _last_trained and (previous := _last_trained[module]()):
+                previous.snapshot = None
+            _last_trained[module] = weakref.ref(source)
+        return LazyLogits.of(source)
+
+    def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """Lazy logits cannot enter a graph, so the graph ends at the head, unless the caller has forbidden that."""
+        if module.training and torch.is_grad_enabled() and _may_break_graph():
+            return _run_eagerly(self, module, *args, **kwargs)
+        return stock_forward(module, *args, **kwargs)
+
+
+@torch._disable_dynamo
+def _run_eagerly(recipe: HeadRecipe, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return recipe.run(module, *args, **kwargs)
+
+
+def recognise(module: nn.Module) -> HeadRecipe:
+    if type(module).forward is not nn.Linear.forward:
+        kind = f"{type(module).__module__.split('.')[0]}.{type(module).__name__}"
+        raise Declined(f"the head is a {kind}, not a plain nn.Linear, so it must be called to make the logits")
+    return HeadRecipe()

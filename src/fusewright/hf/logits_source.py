@@ -1,0 +1,79 @@
+"""The tensors that define a head's logits, and the guard against their changing before the logits are read."""
+
+import weakref
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.runtime.device import autocast_dtype, is_capturing
+from fusewright.runtime.errors import StaleLogitsError
+
+
+def _version(tensor: Tensor) -> int:
+    return 0 if tensor.is_inference() else tensor._version
+
+
+class LogitsSource:
+    """`hidden`, `weight` and `bias`, in the dtype in which the head would multiply them.
+
+    With `transient` the parameters are copied, differentiably: a sharding wrapper frees its own when the call ends.
+    """
+
+    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, transient: bool) -> None:
+        dtype = autocast_dtype(hidden) or hidden.dtype
+        self.hidden = hidden.to(dtype)
+        self.weight = weight.to(dtype, copy=transient)
+        self.bias = None if bias is None else bias.to(dtype, copy=transient)
+        self.snapshot: tuple[Tensor, Tensor | None] | None = None
+        if not torch.is_grad_enabled():
+            self.hidden, self.weight = self.hidden.detach(), self.weight.detach()
+            self.bias = None if self.bias is None else self.bias.detach()
+
+        shared = not transient and any(p is not None and p.dtype is dtype for p in (weight, bias))
+        # Views, because `model.to()` swaps a parameter's memory, and because a hook must not outlive this step.
+        self.hidden, self.weight = self.hidden.view_as(hidden), self.weight.view_as(weight)
+        self.bias = None if self.bias is None else self.bias.view_as(self.bias)
+        self._versions = self._current_versions()
+        # Fused optimizers and writes through `.data` leave the version alone. One column has an element of every row.
+        self._sample = self._current_sample() if shared else None
+        if shared and (self.weight.requires_grad or (self.bias is not None and self.bias.requires_grad)):
+            alive = weakref.ref(self)
+            trained = next(t for t in self.tensors() if t is not None and t.requires_grad)
+            trained.register_hook(lambda _: source._take_snapshot() if (source := alive()) else None)
+
+    def tensors(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        return self.hidden, self.weight, self.bias
+
+    def _current_versions(self) -> list[int]:
+        return [_version(tensor) for tensor in self.tensors() if tensor is not None]
+
+    def _current_sample(self) -> Tensor:
+        column = self.weight.detach()[:, 0]
+        sample = column.clone() if self.bias is None else torch.cat([column, self.bias.detach()])
+        return sample.view(torch.uint8)  # bits, so that NaN equals itself
+
+    def _take_snapshot(self) -> None:
+        """Runs in the backward pass, only if the caller still holds the logits, since an optimizer step comes next."""
+        if self.snapshot is None and not is_capturing(self.weight) and self._versions == self._current_versions():
+            self.snapshot = self.weight.detach().clone(), None if self.bias is None else self.bias.detach().clone()
+
+    def is_current(self) -> bool:
+        if self._versions != self._current_versions():
+            return False
+        return self._sample is None or is_capturing(self.weight) or torch.equal(self._sample, self._current_sample())
+
+    def parameters(self) -> tuple[Tensor, Tensor | None]:
+        """The weight and the bias as they were when the head was called."""
+        if self.snapshot is not None and _version(self.hidden) == self._versions[0]:
+            return self.snapshot
+        if self.is_current():
+            return self.weight, self.bias
+        raise StaleLogitsError(
+            "these logits were never computed, and the head's weight or input has changed since the forward pass. "
+            "Read them sooner: `logits = outputs.logits.detach()` computes and keeps them."
+        )
+
+    def logits(self) -> Tensor:
+        with torch.no_grad(), torch.autocast(self.hidden.device.type, enabled=False):
+            return F.linear(self.hidden, *self.parameters())

@@ -1,0 +1,159 @@
+"""Recognises gated MLPs by how data flows between their children, and by what happens to it on the way."""
+
+import itertools
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from fusewright.hf import probe
+from fusewright.hf.recipe import Declined, Recipe, is_plain, stock_forward
+from fusewright.ops.activation import reference
+from fusewright.ops.activation.api import geglu, swiglu
+
+_ALLOWED_OPS = "silu gelu sigmoid tanh erf"
+_DESCRIPTIONS = {"silu": "swiglu", "gelu_tanh": "geglu, tanh", "gelu": "geglu, exact"}
+_LEADING_SHAPES = ((2, 3), (5,))
+
+
+@dataclass(frozen=True)
+class MlpRecipe(Recipe):
+    """`tail(act(gate(x)) * up(x))`. Every child but the activation is still called, so LoRA and hooks survive."""
+
+    projections: tuple[str, ...]
+    """The children fed by x, in the order of their calls: gate and up, or one that gives both."""
+    up_first: bool
+    activation: str
+    tail: tuple[str, ...]
+    bypassed: tuple[tuple[str, type], ...]
+    """The activation modules. If one is later replaced or hooked, the stock code runs."""
+
+    def __str__(self) -> str:
+        return _DESCRIPTIONS[self.activation] + (", one gate-up projection" if len(self.projections) == 1 else "")
+
+    def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        children: dict[str, Any] = module._modules
+        if kwargs or len(args) != 1 or not is_plain(args[0]) or args[0].dim() < 2:
+            return stock_forward(module, *args, **kwargs)
+        for name, kind in self.bypassed:
+            if type(children[name]) is not kind or _has_hooks(children[name]):
+                return stock_forward(module, *args)
+
+        parts = [children[name](args[0]) for name in self.projections]
+        if self.up_first:
+            parts = (parts if len(parts) == 2 else list(parts[0].chunk(2, -1)))[::-1]
+        if self.activation == "silu":
+            x = swiglu(*parts)
+        else:
+            x = geglu(*parts, approximate="tanh" if self.activation == "gelu_tanh" else "none")
+        del parts  # without gradients nothing else holds them, and the tail is about to allocate
+        for name in self.tail:
+            x = children[name](x)
+        return x
+
+
+def _has_hooks(module: nn.Module) -> bool:
+    return bool(
+        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    )
+
+
+def _widths(module: nn.Module) -> tuple[int, int] | None:
+    """The input and output width of a linear layer, or of a wrapper such as LoRA's."""
+    sizes = getattr(module, "in_features", None), getattr(module, "out_features", None)
+    return sizes if isinstance(sizes[0], int) and isinstance(sizes[1], int) else None  # type: ignore[return-value]
+
+
+@dataclass
+class _Call:
+    name: str
+    given: Tensor
+    returned: Tensor
+
+
+class _Stub(nn.Module):
+    """Stands for a child that the fused forward keeps calling. It returns fresh numbers, and notes what it was given."""
+
+    def __init__(self, name: str, child: nn.Module, pool: dict[str, Tensor], calls: list[_Call]) -> None:
+        super().__init__()
+        self.name, self.widths, self.pool, self.calls = name, _widths(child), pool, calls
+
+    def forward(self, x: Tensor) -> Tensor:
+        returned = self.pool[self.name] if self.widths else x.view_as(x)
+        self.calls.append(_Call(self.name, x, returned))
+        return returned
+
+
+def _is_kept(child: nn.Module) -> bool:
+    # Dropout stays a call even at p=0, since its p can be raised later.
+    return isinstance(child, nn.Dropout) or _widths(child) is not None or next(child.parameters(), None) is not None
+
+
+def _split(calls: list[_Call], x: Tensor, result: Any) -> tuple[list[_Call], list[_Call]]:
+    """The projections of x, and the chain of calls from the gated value to the result."""
+    projections = list(itertools.takewhile(lambda call: call.given is x, calls))
+    tail = calls[len(projections) :]
+    chained = all(second.given is first.returned for first, second in itertools.pairwise(tail))
+    if len(projections) not in (1, 2) or not tail or not chained or result is not tail[-1].returned:
+        raise Declined("it does more than down(activation(gate(x)) * up(x)), such as scaling or adding a residual")
+    return projections, tail
+
+
+def _formula(activation: str, up_first: bool, parts: list[Tensor]) -> Tensor:
+    gate, up = (parts if len(parts) == 2 else list(parts[0].chunk(2, -1)))[:: -1 if up_first else 1]
+    return reference.glu(reference.GluOptions(activation), gate, up)
+
+
+def recognise(module: nn.Module) -> MlpRecipe | None:
+    children = {name: child for name, child in module._modules.items() if child is not None}
+    linears = {name: widths for name, child in children.items() if (widths := _widths(child))}
+    if not 2 <= len(linears) <= 3 or any(t is not None and t.dim() > 1 for t in module._parameters.values()):
+        return None
+    if probe.parameter_names(type(module).forward)[1] != 2:  # self and x
+        return None
+    pool: dict[str, Tensor] = {}
+    calls: list[_Call] = []
+    copy = probe.stand_in(module, lambda n, c: _Stub(n, c, pool, calls) if _is_kept(c) else probe.stand_in(c))
+
+    trace, flows = probe.Trace(), set()
+    candidates = list(itertools.product(_DESCRIPTIONS, (False, True)))
+    for turn, (training, scale) in enumerate(itertools.product((True, False), probe.SCALES)):
+        leading = _LEADING_SHAPES[turn % 2]
+        x = probe.random_leaf(*leading, next(iter(linears.values()))[0], scale=scale)
+        leaves = {name: probe.random_leaf(*leading, widths[1], scale=2 * scale) for name, widths in linears.items()}
+        pool.update({name: leaf.clone() for name, leaf in leaves.items()})
+        calls.clear()
+        try:
+            with trace:
+                result = copy.train(training).forward(x)
+        except Exception:
+            if turn == 0:
+                return None  # an attention block or the like, which needs more than x
+            raise
+        if turn == 0 and not _is_gated(calls, linears, trace):
+            return None
+        projections, tail = _split(calls, x, result)
+        flows.add((tuple(call.name for call in projections), tuple(call.name for call in tail)))
+        parts = [leaves[call.name] for call in projections]
+        candidates = [c for c in candidates if probe.same_function(tail[0].given, _formula(*c, parts), parts)]
+        if not candidates:
+            trace.require_only(_ALLOWED_OPS)
+            raise Declined(f"its gating is neither SwiGLU nor GeGLU (at inputs of scale {scale:g})")
+
+    trace.require_only(_ALLOWED_OPS)
+    if len(flows) > 1:
+        raise Declined("it calls different children in training and in evaluation")
+    (projection_names, tail_names), (activation, up_first) = flows.pop(), candidates[0]
+    bypassed = tuple((name, type(child)) for name, child in children.items() if not _is_kept(child))
+    if any(_has_hooks(children[name]) for name, _ in bypassed):
+        raise Declined("its activation module has hooks, which the fused op would not call")
+    return MlpRecipe(projection_names, up_first, activation, tail_names, bypassed)
+
+
+def _is_gated(calls: list[_Call], linears: dict[str, tuple[int, int]], trace: probe.Trace) -> bool:
+    """Whether the last linear child takes a product of two projections, or of the halves of one."""
+    names = [call.name for call in calls if call.name in linears]
+    if len(names) not in (2, 3) or not trace.tensor_products or {"bmm", "_softmax"}.intersection(trace.ops):
+        return False
+    inner = linears[names[-1]][0]
+    return [linears[name][1] for name in names[:-1]] in ([inner, inner], [2 * inner])

@@ -1,0 +1,199 @@
+"""Recognises RMSNorm and LayerNorm, in all their forms, by what a module computes."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.hf import probe
+from fusewright.hf.recipe import Declined, DtypeMemo, Recipe, is_plain, stock_forward
+from fusewright.ops.norm import reference
+from fusewright.ops.norm.api import layer_norm, rms_norm
+from fusewright.runtime.device import autocast_dtype
+from fusewright.runtime.dispatch import forced_backend
+
+_NATIVE_OPS = {"native_layer_norm", "_fused_rms_norm"}
+_STATISTICS_OPS = {"mean", "var", "var_mean", "std", "rsqrt", "linalg_vector_norm", "native_group_norm", *_NATIVE_OPS}
+_ALLOWED_OPS = "mean sum var var_mean rsqrt sqrt silu sigmoid native_layer_norm _fused_rms_norm"
+_NATIVE_WINS_BELOW = 2**23
+"""Elements under which PyTorch's own one-kernel norm is faster, through its shorter host time."""
+_LEADING_SHAPES = {2: (5,), 3: (2, 3), 4: (2, 3, 2)}
+
+
+@dataclass(frozen=True)
+class _Formula:
+    center: bool
+    weight: str | None
+    bias: str | None
+    offset: float
+    eps: float
+    gate_activation: Any = "silu"
+    gate_position: Any = "after"
+    cast: Any = "last"
+
+    def reference(self, module: nn.Module, x: Tensor, gate: Tensor | None = None) -> Tensor:
+        weight, bias = (getattr(module, name) if name else None for name in (self.weight, self.bias))
+        if self.center and weight is not None:
+            weight = weight + self.offset
+        early, before = self.cast == "before_weight", self.gate_position == "before"
+        options = reference.NormOptions(
+            self.eps, x.dtype, self.center, self.offset, early, self.gate_activation, before
+        )
+        return reference.norm(options, x, None, gate, weight, bias)[0]
+
+
+@dataclass(frozen=True)
+class NormRecipe(Recipe):
+    plain: _Formula | None
+    gated: _Formula | None
+    names: list[str]
+    """The names of x and, if there is one, of the gate."""
+    ranks: frozenset[int]
+    width: int | None
+    native: bool
+    dtypes: DtypeMemo = field(default_factory=DtypeMemo)
+
+    def __str__(self) -> str:
+        formula = self.gated or self.plain
+        assert formula is not None
+        notes = [
+            "no weight" if not formula.weight else "1 + weight" if formula.offset else "",
+            "cast before weight" if formula.cast == "before_weight" else "",
+            f"{formula.gate_activation} gate {formula.gate_position}" if self.gated else "",
+            "for large GPU inputs" if self.native else "",
+        ]
+        return ", ".join(["layer_norm" if formula.center else "rms_norm", *filter(None, notes)])
+
+    def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if kwargs and list(kwargs) == self.names[len(args) : len(args) + len(kwargs)]:
+            args, kwargs = (*args, *kwargs.values()), {}
+        if kwargs or not 0 < len(args) <= len(self.names):
+            return stock_forward(module, *args, **kwargs)
+        x, gate = args[0], args[1] if len(args) > 1 else None
+        formula = self.plain if gate is None else self.gated
+        if formula is None or not self._takes(x, gate):
+            return stock_forward(module, *args)
+        weight = getattr(module, formula.weight) if formula.weight else None
+        bias = getattr(module, formula.bias) if formula.bias else None
+        if formula.weight and not (is_plain(weight) and weight.shape == (self.width,)):  # type: ignore[union-attr]
+            return stock_forward(module, *args)
+
+        key = (x.dtype, x.is_cpu, autocast_dtype(x), *(t.dtype for t in (gate, weight, bias) if t is not None))
+        dtype = self.dtypes.get(key) or self.dtypes.learn(key, lambda: stock_forward(module, *map(_one_row, args)))
+        if formula.center:
+            weight = weight + formula.offset if weight is not None and formula.offset else weight
+            return layer_norm(x, weight, bias, eps=formula.eps, out_dtype=dtype)
+        return rms_norm(
+            x,
+            weight,
+            eps=formula.eps,
+            offset=formula.offset,
+            cast=formula.cast,
+            gate=gate,
+            gate_activation=formula.gate_activation,
+            gate_position=formula.gate_position,
+            out_dtype=dtype,
+        )
+
+    def _takes(self, x: Any, gate: Any) -> bool:
+        if not is_plain(x) or x.dim() not in self.ranks or (self.width is not None and x.shape[-1] != self.width):
+            return False
+        if self.native and forced_backend() is None and (not x.is_cuda or x.numel() < _NATIVE_WINS_BELOW):
+            return False
+        return gate is None or (is_plain(gate) and gate.shape == x.shape)
+
+
+def _one_row(x: Tensor | None) -> Tensor | None:
+    return None if x is None else x.new_ones((1,) * (x.dim() - 1) + x.shape[-1:])
+
+
+def _formulas(vectors: list[str], epsilons: list[float], gated: bool) -> Iterator[_Formula]:
+    gates = list(itertools.product(("silu", "sigmoid"), ("after", "before"))) if gated else [("silu", "after")]
+    for weight, bias in [(None, None), *((name, None) for name in vectors), *itertools.permutations(vectors, 2)]:
+        centers = [True] * (not gated) + [False] * (bias is None)
+        for center, offset, eps, gate in itertools.product(centers, (0.0, 1.0) if weight else (0.0,), epsilons, gates):
+            yield _Formula(center, weight, bias, offset, eps, *gate)
+
+
+def _inputs(rank: int, width: int, gated: bool, scale: float) -> list[Tensor]:
+    shape = (*_LEADING_SHAPES[rank], width)
+    return [probe.random_leaf(*shape, scale=scale, mean=0.5), *([probe.random_leaf(*shape, scale=3.0)] * gated)]
+
+
+def _match(copy: nn.Module, ranks: list[int], widths: list[int], gated: bool, trace: probe.Trace) -> _Formula | None:
+    """The formula that agrees with the stand-in at every scale, rank and width, training or not."""
+    vectors = [name for name, t in (copy._parameters | copy._buffers).items() if t is not None and t.dim() == 1]
+    epsilons = [*sorted(value for value in trace.floats if 0 < value < 0.5), 0.0]
+    candidates = list(_formulas(vectors, epsilons, gated))
+    for turn, (training, scale) in enumerate(itertools.product((True, False), probe.SCALES)):
+        inputs = _inputs(ranks[turn % len(ranks)], widths[turn % len(widths)], gated, scale)
+        with trace:
+            found = copy.train(training).forward(*inputs)
+        leaves = [*inputs, *copy.parameters()]
+        candidates = [f for f in candidates if probe.same_function(found, f.reference(copy, *inputs), leaves)]
+        if not candidates:
+            return None
+    trace.require_only(_ALLOWED_OPS)
+    return candidates[0]
+
+
+def _with_cast_order(copy: nn.Module, formula: _Formula, rank: int, width: int, gated: bool) -> _Formula:
+    """Only bfloat16 shows where the result is rounded, or an epsilon that depends on the dtype."""
+    copy.to(torch.bfloat16)
+    try:
+        for scale in (1e-3, 1.0):
+            inputs = [x.detach().bfloat16() for x in _inputs(rank, width, gated, scale)]
+            found = copy.forward(*inputs)
+            if not probe.close(found, formula.reference(copy, *inputs), 0.03):
+                raise Declined("it computes something else in bfloat16 than in float32")
+        orders = [formula] if formula.center else [formula, replace(formula, cast="before_weight")]
+        return min(orders, key=lambda order: int((order.reference(copy, *inputs) != found.bfloat16()).sum()))
+    finally:
+        copy.to(torch.float32)
+
+
+def _runs(copy: nn.Module, rank: int, width: int, gated: bool, trace: probe.Trace) -> bool:
+    inputs = _inputs(rank, width, gated, 1.0)
+    try:
+        with trace:
+            copy.forward(*inputs)
+    except Exception:
+        return False
+    return True
+
+
+def recognise(module: nn.Module) -> NormRecipe | None:
+    named_so = "norm" in type(module).__name__.lower()
+    tensors = [t for t in (module._parameters | module._buffers).values() if t is not None]
+    if any(next(child.parameters(), None) is not None for child in module.children()):
+        return None
+    if len(tensors) > 3 or any(t.dim() > 1 for t in tensors):
+        if named_so:
+            raise Declined("its parameters are not one weight and one bias over the last dimension")
+        return None
+
+    copy = probe.stand_in(module)
+    names, required = probe.parameter_names(copy.forward)
+    sizes = [t.shape[0] for t in tensors if t.dim()] or list(getattr(module, "normalized_shape", ()))[-1:]
+    widths = sizes[:1] or [24, 40]
+    trace = probe.Trace()
+    formulas: dict[bool, _Formula | None] = {}
+    ranks = list(_LEADING_SHAPES)
+    for gated in (False, True):
+        if not required <= 1 + gated <= len(names):
+            continue
+        running = [rank for rank in ranks if _runs(copy, rank, widths[0], gated, trace)]
+        if running and _STATISTICS_OPS.intersection(trace.ops):
+            formula = _match(copy, running, widths, gated, trace)
+            if formula:
+                formulas[gated], ranks = _with_cast_order(copy, formula, running[0], widths[0], gated), running
+    if formulas:
+        native = len(trace.ops) > 0 and (isinstance(module, nn.RMSNorm) or set(trace.ops) <= _NATIVE_OPS | {"detach"})
+        width = sizes[0] if sizes else None
+        return NormRecipe(formulas.get(False), formulas.get(True), names[:2], frozenset(ranks), width, native)
+    if named_so:
+        raise Declined("it is not an RMSNorm or a LayerNorm over the last dimension")
+    return None

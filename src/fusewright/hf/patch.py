@@ -1,0 +1,71 @@
+"""`patch` and `unpatch`."""
+
+from torch import nn
+
+from fusewright.hf.fused_forward import FusedForward, free_slot, installed
+from fusewright.hf.heads import find_heads
+from fusewright.hf.recipe import Recipe
+from fusewright.hf.recognise import Recogniser
+from fusewright.hf.report import PatchReport
+from fusewright.runtime.errors import PatchError
+
+
+def check_model(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(
+            f"model is a {type(model).__name__}; pass a torch.nn.Module, such as a loaded transformers model"
+        )
+
+
+def patch(
+    model: nn.Module,
+    *,
+    strict: bool = False,
+    norms: bool = True,
+    mlps: bool = True,
+    rope: bool = True,
+    loss: bool = True,
+) -> PatchReport:
+    """Makes this one model use fused ops, wherever a module is found to compute what one of them does.
+
+    Parameters and `state_dict` stay as they are. Patching again changes only what is new, and `unpatch` undoes it all.
+
+    Args:
+        model: any module, on any device: a transformers model, or a wrapper around one such as PEFT's or DDP's.
+        strict: raise `PatchError`, and change nothing, if a module that looks fusable has to be skipped.
+        norms, mlps, rope, loss: False leaves that kind of module out.
+    """
+    check_model(model)
+    kinds = {"norms": norms, "mlps": mlps, "rope": rope, "loss": loss}
+    recognise = Recogniser(frozenset(kind for kind, wanted in kinds.items() if wanted))
+    heads = {id(head) for head in find_heads(model)}
+    report = PatchReport({}, {})
+    plan: list[tuple[nn.Module, Recipe, str]] = []
+    for path, module in model.named_modules():
+        if fused := installed(module):
+            fused.recognise_again()
+            if fused.recipe is not None:
+                report.patched[path] = str(fused.recipe)
+            continue
+        verdict, slot = recognise(module, id(module) in heads), free_slot(module)
+        if isinstance(verdict, str):
+            report.skipped[path] = verdict
+        elif verdict is not None and slot is None:
+            report.skipped[path] = "other code has already replaced this instance's forward"
+        elif verdict is not None and slot is not None:
+            report.patched[path] = str(verdict)
+            plan.append((module, verdict, slot))
+
+    if strict and report.skipped:
+        raise PatchError(f"strict=True, and nothing was changed, because\n{PatchReport({}, report.skipped).table()}")
+    for module, recipe, slot in plan:
+        FusedForward(module, recipe).install(slot)
+    return report
+
+
+def unpatch(model: nn.Module) -> None:
+    """Undoes `patch` exactly. It does nothing to a model that is not patched."""
+    check_model(model)
+    for module in model.modules():
+        if fused := installed(module):
+            fused.remove()

@@ -1,0 +1,121 @@
+"""Tools for running a small CPU stand-in of a module, and for comparing what it does with a formula."""
+
+import inspect
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from fusewright.hf.recipe import Declined
+
+SCALES = (1.0, 1e-3, 1e-6, 100.0, 1e4)
+"""A wrong epsilon shows only at small inputs, and a clamp only at large ones."""
+
+_BASE_STATE = frozenset(nn.Module().__dict__)
+_WRAPPERS = frozenset({"forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "_replicate_for_data_parallel"})
+_LAYOUT_OPS = frozenset(
+    "_to_copy _unsafe_view alias cat clone copy detach empty empty_like expand lift_fresh permute reshape scalar_tensor "
+    "select slice split split_with_sizes squeeze stack t transpose unbind unsqueeze view".split()
+)
+_ARITHMETIC_OPS = frozenset("add div mul neg pow reciprocal rsub square sub".split())
+
+
+@contextmanager
+def sandbox() -> Iterator[None]:
+    """Seeded, on the CPU, with gradients and without autocast, whatever the caller has set. The RNG is put back."""
+    with (
+        torch.random.fork_rng(devices=[]),
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.device("cpu"),
+    ):
+        torch.default_generator.manual_seed(0)
+        yield
+
+
+def random_leaf(*shape: int, scale: float = 1.0, mean: float = 0.0) -> Tensor:
+    return ((torch.randn(shape, dtype=torch.float32) + mean) * scale).requires_grad_()
+
+
+def stand_in(module: nn.Module, replace: Callable[[str, nn.Module], nn.Module] | None = None) -> nn.Module:
+    """A copy with the same settings, random parameters and buffers, and no hooks. `replace` makes its children."""
+    copy = object.__new__(type(module))
+    nn.Module.__init__(copy)
+    copy.__dict__.update({k: v for k, v in module.__dict__.items() if k not in _BASE_STATE and k not in _WRAPPERS})
+    for name, parameter in module._parameters.items():
+        copy._parameters[name] = None if parameter is None else nn.Parameter(random_leaf(*parameter.shape))
+    for name, buffer in module._buffers.items():
+        copy._buffers[name] = None if buffer is None else random_leaf(*buffer.shape).detach().to(buffer.dtype)
+    for name, child in module._modules.items():
+        copy._modules[name] = None if child is None else replace(name, child) if replace else stand_in(child)
+    return copy
+
+
+def fingerprint(module: nn.Module) -> Hashable:
+    """Equal for modules whose stand-ins behave alike, so that one probe serves them all."""
+
+    def setting(value: Any) -> Hashable:
+        return repr(value) if isinstance(value, (int, float, str, tuple, type(None))) else id(value)
+
+    settings = [(k, setting(v)) for k, v in module.__dict__.items() if k not in _BASE_STATE and k not in _WRAPPERS]
+    tensors = [(k, None if t is None else t.shape) for k, t in (module._parameters | module._buffers).items()]
+    children = [(k, None if child is None else fingerprint(child)) for k, child in module._modules.items()]
+    return type(module), *settings, *tensors, *children
+
+
+def parameter_names(function: Callable[..., Any]) -> tuple[list[str], int]:
+    """The names that can be passed by position, and how many of them are required."""
+    kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
+    named = [p for p in inspect.signature(function).parameters.values() if p.kind in kinds]
+    return [p.name for p in named], sum(p.default is p.empty for p in named)
+
+
+class Trace(TorchDispatchMode):
+    """Records the operators that run. Numbers can agree at every probed input while the operators tell otherwise."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.ops: list[str] = []
+        self.floats: set[float] = set()
+        self.tensor_products = 0
+        self.written: list[Tensor] = []
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        name = func.overloadpacket.__name__
+        self.ops.append(name.removesuffix("_"))
+        self.floats.update(value for value in args if type(value) is float)
+        self.tensor_products += self.ops[-1] == "mul" and all(isinstance(a, Tensor) and a.dim() for a in args[:2])
+        if name.endswith("_"):
+            self.written.append(args[0])
+        return func(*args, **(kwargs or {}))
+
+    def require_only(self, allowed: str, inputs: Sequence[Tensor] = ()) -> None:
+        """Declines unless every operator is layout, arithmetic or named in `allowed`, and `inputs` are unwritten."""
+        if others := sorted(set(self.ops) - _LAYOUT_OPS - _ARITHMETIC_OPS - set(allowed.split())):
+            raise Declined(f"it also runs {', '.join(others)}, which the fused op would drop")
+        storages = {tensor.untyped_storage().data_ptr() for tensor in inputs}
+        if any(tensor.untyped_storage().data_ptr() in storages for tensor in self.written):
+            raise Declined("it writes to its input")
+
+
+def close(found: Any, wanted: Tensor, tolerance: float = 2e-5) -> bool:
+    if not isinstance(found, Tensor) or found.shape != wanted.shape:
+        return False
+    found, wanted = found.detach().double(), wanted.detach().double()
+    return bool((found - wanted).norm() <= tolerance * wanted.norm())
+
+
+def same_function(found: Any, wanted: Tensor, leaves: Sequence[Tensor]) -> bool:
+    """Whether two results agree, and their gradients too."""
+    if not close(found, wanted) or not found.requires_grad:
+        return False
+    upstream = torch.randn_like(wanted)
+    theirs, ours = (
+        torch.autograd.grad(result, leaves, upstream.to(result.dtype), retain_graph=True, materialize_grads=True)
+        for result in (found, wanted)
+    )
+    return all(close(a, b, 1e-4) for a, b in zip(theirs, ours, strict=True))

@@ -1,0 +1,49 @@
+"""Makes a copy of a function that sees other globals. The code object is shared, and the original is untouched."""
+
+import dis
+import inspect
+from collections.abc import Callable
+from types import CellType, FunctionType
+from typing import Any
+
+from fusewright.hf.recipe import Declined
+
+
+class _Overlay(dict[str, Any]):
+    """A few names over a module's live globals."""
+
+    def __init__(self, base: dict[str, Any], names: dict[str, Any]) -> None:
+        super().__init__({key: value for key, value in base.items() if key.startswith("__")} | names)
+        self.base = base
+
+    def __missing__(self, key: str) -> Any:
+        return self.base[key]
+
+
+def globals_used(function: Callable[..., Any]) -> dict[str, Any]:
+    """The globals that a function names, under any decorators."""
+    inner = inspect.unwrap(function)
+    if not isinstance(inner, FunctionType):
+        return {}
+    return {name: inner.__globals__[name] for name in inner.__code__.co_names if name in inner.__globals__}
+
+
+def rebind(function: Any, names: dict[str, Any]) -> FunctionType:
+    """`function` with `names` in place of those globals. Decorators are rebuilt around the copy."""
+    if not isinstance(function, FunctionType):
+        raise Declined(f"its forward is wrapped in a {type(function).__name__}, which cannot be rebuilt")
+    namespace, closure = function.__globals__, function.__closure__
+    inner = getattr(function, "__wrapped__", None)
+    if inner is None:
+        if any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(function)):
+            raise Declined("its forward assigns to a global")
+        namespace = _Overlay(namespace, names)
+    else:
+        holds_inner = [cell == CellType(inner) for cell in closure or ()]
+        if closure is None or not any(holds_inner):
+            raise Declined("its forward has a decorator that cannot be rebuilt")
+        replacement = CellType(rebind(inner, names))
+        closure = tuple(replacement if holds else cell for cell, holds in zip(closure, holds_inner, strict=True))
+    copy = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy

@@ -1,0 +1,57 @@
+"""Asks each recogniser about a module."""
+
+from collections.abc import Callable, Hashable
+
+from torch import nn
+
+from fusewright.hf import heads, mlps, norms, probe, rotary
+from fusewright.hf.recipe import Declined, Recipe
+
+
+def _experts(module: nn.Module) -> None:
+    stacked = [p.shape[0] for p in module._parameters.values() if p is not None and p.dim() == 3]
+    if len(stacked) >= 2 and len(set(stacked)) == 1 and len(stacked) * 2 >= len(module._parameters):
+        raise Declined("it holds stacked experts, for which there is no fused op")
+
+
+_BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
+    ("norms", norms.recognise),
+    ("mlps", mlps.recognise),
+    ("mlps", _experts),
+)
+
+
+class Recogniser:
+    """Remembers its verdicts, so that the layers of one model share a probe."""
+
+    def __init__(self, kinds: frozenset[str] = frozenset({"norms", "mlps", "rope", "loss"})) -> None:
+        self._kinds = kinds
+        self._verdicts: dict[Hashable, Recipe | str | None] = {}
+
+    def __call__(self, module: nn.Module, is_head: bool) -> Recipe | str | None:
+        """A recipe, the reason for declining, or None for a module that is nothing fusewright fuses."""
+        if type(module).__module__.startswith("fusewright.nn"):
+            return None
+        if is_head:
+            return self._ask(heads.recognise, module, id(module)) if "loss" in self._kinds else None
+        if "rope" in self._kinds and (verdict := self._ask(rotary.recognise, module, type(module))):
+            return verdict
+        key = probe.fingerprint(module)
+        for kind, recognise in _BY_BEHAVIOUR:
+            if kind in self._kinds and (verdict := self._ask(recognise, module, key)):
+                return verdict
+        return None
+
+    def _ask(
+        self, recognise: Callable[[nn.Module], Recipe | None], module: nn.Module, key: Hashable
+    ) -> Recipe | str | None:
+        key = (recognise, key)
+        if key not in self._verdicts:
+            try:
+                with probe.sandbox():
+                    self._verdicts[key] = recognise(module)
+            except Declined as reason:
+                self._verdicts[key] = str(reason)
+            except Exception as error:  # the model's own code, on inputs it was not written for
+                self._verdicts[key] = f"probing it raised {type(error).__name__}: {error}"
+        return self._verdicts[key]

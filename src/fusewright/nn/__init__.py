@@ -1,0 +1,17 @@
+"""`torch.nn.Module` forms of the ops."""
+
+from fusewright.nn.activation import GeGLU, SwiGLU
+from fusewright.nn.loss import CrossEntropyLoss, LinearCrossEntropyLoss
+from fusewright.nn.norm import AddRMSNorm, LayerNorm, RMSNorm
+from fusewright.nn.rope import RotaryEmbedding
+
+__all__ = [
+    "AddRMSNorm",
+    "CrossEntropyLoss",
+    "GeGLU",
+    "LayerNorm",
+    "LinearCrossEntropyLoss",
+    "RMSNorm",
+    "RotaryEmbedding",
+    "SwiGLU",
+]

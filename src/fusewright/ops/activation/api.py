@@ -1,0 +1,47 @@
+"""The public gated activations: validation, then dispatch."""
+
+from typing import Literal
+
+from torch import Tensor
+
+from fusewright.ops.activation.reference import GluOptions
+from fusewright.ops.common import check_choice, check_companion, check_float
+from fusewright.runtime.dispatch import Backend, Op
+from fusewright.runtime.triton_support import triton_refusal
+
+
+def _triton_refusal(options: GluOptions, gate: Tensor, up: Tensor | None) -> str | None:
+    return triton_refusal(gate, up)
+
+
+def _op(name: str) -> Op:
+    return Op(
+        name,
+        Backend("triton", 20, "fusewright.ops.activation.kernels:glu", _triton_refusal),
+        Backend("torch", 0, "fusewright.ops.activation.reference:glu"),
+    )
+
+
+SWIGLU, GEGLU = _op("swiglu"), _op("geglu")
+
+
+def _check(gate: Tensor, up: Tensor | None) -> None:
+    check_float("gate", gate)
+    check_companion("up", up, gate.shape, "gate", gate)
+    if up is None and gate.shape[-1] % 2:
+        raise ValueError(
+            f"gate has shape {tuple(gate.shape)} and up is None; pass up, or one tensor of even width holding both"
+        )
+
+
+def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """`silu(gate) * up`. Without `up`, the last dimension of `gate` holds both: the gate half, then the up half."""
+    _check(gate, up)
+    return SWIGLU(GluOptions("silu"), gate, up)
+
+
+def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Literal["tanh", "none"] = "tanh") -> Tensor:
+    """`gelu(gate, approximate) * up`. Without `up`, `gate` holds both halves, as in `swiglu`."""
+    _check(gate, up)
+    check_choice("approximate", approximate, ("tanh", "none"))
+    return GEGLU(GluOptions("gelu_tanh" if approximate == "tanh" else "gelu"), gate, up)

@@ -1,0 +1,122 @@
+"""The gated activations' triton backend."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.ops.activation.reference import GluOptions
+from fusewright.ops.kernel_math import activate
+from fusewright.runtime.autograd import Tensors, differentiable
+from fusewright.runtime.launch import Kernel, as_rows, ceil_div
+
+_DENSE = torch.contiguous_format
+_TILE, _WARPS = 1024, 4
+
+
+@triton.jit
+def _tile(rows: tl.tensor, width: tl.tensor, BLOCK: tl.constexpr, ROWS: tl.constexpr) -> tl.tensor:
+    blocks = tl.cdiv(width, BLOCK).to(tl.int32)
+    row = (tl.program_id(0) // blocks).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    col = (tl.program_id(0) % blocks).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)[None, :]
+    return row, col, (row < rows) & (col < width)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["rows"])
+def glu_forward(
+    GATE: tl.tensor, UP: tl.tensor, Y: tl.tensor,
+    rows: tl.tensor, width: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    """y = act(gate) · up on `[rows, width]`: two reads, one write."""
+    row, col, mask = _tile(rows, width, BLOCK, ROWS)
+    gate = tl.load(GATE + row * gate_stride + col, mask).to(tl.float32)
+    up = tl.load(UP + row * up_stride + col, mask).to(tl.float32)
+    value, _ = activate(gate, ACTIVATION)
+    tl.store(Y + row * width + col, value * up, mask)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["rows"])
+def glu_backward(
+    GATE: tl.tensor, UP: tl.tensor, DY: tl.tensor, DGATE: tl.tensor, DUP: tl.tensor,
+    rows: tl.tensor, width: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor, dy_stride: tl.tensor,
+    out_stride: tl.tensor,
+    BLOCK: tl.constexpr, ROWS: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    """dgate = dy · up · act'(gate) and dup = dy · act(gate): three reads, two writes."""
+    row, col, mask = _tile(rows, width, BLOCK, ROWS)
+    gate = tl.load(GATE + row * gate_stride + col, mask).to(tl.float32)
+    dy = tl.load(DY + row * dy_stride + col, mask).to(tl.float32)
+    if DGATE is not None:
+        up = tl.load(UP + row * up_stride + col, mask).to(tl.float32)
+    value, slope = activate(gate, ACTIVATION)
+    if DGATE is not None:
+        tl.store(DGATE + row * out_stride + col, dy * up * slope, mask)
+    if DUP is not None:
+        tl.store(DUP + row * out_stride + col, dy * value, mask)
+
+
+@lru_cache(maxsize=256)
+def _block(width: int) -> int:
+    """The widest column block that leaves under a sixteenth of the lanes idle."""
+    return next((block for block in (_TILE, 512, 256, 128, 64) if -width % block * 16 <= width), 32)
+
+
+def _operands(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor, int, int]:
+    gate, gate_stride = as_rows(gate)
+    if up is None:
+        return gate, gate[..., gate.shape[-1] // 2 :], gate_stride, gate_stride
+    up, up_stride = as_rows(up)
+    return gate, up, gate_stride, up_stride
+
+
+def _launch(kernel: Kernel, options: GluOptions, y: Tensor, pointers: Tensors, strides: Sequence[int]) -> None:
+    width = y.shape[-1]
+    rows, block = y.numel() // width, _block(width)
+    programs = ceil_div(rows, _TILE // block) * ceil_div(width, block)
+    scalars = (rows, width, *strides)
+    kernel.launch(programs, pointers, scalars, _WARPS, BLOCK=block, ROWS=_TILE // block, ACTIVATION=options.activation)
+
+
+def _forward(options: GluOptions, gate: Tensor, up: Tensor | None, dry: bool) -> tuple[list[Tensor], list[Tensor]]:
+    if up is None:
+        y = gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2))
+    else:
+        dtype = gate.dtype if gate.dtype is up.dtype else torch.float32
+        y = torch.empty_like(gate, dtype=dtype, memory_format=_DENSE)
+    if not dry and y.numel():
+        gate, up, gate_stride, up_stride = _operands(gate, up)
+        _launch(glu_forward, options, y, (gate, up, y), (gate_stride, up_stride))
+    return [y], []
+
+
+def _backward(
+    options: GluOptions, grads: Sequence[Tensor], saved: Sequence[Any], needs: Sequence[bool], dry: bool
+) -> Tensors:
+    gate, up = saved
+    dgate = torch.empty_like(gate, memory_format=_DENSE) if needs[0] else None
+    dup = torch.empty_like(up, memory_format=_DENSE) if needs[1] else None
+    if not dry and gate.numel():
+        out_stride = gate.shape[-1]
+        second = dgate[..., out_stride // 2 :] if up is None and dgate is not None else dup
+        gate, up, gate_stride, up_stride = _operands(gate, up)
+        dy, dy_stride = as_rows(grads[0])
+        _launch(
+            glu_backward, options, dy, (gate, up, dy, dgate, second), (gate_stride, up_stride, dy_stride, out_stride)
+        )
+    return dgate, dup
+
+
+_glu = differentiable(
+    "glu", inputs=2, options=GluOptions, forward=_forward, save=lambda inputs, *_: inputs, backward=_backward
+)
+
+
+def glu(options: GluOptions, gate: Tensor, up: Tensor | None) -> Tensor:
+    return _glu(options, gate, up)[0]

@@ -1,0 +1,8 @@
+"""Every family's cases in one list."""
+
+from fusewright.ops.activation import cases as activation
+from fusewright.ops.cross_entropy import cases as cross_entropy
+from fusewright.ops.norm import cases as norm
+from fusewright.ops.rope import cases as rope
+
+CASES = [*norm.CASES, *rope.CASES, *activation.CASES, *cross_entropy.CASES]

@@ -1,0 +1,271 @@
+"""The public losses: validation, dispatch, then the reduction."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.common import check_choice, check_companion, check_device, check_float, compute_dtype
+from fusewright.ops.cross_entropy import targets
+from fusewright.ops.cross_entropy.reference import LossOptions
+from fusewright.runtime.device import autocast_dtype
+from fusewright.runtime.dispatch import Backend, Op
+from fusewright.runtime.triton_support import triton_refusal
+
+Reduction = Literal["mean", "sum", "none"]
+
+
+class CrossEntropyOutput(NamedTuple):
+    """What the losses return with `return_metrics=True`. Only `loss` is differentiable."""
+
+    loss: Tensor
+    z_loss: Tensor
+    """The part of `loss` that the z term contributes, reduced in the same way."""
+    accuracy: Tensor
+    """The share of counted tokens whose target has the highest logit; 0 or 1 for each token with reduction="none"."""
+
+
+def _triton_refusal(options: LossOptions, x: Tensor, target: Tensor, *others: Any) -> str | None:
+    if target.is_floating_point():
+        return "it takes class indices, not probabilities"
+    return triton_refusal(x)
+
+
+def _linear_triton_refusal(
+    options: LossOptions, x: Tensor, target: Tensor, class_weight: Tensor | None, weight: Tensor, *others: Any
+) -> str | None:
+    return _triton_refusal(options, x, target) or triton_refusal(weight)
+
+
+CROSS_ENTROPY = Op(
+    "cross_entropy",
+    Backend("triton", 20, "fusewright.ops.cross_entropy.kernels:cross_entropy", _triton_refusal),
+    Backend("torch", 0, "fusewright.ops.cross_entropy.reference:cross_entropy"),
+)
+LINEAR_CROSS_ENTROPY = Op(
+    "linear_cross_entropy",
+    Backend("triton", 20, "fusewright.ops.cross_entropy.kernels:linear_cross_entropy", _linear_triton_refusal),
+    Backend("torch", 0, "fusewright.ops.cross_entropy.chunked_torch:linear_cross_entropy"),
+)
+
+
+class _Labels(NamedTuple):
+    """Checked labels, flattened, with everything the reduction needs."""
+
+    target: Tensor
+    counted: Tensor
+    class_weight: Tensor | None
+    loss_factor: Tensor
+    z_factor: Tensor
+    shape: Sequence[int]
+
+
+def _options(
+    ignore_index: int | None, smoothing: float, z_loss: float, softcap: float | None, scale: float, metrics: bool
+) -> LossOptions:
+    if not 0 <= smoothing <= 1:
+        raise ValueError(f"label_smoothing is {smoothing}; it must be between 0 and 1")
+    if not 0 <= z_loss < math.inf:
+        raise ValueError(f"z_loss is {z_loss}; it must be finite, and zero or positive")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap is {softcap}; it must be finite and positive, or None")
+    if not -math.inf < scale < math.inf:
+        raise ValueError(f"logit_scale is {scale}; it must be finite")
+    ignored = -100 if ignore_index is None else int(ignore_index)
+    return LossOptions(ignored, float(smoothing), float(scale), float(softcap or 0), bool(z_loss), bool(metrics))
+
+
+def _labels(
+    input: Tensor,
+    target: Tensor,
+    logits_shape: tuple[int, ...],
+    class_dim: int,
+    weight: Tensor | None,
+    ignore_index: int,
+    reduction: str,
+    z_loss: float,
+    denominator: Tensor | float | None,
+) -> _Labels:
+    classes = logits_shape[class_dim]
+    shape = logits_shape[:class_dim] + logits_shape[class_dim + 1 :]
+    if classes == 0:
+        raise ValueError(f"the logits would have shape {logits_shape}; there must be at least one class")
+    check_choice("reduction", reduction, ("mean", "sum", "none"))
+    if denominator is not None and reduction != "mean":
+        raise ValueError(f"denominator is given with reduction={reduction!r}; it replaces the count of 'mean' only")
+    if isinstance(denominator, Tensor) and denominator.numel() != 1:
+        raise ValueError(f"denominator has shape {tuple(denominator.shape)}; it must hold one number")
+    check_companion("weight", weight, (classes,), "input", input)
+    if weight is not None and weight.requires_grad and torch.is_grad_enabled():
+        raise ValueError("weight (the class weights) requires a gradient, and the loss has none for it; detach it")
+
+    targets.check_target(target, input)
+    expected = logits_shape if target.is_floating_point() else shape
+    if target.shape != expected:
+        raise ValueError(
+            f"target has shape {tuple(target.shape)} and dtype {target.dtype}; logits of shape {logits_shape} with the "
+            f"classes in dimension {class_dim} need indices of shape {shape}, or probabilities shaped like the logits"
+        )
+    if target.is_floating_point():
+        if ignore_index >= 0:
+            raise ValueError(f"ignore_index is {ignore_index} but target holds probabilities; leave it unset")
+        target = target.movedim(class_dim, -1).reshape(-1, classes)
+        counted = torch.ones(target.shape[0], dtype=torch.bool, device=target.device)
+    else:
+        target = target.reshape(-1).long()
+        counted = targets.check_range(target, classes, ignore_index)
+
+    dtype = compute_dtype(input.dtype)
+    weight = None if weight is None else weight.detach().to(dtype)
+    loss_factor, z_factor = targets.reduction_factors(target, counted, weight, reduction, denominator, dtype)
+    return _Labels(target, counted, weight, loss_factor, z_factor * z_loss, shape)
+
+
+def _reduce(options: LossOptions, labels: _Labels, reduction: str, rows: Sequence[Tensor], total: bool = False) -> Any:
+    """`total` says that `rows[0]` is already the whole reduced loss."""
+    loss, z, correct = rows
+    if reduction == "none":
+        loss, z, correct = loss.reshape(labels.shape), z.reshape(labels.shape), correct.reshape(labels.shape)
+    elif not total:
+        loss = loss.sum() * labels.loss_factor
+    if options.z_loss or options.accuracy:
+        z = (z if reduction == "none" else z.sum()) * labels.z_factor
+    if options.z_loss and not total:
+        loss = loss + z
+    if not options.accuracy:
+        return loss
+    accuracy = correct if reduction == "none" else correct.sum() / labels.counted.sum().clamp(min=1)
+    return CrossEntropyOutput(loss, z.detach(), accuracy.detach())
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    *,
+    weight: Tensor | None = None,
+    reduction: Reduction = "mean",
+    ignore_index: int = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    denominator: Tensor | float | None = None,
+    return_metrics: bool = False,
+) -> Any:
+    """PyTorch's `cross_entropy`, with more options. The loss is float32, or float64 for float64 logits.
+
+    Args:
+        input: logits `[C]`, `[N, C]` or `[N, C, d1, ...]`. The classes are dimension 1, as in PyTorch.
+        target: class indices shaped like `input` without its classes, or probabilities shaped like `input`.
+        weight: `[C]`, a weight for each class.
+        reduction: "mean" divides by the counted tokens, or by their class weights' sum. With none it gives 0.
+        z_loss: adds `z_loss * logsumexp(logits)²` for each counted token. Class weights do not apply to it.
+        softcap, logit_scale: the logits become `softcap * tanh(logit_scale * input / softcap)`.
+        denominator: what "mean" divides by instead, such as the token count over all accumulation steps.
+        return_metrics: return a `CrossEntropyOutput`, with the z term and the token accuracy, instead of the loss.
+    """
+    check_float("input", input)
+    chosen = _options(ignore_index, label_smoothing, z_loss, softcap, logit_scale, return_metrics)
+    class_dim = 0 if input.dim() == 1 else 1
+    labels = _labels(
+        input, target, tuple(input.shape), class_dim, weight, chosen.ignore_index, reduction, z_loss, denominator
+    )
+    logits = input if input.dim() == 2 else input.movedim(class_dim, -1).reshape(-1, input.shape[class_dim])
+    return _reduce(chosen, labels, reduction, CROSS_ENTROPY(chosen, logits, labels.target, labels.class_weight))
+
+
+def _one_dtype(
+    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Applies `F.linear`'s autocast rule once, for both passes."""
+    dtype = autocast_dtype(input)
+    if dtype is not None and input.dtype is not torch.float64 and linear_weight.dtype is not torch.float64:
+        return input.to(dtype), linear_weight.to(dtype), None if linear_bias is None else linear_bias.to(dtype)
+    for name, tensor in (("linear_weight", linear_weight), ("linear_bias", linear_bias)):
+        if tensor is not None and tensor.dtype is not input.dtype:
+            raise TypeError(f"{name} is {tensor.dtype} but input is {input.dtype}; cast one of them, or use autocast")
+    return input, linear_weight, linear_bias
+
+
+def linear_cross_entropy(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    linear_bias: Tensor | None = None,
+    weight: Tensor | None = None,
+    reduction: Reduction = "mean",
+    ignore_index: int | None = None,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    logit_scale: float = 1.0,
+    denominator: Tensor | float | None = None,
+    return_metrics: bool = False,
+    memory_budget: int | None = None,
+    options: Any = None,
+) -> Any:
+    """`cross_entropy(F.linear(input, linear_weight, linear_bias), target, ...)`, a chunk of tokens at a time.
+
+    Args:
+        input: `[..., H]`.
+        linear_weight: `[C, H]`, or `[C, d1, ..., H]` for PyTorch's K-dimensional loss on `[N, H]` input.
+        target: class indices `[...]`, already shifted, or probabilities `[..., C]`.
+        ignore_index: None means -100.
+        memory_budget: bytes for the one chunk of logits that exists at a time. It always holds at least one token.
+        options: PyTorch's `LinearCrossEntropyOptions`. Its `batch_chunk_size` sets the chunk; the other fields tune
+            PyTorch's own implementation and change nothing here.
+
+    The other arguments and the result are `cross_entropy`'s.
+    """
+    check_float("input", input)
+    check_float("linear_weight", linear_weight, 2)
+    check_device("linear_weight", linear_weight, "input", input)
+    check_companion("linear_bias", linear_bias, linear_weight.shape[:-1], "linear_weight", linear_weight)
+    hidden = input.shape[-1]
+    if linear_weight.shape[-1] != hidden or (linear_weight.dim() > 2 and input.dim() != 2):
+        raise ValueError(
+            f"linear_weight has shape {tuple(linear_weight.shape)}; for input of shape {tuple(input.shape)} "
+            f"it must be [classes, {hidden}]"
+        )
+    if memory_budget is not None and not memory_budget > 0:
+        raise ValueError(f"memory_budget is {memory_budget}; give a positive number of bytes, or None")
+    if options is not None and not hasattr(options, "batch_chunk_size"):
+        raise TypeError(f"options is {options!r}; pass a torch.nn.LinearCrossEntropyOptions, or None")
+    chosen = _options(ignore_index, label_smoothing, z_loss, softcap, logit_scale, return_metrics)
+    input, linear_weight, linear_bias = _one_dtype(input, linear_weight, linear_bias)
+    classes = linear_weight.shape[0]
+    if memory_budget is None and options is not None and options.batch_chunk_size:
+        memory_budget = options.batch_chunk_size * classes * input.element_size()
+    budget = int(memory_budget or 0)
+
+    shape = (*input.shape[:-1], *linear_weight.shape[:-1])
+    labels = _labels(input, target, shape, input.dim() - 1, weight, chosen.ignore_index, reduction, z_loss, denominator)
+    x = input.reshape(math.prod(input.shape[:-1]), hidden)
+    if linear_weight.dim() > 2:
+        return _reduce(chosen, labels, reduction, _each_position(chosen, x, labels, linear_weight, linear_bias, budget))
+
+    # A scalar loss lets the gradients be taken while each chunk of logits exists, which saves one product in four.
+    # Not in float16: they would underflow before the loss scale arrives.
+    total = reduction != "none" and x.dtype is not torch.float16 and not labels.target.is_floating_point()
+    factors = torch.stack([labels.loss_factor, labels.z_factor]) if total else None
+    rows = LINEAR_CROSS_ENTROPY(
+        chosen, x, labels.target, labels.class_weight, linear_weight, linear_bias, factors, budget
+    )
+    return _reduce(chosen, labels, reduction, rows, total)
+
+
+def _each_position(
+    options: LossOptions, x: Tensor, labels: _Labels, weight: Tensor, bias: Tensor | None, budget: int
+) -> list[Tensor]:
+    """The K-dimensional loss: each position has its own `[C, H]` head."""
+    heads = weight.flatten(1, -2).unbind(1)
+    biases = [None] * len(heads) if bias is None else bias.flatten(1).unbind(1)
+    columns = labels.target.unflatten(0, (x.shape[0], len(heads))).unbind(1)
+    results = [
+        LINEAR_CROSS_ENTROPY(options, x, column, labels.class_weight, head, head_bias, None, budget)
+        for column, head, head_bias in zip(columns, heads, biases, strict=True)
+    ]
+    return [torch.stack([result[part] for result in results], 1) for part in range(3)]

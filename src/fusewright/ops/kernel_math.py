@@ -1,0 +1,36 @@
+"""Scalar functions for Triton kernels. Forward and backward passes call the same ones, so they round alike."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """An activation and its derivative, in float32. The compiler drops whichever is not used."""
+    if KIND == "sigmoid":
+        value = tl.sigmoid(x)
+        slope = value * (1 - value)
+    elif KIND == "silu":
+        s = tl.sigmoid(x)
+        value = x * s
+        slope = s + value * (1 - s)
+    elif KIND == "gelu_tanh":
+        # (1 + tanh(u)) / 2 = sigmoid(2u), which does not cancel for negative u.
+        square = x * x
+        s = tl.sigmoid(x * (1.5957691216057308 + 0.07135481627260025 * square))
+        value = x * s
+        slope = s + value * (1 - s) * (1.5957691216057308 + 0.21406444881780076 * square)
+    else:
+        tl.static_assert(KIND == "gelu")
+        cdf = 0.5 + 0.5 * tl.erf(x * 0.7071067811865476)
+        value = x * cdf
+        slope = cdf + x * 0.3989422804014327 * tl.exp(-0.5 * x * x)
+    return value, slope
+
+
+@triton.jit
+def tanh(x: tl.tensor) -> tl.tensor:
+    """Portable and accurate near 0, where the sigmoid form cancels and the series takes over."""
+    square = x * x
+    series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
+    return tl.where(square < 0.09, series, 2 * tl.sigmoid(2 * x) - 1)

@@ -1,0 +1,1 @@
+"""RMSNorm, with its residual and gated forms, and LayerNorm."""

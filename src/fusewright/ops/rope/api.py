@@ -1,0 +1,112 @@
+"""The public rotary embedding: validation, then dispatch."""
+
+from typing import overload
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.common import FLOATS, check_choice, check_companion, check_device, check_float
+from fusewright.ops.rope.reference import RopeOptions
+from fusewright.runtime.dispatch import Backend, Op
+from fusewright.runtime.triton_support import triton_refusal
+
+_MAX_HEAD_SIZE = 8192
+
+
+def _triton_refusal(options: RopeOptions, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> str | None:
+    if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
+        return "it has no gradient for cos and sin"
+    if options.q_dtype is torch.float64:
+        return "it has no float64 output"
+    if q.shape[-1] > _MAX_HEAD_SIZE:
+        return f"it takes head sizes up to {_MAX_HEAD_SIZE}"
+    return triton_refusal(q, k, cos, sin)
+
+
+ROPE = Op(
+    "rope",
+    Backend("triton", 20, "fusewright.ops.rope.kernels:rope", _triton_refusal),
+    Backend("torch", 0, "fusewright.ops.rope.reference:rope"),
+)
+
+
+def shape_problem(q: Tensor, k: Tensor | None, cos: Tensor, half_tables: bool) -> str | None:
+    """What is wrong with these shapes, if anything."""
+    if q.dim() != 4:
+        return f"q has shape {tuple(q.shape)}; it must be [batch, heads, tokens, head size]"
+    batch, _, tokens, size = q.shape
+    if k is not None and (k.dim() != 4 or k.shape[0] != batch or k.shape[2] != tokens or k.shape[3] != size):
+        return f"k has shape {tuple(k.shape)}; it may differ from q's {tuple(q.shape)} only in the number of heads"
+    table = cos.shape
+    if not (len(table) == 2 or (len(table) == 3 and (table[0] == 1 or table[0] == batch))) or table[-2] != tokens:
+        return (
+            f"cos has shape {tuple(table)}; for q of shape {tuple(q.shape)} it must be "
+            f"[{tokens}, width], [1, {tokens}, width] or [{batch}, {tokens}, width]"
+        )
+    rotated = table[-1] * 2 if half_tables else table[-1]
+    if rotated > size or rotated % 2 or rotated == 0:
+        return (
+            f"cos of shape {tuple(table)} with half_tables={half_tables} rotates {rotated} features; "
+            f"that must be a positive even number, at most the head size {size}"
+        )
+    return None
+
+
+@overload
+def rope(
+    q: Tensor,
+    k: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = ...,
+    half_tables: bool = ...,
+    out_dtype: torch.dtype | None = ...,
+) -> tuple[Tensor, Tensor]: ...
+@overload
+def rope(
+    q: Tensor,
+    k: None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = ...,
+    half_tables: bool = ...,
+    out_dtype: torch.dtype | None = ...,
+) -> tuple[Tensor, None]: ...
+def rope(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    interleaved: bool = False,
+    half_tables: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor | None]:
+    """Rotates q and k: `x * cos + turn(x) * sin`, where `turn` maps each pair of features `(a, b)` to `(-b, a)`.
+
+    Args:
+        q, k: `[batch, heads, tokens, head size]`. Their head counts may differ, and k may be None.
+        cos, sin: `[tokens, width]`, `[1, tokens, width]` or `[batch, tokens, width]`, one entry for each feature, as
+            transformers passes them. Features past the tables' width are copied unchanged (partial rotary).
+        interleaved: pairs are neighbours `(2i, 2i + 1)` instead of halves `(i, i + width / 2)`.
+        half_tables: the tables hold one entry for each pair, so they rotate twice their width.
+        out_dtype: the results' dtype. By default each keeps its own.
+    """
+    check_float("q", q)
+    check_float("cos", cos)
+    check_float("sin", sin)
+    if k is not None:
+        check_float("k", k)
+        check_device("k", k, "q", q)
+    check_device("cos", cos, "q", q)
+    check_companion("sin", sin, cos.shape, "cos", cos)
+    if problem := shape_problem(q, k, cos, half_tables):
+        raise ValueError(problem)
+    if out_dtype is not None:
+        check_choice("out_dtype", out_dtype, FLOATS)
+    k_dtype = q.dtype if k is None else k.dtype
+    options = RopeOptions(bool(interleaved), bool(half_tables), out_dtype or q.dtype, out_dtype or k_dtype)
+    results = ROPE(options, q, k, cos, sin)
+    return results[0], None if k is None else results[1]

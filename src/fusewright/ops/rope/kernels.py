@@ -1,0 +1,214 @@
+"""Rotary embedding's triton backend. One kernel serves both passes, since the backward pass is the transpose."""
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.ops.rope.reference import RopeOptions
+from fusewright.runtime.autograd import Tensors, differentiable
+from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
+
+_PAIRS_PER_TILE, _WARPS = 1024, 4
+
+
+@triton.jit
+def _load_pairs(
+    base: tl.tensor, mask: tl.tensor, PAIRS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr
+) -> tl.tensor:
+    """The first and the second member of each pair, from pointers of shape [tokens, heads, 1]."""
+    if INTERLEAVED:
+        col = tl.arange(0, 2 * BLOCK)[None, None, :]
+        both = tl.load(base + col, mask & (col < 2 * PAIRS))
+        first, second = tl.split(tl.reshape(both, [both.shape[0], both.shape[1], BLOCK, 2]))
+    else:
+        col = tl.arange(0, BLOCK)[None, None, :]
+        first = tl.load(base + col, mask & (col < PAIRS))
+        second = tl.load(base + PAIRS + col, mask & (col < PAIRS))
+    return first.to(tl.float32), second.to(tl.float32)
+
+
+@triton.jit
+def _load_table(
+    base: tl.tensor, mask: tl.tensor,
+    PAIRS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr, HALF_TABLES: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    if HALF_TABLES:
+        col = tl.arange(0, BLOCK)[None, None, :]
+        first = tl.load(base + col, mask & (col < PAIRS)).to(tl.float32)
+        second = first
+    else:
+        first, second = _load_pairs(base, mask, PAIRS, BLOCK, INTERLEAVED)
+    return first, second
+
+
+@triton.jit
+def _rotate_heads(
+    source: tl.tensor, target: tl.tensor, source_stride: tl.tensor, target_stride: tl.tensor, head: tl.tensor,
+    mask: tl.tensor, cos1: tl.tensor, cos2: tl.tensor, sin1: tl.tensor, sin2: tl.tensor,
+    SIZE: tl.constexpr, PAIRS: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> None:  # fmt: skip
+    source += head * source_stride
+    target += head * target_stride
+    x1, x2 = _load_pairs(source, mask, PAIRS, BLOCK, INTERLEAVED)
+    y1 = x1 * cos1 - x2 * sin1
+    y2 = x2 * cos2 + x1 * sin2
+    if INTERLEAVED:
+        col = tl.arange(0, 2 * BLOCK)[None, None, :]
+        both = tl.reshape(tl.join(y1, y2), [y1.shape[0], y1.shape[1], 2 * BLOCK])
+        tl.store(target + col, both, mask & (col < 2 * PAIRS))
+    else:
+        col = tl.arange(0, BLOCK)[None, None, :]
+        tl.store(target + col, y1, mask & (col < PAIRS))
+        tl.store(target + PAIRS + col, y2, mask & (col < PAIRS))
+    if SIZE > 2 * PAIRS:
+        rest = 2 * PAIRS + tl.arange(0, REST)[None, None, :]
+        tl.store(target + rest, tl.load(source + rest, mask & (rest < SIZE)).to(tl.float32), mask & (rest < SIZE))
+
+
+@Kernel
+@triton.jit(do_not_specialize=["rows", "tokens"])
+def rope_rotate(
+    Q: tl.tensor, K: tl.tensor, Q_OUT: tl.tensor, K_OUT: tl.tensor, COS: tl.tensor, SIN: tl.tensor,
+    rows: tl.tensor, tokens: tl.tensor,
+    q_b: tl.tensor, q_h: tl.tensor, q_t: tl.tensor, q_out_b: tl.tensor, q_out_h: tl.tensor, q_out_t: tl.tensor,
+    k_b: tl.tensor, k_h: tl.tensor, k_t: tl.tensor, k_out_b: tl.tensor, k_out_h: tl.tensor, k_out_t: tl.tensor,
+    table_b: tl.tensor, table_t: tl.tensor,
+    Q_HEADS: tl.constexpr, K_HEADS: tl.constexpr, SIZE: tl.constexpr, PAIRS: tl.constexpr,
+    TOKENS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr,
+    INTERLEAVED: tl.constexpr, HALF_TABLES: tl.constexpr, TRANSPOSE: tl.constexpr,
+) -> None:  # fmt: skip
+    """y₁ = x₁·cos₁ - x₂·sin₁ and y₂ = x₂·cos₂ + x₁·sin₂, on TOKENS tokens of HEADS heads of q or of k.
+
+    Reads and writes q and k, `[B, heads, T, SIZE]`, once. The programs of one token are neighbours, so all but the
+    first find its table rows in the cache. `_b`, `_h` and `_t` are the batch, head and token strides.
+    """
+    Q_GROUPS: tl.constexpr = (Q_HEADS + HEADS - 1) // HEADS
+    GROUPS: tl.constexpr = Q_GROUPS + (K_HEADS + HEADS - 1) // HEADS
+    group = tl.program_id(0) % GROUPS
+    row = (tl.program_id(0) // GROUPS).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    b = row // tokens
+    t = row - b * tokens
+    live = row < rows
+
+    table = b * table_b + t * table_t
+    cos1, cos2 = _load_table(COS + table, live, PAIRS, BLOCK, INTERLEAVED, HALF_TABLES)
+    sin1, sin2 = _load_table(SIN + table, live, PAIRS, BLOCK, INTERLEAVED, HALF_TABLES)
+    if TRANSPOSE:
+        sin1, sin2 = -sin2, -sin1
+
+    head = group.to(tl.int64) * HEADS + tl.arange(0, HEADS)[None, :, None]
+    if group < Q_GROUPS:
+        _rotate_heads(
+            Q + b * q_b + t * q_t, Q_OUT + b * q_out_b + t * q_out_t, q_h, q_out_h, head,
+            live & (head < Q_HEADS), cos1, cos2, sin1, sin2, SIZE, PAIRS, BLOCK, REST, INTERLEAVED,
+        )  # fmt: skip
+    elif K is not None:
+        k_head = head - Q_GROUPS * HEADS
+        _rotate_heads(
+            K + b * k_b + t * k_t, K_OUT + b * k_out_b + t * k_out_t, k_h, k_out_h, k_head,
+            live & (k_head < K_HEADS), cos1, cos2, sin1, sin2, SIZE, PAIRS, BLOCK, REST, INTERLEAVED,
+        )  # fmt: skip
+
+
+class _Options(NamedTuple):
+    interleaved: bool
+    half_tables: bool
+    q_out_dtype: torch.dtype
+    k_out_dtype: torch.dtype
+    q_dtype: torch.dtype
+    k_dtype: torch.dtype
+    token_major: bool
+    """q's memory is [B, T, heads, D]. Results and gradients follow it, so the projections around need no copy."""
+
+
+@cache
+def _tile(q_heads: int, k_heads: int, size: int, pairs: int) -> dict[str, int]:
+    block, rest = next_power_of_2(pairs), next_power_of_2(size - 2 * pairs)
+    vectors = max(1, _PAIRS_PER_TILE // max(block, rest // 2))
+    both = q_heads | k_heads
+    heads = min(vectors, both & -both)  # a power of two that divides both counts
+    return {
+        "Q_HEADS": q_heads,
+        "K_HEADS": k_heads,
+        "SIZE": size,
+        "PAIRS": pairs,
+        "TOKENS": vectors // heads,
+        "HEADS": heads,
+        "BLOCK": block,
+        "REST": rest,
+    }
+
+
+def _allocate(x: Tensor, dtype: torch.dtype, token_major: bool) -> Tensor:
+    shape = _, heads, tokens, size = x.shape
+    if token_major:
+        return x.new_empty_strided(shape, (tokens * heads * size, size, heads * size, 1), dtype=dtype)
+    return x.new_empty(shape, dtype=dtype)
+
+
+def _rotate(
+    options: _Options, inputs: list[Tensor], cos: Tensor, sin: Tensor, outputs: list[Tensor], back: bool
+) -> None:
+    """Rotates one or two tensors into `outputs`."""
+    pairs = [(x if x.stride(3) == 1 else x.contiguous(), y) for x, y in zip(inputs, outputs, strict=True) if y.numel()]
+    if not pairs:
+        return
+    q, q_out = pairs[0]
+    k, k_out, k_heads, k_strides = None, None, 0, (0,) * 6
+    if len(pairs) == 2:
+        k, k_out = pairs[1]
+        k_heads, k_strides = k.shape[1], k.stride()[:3] + k_out.stride()[:3]
+    if cos.stride() != sin.stride() or cos.stride(-1) != 1:
+        cos, sin = cos.contiguous(), sin.contiguous()
+    table_strides = (cos.stride(0) if cos.dim() == 3 and cos.shape[0] > 1 else 0, cos.stride(-2))
+
+    batch, q_heads, tokens, size = q.shape
+    tile = _tile(q_heads, k_heads, size, cos.shape[-1] if options.half_tables else cos.shape[-1] // 2)
+    rope_rotate.launch(
+        ceil_div(batch * tokens, tile["TOKENS"]) * ((q_heads + k_heads) // tile["HEADS"]),
+        (q, k, q_out, k_out, cos, sin),
+        (batch * tokens, tokens, *q.stride()[:3], *q_out.stride()[:3], *k_strides, *table_strides),
+        _WARPS,
+        INTERLEAVED=options.interleaved,
+        HALF_TABLES=options.half_tables,
+        TRANSPOSE=back,
+        **tile,
+    )
+
+
+def _forward(
+    options: _Options, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, dry: bool
+) -> tuple[list[Tensor], list[Tensor]]:
+    inputs, outputs = [q], [_allocate(q, options.q_out_dtype, options.token_major)]
+    if k is not None:
+        inputs.append(k)
+        outputs.append(_allocate(k, options.k_out_dtype, options.token_major))
+    if not dry:
+        _rotate(options, inputs, cos, sin, outputs, back=False)
+    return outputs, []
+
+
+def _backward(
+    options: _Options, grads: Sequence[Tensor], saved: Sequence[Any], needs: Sequence[bool], dry: bool
+) -> Tensors:
+    dq = _allocate(grads[0], options.q_dtype, options.token_major) if needs[0] else None
+    dk = _allocate(grads[1], options.k_dtype, options.token_major) if needs[1] else None
+    if not dry:
+        inputs = [grad for grad, needed in zip(grads, needs, strict=False) if needed]
+        _rotate(options, inputs, saved[0], saved[1], [grad for grad in (dq, dk) if grad is not None], back=True)
+    return dq, dk, None, None
+
+
+_rope = differentiable(
+    "rope", inputs=4, options=_Options, forward=_forward, save=lambda inputs, *_: inputs[2:], backward=_backward
+)
+
+
+def rope(options: RopeOptions, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> tuple[Tensor, ...]:
+    token_major = bool(q.stride(1) < q.stride(2))
+    return _rope(_Options(*options, q.dtype, q.dtype if k is None else k.dtype, token_major), q, k, cos, sin)

@@ -1,0 +1,1 @@
+"""Device facts, settings, errors, dispatch and kernel launch: what every op stands on."""

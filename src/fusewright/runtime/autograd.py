@@ -1,0 +1,127 @@
+"""Makes an `autograd.Function` and a custom op from one definition.
+
+The custom op costs the host twice as much, so it is used only while `torch.compile` traces.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, get_type_hints
+
+import torch
+from torch import Tensor
+
+Tensors = Sequence[Tensor | None]
+
+_SCHEMA_TYPES: dict[Any, str] = {
+    bool: "bool",
+    int: "SymInt",
+    float: "float",
+    str: "str",
+    torch.dtype: "ScalarType",
+    str | None: "str?",
+    int | None: "SymInt?",
+}
+
+
+def differentiable(
+    name: str,
+    *,
+    inputs: int,
+    options: Any,
+    forward: Callable[..., tuple[list[Tensor], list[Tensor]]],
+    save: Callable[[Any, list[Tensor], list[Tensor]], Tensors],
+    backward: Callable[..., Tensors],
+) -> Callable[..., tuple[Tensor, ...]]:
+    """Returns `op(options, *tensors) -> outputs`, for `inputs` optional tensors and a NamedTuple type of `options`.
+
+    forward(options, *tensors, dry) -> (outputs, extras)
+        Extras are new tensors that only the backward pass reads.
+    save(tensors, outputs, extras) -> saved
+    backward(options, grads, saved, needs, dry) -> a gradient, or None, for each tensor
+        It gives a gradient wherever `needs` is true.
+
+    With `dry=True` both allocate their results and compute nothing, which gives the compiler its shapes and strides.
+    """
+
+    class Function(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, chosen: Any, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+            outputs, extras = forward(chosen, *tensors, dry=False)
+            ctx.options = chosen
+            ctx.save_for_backward(*save(tensors, outputs, extras))
+            return tuple(outputs)
+
+        @staticmethod
+        def backward(ctx: Any, *grads: Tensor) -> Tensors:
+            if torch.is_grad_enabled():
+                raise NotImplementedError(
+                    f"{name} has no second derivative, so backward cannot take create_graph=True; "
+                    "every op but linear_cross_entropy has one under fusewright.use_backend('torch')"
+                )
+            return None, *backward(ctx.options, grads, ctx.saved_tensors, ctx.needs_input_grad[1:], dry=False)
+
+    # `grad_fn` prints its class's name.
+    Function.__name__ = Function._backward_cls.__name__ = name
+    # The C entry point: the Python one around it only serves torch.func, which these ops do not support.
+    apply = super(torch.autograd.Function, Function).apply  # type: ignore[misc]
+    custom_op = _register(name, inputs, options, forward, save, backward)
+
+    def op(chosen: Any, *tensors: Tensor | None) -> tuple[Tensor, ...]:
+        if torch.compiler.is_compiling():
+            return tuple(custom_op(*tensors, *chosen)[0])
+        if torch.is_grad_enabled():
+            for tensor in tensors:
+                if tensor is not None and tensor.requires_grad:
+                    return apply(chosen, *tensors)  # type: ignore[no-any-return]
+        return tuple(forward(chosen, *tensors, dry=False)[0])
+
+    return op
+
+
+def _register(
+    name: str,
+    inputs: int,
+    options: Any,
+    forward: Callable[..., Any],
+    save: Callable[..., Tensors],
+    backward: Callable[..., Tensors],
+) -> Any:
+    fields = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in get_type_hints(options).items())
+    tensor_fields = ", ".join(f"Tensor? tensor{i}" for i in range(inputs))
+
+    def run_forward(args: Sequence[Any], dry: bool) -> Any:
+        return forward(options(*args[inputs:]), *args[:inputs], dry=dry)
+
+    def run_backward(args: Sequence[Any], dry: bool) -> list[Tensor]:
+        grads, saved, needs, *chosen = args
+        results: list[Tensor] = []
+        for grad, needed in zip(backward(options(*chosen), grads, saved, needs, dry=dry), needs, strict=True):
+            if needed and grad is not None:  # a custom op's results may not alias each other
+                results.append(grad.clone() if any(grad is other for other in results) else grad)
+        return results
+
+    def define(op_name: str, schema: str, run: Callable[[Sequence[Any], bool], Any]) -> Any:
+        op = torch.library.custom_op(
+            f"fusewright::{op_name}", lambda *args: run(args, False), mutates_args=(), schema=schema
+        )
+        op.register_fake(lambda *args: run(args, True))
+        return op
+
+    forward_op = define(name, f"({tensor_fields}, {fields}) -> (Tensor[], Tensor[])", run_forward)
+    backward_op = define(
+        f"{name}_backward", f"(Tensor[] grads, Tensor?[] saved, bool[] needs, {fields}) -> Tensor[]", run_backward
+    )
+
+    count = inputs
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.options = inputs[count:]
+        ctx.mark_non_differentiable(*output[1])
+        ctx.save_for_backward(*save(inputs[:count], *output))
+
+    def differentiate(ctx: Any, grads: list[Tensor], extra_grads: list[Tensor]) -> tuple[Tensor | None, ...]:
+        needs = list(ctx.needs_input_grad[:count])
+        results = iter(backward_op(grads, list(ctx.saved_tensors), needs, *ctx.options))
+        return *(next(results) if needed else None for needed in needs), *(None for _ in ctx.options)
+
+    forward_op.register_autograd(differentiate, setup_context=setup_context)
+    return getattr(torch.ops.fusewright, name).default

@@ -1,0 +1,167 @@
+"""Chooses a backend for each call. Dynamo traces this code, so what it cannot trace sits behind `trace_constant`."""
+
+import importlib
+import threading
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+
+from fusewright.runtime import settings
+from fusewright.runtime.errors import BackendError
+
+BACKEND_NAMES = ("native", "triton", "torch")
+
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def trace_constant(function: _F) -> _F:
+    """`torch.compiler.assume_constant_result`, without its import of Dynamo and Triton."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
+
+
+def accept_all(*args: Any) -> None:
+    return None
+
+
+class Backend:
+    """One way to run an op: a lazily imported function, and the reasons why it cannot take a call."""
+
+    def __init__(self, name: str, priority: int, target: str, refusal: Callable[..., str | None] = accept_all) -> None:
+        self.name = name
+        self.priority = priority
+        self.target = target
+        """"module:function". It takes the op's validated arguments, as `refusal` does."""
+        self.refusal = refusal
+        self.function: Any = None
+        self.failure: str | None = None
+
+
+class _Local(threading.local):
+    def __init__(self) -> None:
+        self.forced = settings.current.backend
+        self.explaining = False
+
+
+_local = _Local()
+OPS: dict[str, "Op"] = {}
+
+
+def forced_backend() -> str | None:
+    return _local.forced
+
+
+@trace_constant
+def _load(op: str, position: int) -> str | None:
+    """Imports a backend once. Returns why it cannot be loaded, or None."""
+    backend = OPS[op].backends[position]
+    if backend.function is None and backend.failure is None:
+        module, name = backend.target.split(":")
+        try:
+            backend.function = getattr(importlib.import_module(module), name)
+        except Exception as error:
+            backend.failure = f"it failed to load ({type(error).__name__}: {error})"
+            warnings.warn(f"fusewright cannot use the {backend.name} backend of {op}: {backend.failure}", stacklevel=2)
+    return backend.failure
+
+
+@dataclass(frozen=True)
+class Explanation:
+    """Which backend takes a call, and why the others do not."""
+
+    op: str
+    backend: str | None
+    """None if the call would raise `BackendError`."""
+    reasons: dict[str, str]
+
+    def __str__(self) -> str:
+        head = f"{self.op}: " + (f"runs on the {self.backend} backend" if self.backend else "no backend takes it")
+        return "\n".join([head, *(f"  not {name}: {reason}" for name, reason in self.reasons.items())])
+
+
+class _Explained(BaseException):
+    """Carries an explanation out of the call that `explain` makes, past any `except Exception`."""
+
+
+class Op:
+    """An op's backends, highest priority first. Calling it runs the first that accepts the arguments."""
+
+    def __init__(self, name: str, *backends: Backend) -> None:
+        self.name = name
+        self.backends = sorted(backends, key=lambda backend: -backend.priority)
+        self.names = tuple(backend.name for backend in self.backends)
+        OPS[name] = self
+
+    def __call__(self, *args: Any) -> Any:
+        if _local.explaining:
+            raise _Explained(self.explain(*args))
+        forced = _local.forced
+        if forced is not None:
+            _check_name(forced, "FUSEWRIGHT_BACKEND")
+        for position, backend in enumerate(self.backends):
+            if forced in self.names and forced != backend.name:
+                continue
+            if backend.refusal(*args) is None and _load(self.name, position) is None:
+                return backend.function(*args)
+        raise BackendError(str(self.explain(*args)))
+
+    def explain(self, *args: Any) -> Explanation:
+        forced = _local.forced
+        if forced is not None:
+            _check_name(forced, "FUSEWRIGHT_BACKEND")
+        chosen, reasons = None, {}
+        for position, backend in enumerate(self.backends):
+            if forced in self.names and forced != backend.name:
+                reasons[backend.name] = f"the {forced} backend is forced"
+            elif reason := backend.refusal(*args):
+                reasons[backend.name] = reason
+            elif chosen:
+                reasons[backend.name] = f"{chosen} has the higher priority"
+            elif reason := _load(self.name, position):
+                reasons[backend.name] = reason
+            else:
+                chosen = backend.name
+        return Explanation(self.name, chosen, reasons)
+
+
+def _check_name(name: str, source: str) -> None:
+    if name not in BACKEND_NAMES:
+        raise ValueError(f"{source} is {name!r}; use one of {', '.join(BACKEND_NAMES)}")
+
+
+@contextmanager
+def use_backend(name: str | None) -> Iterator[None]:
+    """Forces a backend, in this thread, for the ops that have it. None restores the automatic choice.
+
+    A forced backend that refuses a call raises `BackendError`. With activation checkpointing, call `backward()`
+    inside the block too, since it runs the forward pass again.
+    """
+    if name is not None:
+        _check_name(name, "the backend")
+    previous = _local.forced
+    _local.forced = name
+    try:
+        # Autograd's worker threads would not see the override when they recompute a checkpoint.
+        with nullcontext() if torch.compiler.is_compiling() else torch.autograd.set_multithreading_enabled(False):
+            yield
+    finally:
+        _local.forced = previous
+
+
+def explain(op: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Explanation:
+    """Says which backend `op(*args, **kwargs)` would run on, and why not the others, without running it.
+
+    `op` is a fusewright function or module. Bad arguments raise as they would in the call.
+    """
+    _local.explaining = True
+    try:
+        op(*args, **kwargs)
+    except _Explained as explained:
+        return explained.args[0]  # type: ignore[no-any-return]
+    finally:
+        _local.explaining = False
+    raise TypeError(f"{op!r} called no fusewright op; pass one such as fusewright.rms_norm, then its arguments")

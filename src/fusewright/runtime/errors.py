@@ -1,0 +1,17 @@
+"""The errors fusewright raises itself. Bad arguments raise the built-in `ValueError` or `TypeError`."""
+
+
+class FusewrightError(RuntimeError):
+    """Base of the errors below."""
+
+
+class BackendError(FusewrightError):
+    """A forced backend cannot take a call, or no backend can."""
+
+
+class PatchError(FusewrightError):
+    """`patch(strict=True)` had to skip a module."""
+
+
+class StaleLogitsError(FusewrightError):
+    """Lazy logits were first read after the tensors that define them had changed."""

@@ -1,0 +1,1 @@
+"""Checks that the test suite and `fusewright bench` share."""

@@ -1,0 +1,68 @@
+"""Runs the suite on the GPU when there is one. Otherwise the Triton kernels run in Triton's interpreter."""
+
+import os
+import sys
+
+import pytest
+import torch
+
+GPU = torch.cuda.is_available()
+if not GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+os.environ.pop("FUSEWRIGHT_BACKEND", None)
+# With FLA importable, transformers sends CPU tensors to Triton.
+sys.modules.setdefault("fla", None)
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+torch.backends.cudnn.allow_tf32 = False
+
+from hypothesis import HealthCheck, settings  # noqa: E402
+
+import fusewright as fw  # noqa: E402
+from fusewright.runtime.toolchain import triton_version  # noqa: E402
+
+settings.register_profile(
+    "quick", max_examples=12, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if "gpu" in item.keywords and not GPU:
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
+@pytest.fixture
+def device():
+    return torch.device("cuda", 0) if GPU else torch.device("cpu")
+
+
+@pytest.fixture
+def triton_backend():
+    if triton_version() is None:
+        pytest.skip("Triton is not installed")
+    with fw.use_backend("triton"):
+        yield
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request):
+    if request.param == "triton":
+        request.getfixturevalue("triton_backend")
+    with fw.use_backend(request.param):
+        yield request.param
+
+
+@pytest.fixture
+def bf16(backend):
+    if backend == "triton" and not GPU:
+        pytest.skip("Triton's interpreter rounds bfloat16 differently")
+    return torch.bfloat16
+
+
+@pytest.fixture(params=["float32", "bfloat16", "float16"])
+def dtype(request):
+    return request.getfixturevalue("bf16") if request.param == "bfloat16" else getattr(torch, request.param)

@@ -1,0 +1,83 @@
+"""Compiles every kernel for a GPU that need not be present: `python -m tests.support.cross_compile sm_90 [gpu]`.
+
+It runs the case tables on CPU tensors, with each launch replaced by a compilation, and prints one line a variant.
+With `gpu` it takes the benchmark shapes instead of the test shapes. TRITON_INTERPRET must be unset.
+"""
+
+import re
+import subprocess
+import sys
+import tempfile
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import fusewright as fw
+from fusewright.ops.case import Draw
+from fusewright.ops.cases import CASES
+from fusewright.runtime import device, launch, triton_support
+from fusewright.testing.oracle import evaluate, outputs_of
+
+TARGETS = {  # with the shared memory that a block may use
+    "sm_80": (GPUTarget("cuda", 80, 32), 166912),
+    "sm_90": (GPUTarget("cuda", 90, 32), 232448),
+    "sm_100": (GPUTarget("cuda", 100, 32), 232448),
+    "gfx942": (GPUTarget("hip", "gfx942", 64), 65536),
+}
+
+
+class EmptyDraw(Draw):
+    """Nothing runs, so the values do not matter, and untouched pages cost no memory."""
+
+    def normal(self, *shape, std=1.0, mean=0.0, dtype=None):
+        return torch.empty(shape, dtype=dtype or self.dtype)
+
+
+def registers(binary):
+    if "cubin" not in binary.asm:
+        return ""
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(binary.asm["cubin"])
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    return re.search(r"REG:\d+ STACK:\d+", usage).group()
+
+
+def main(name, use="test"):
+    target, shared_memory = TARGETS[name]
+    seen = set()
+
+    def compile_instead(kernel, programs, pointers, scalars, warps, **constants):
+        switches = tuple(v for v in constants.values() if use != "test" or isinstance(v, (bool, str)))
+        wide = constants.get("WIDTH", 0) > constants.get("BLOCK", 0)
+        variant = (kernel.name, tuple(p is None for p in pointers), switches, wide)
+        if variant not in seen:
+            seen.add(variant)
+            binary = kernel.compile(target, pointers, scalars, warps, constants)
+            print(kernel.name, constants, f"warps:{warps} shared:{binary.metadata.shared}", registers(binary))
+            assert binary.metadata.shared <= shared_memory, f"{kernel.name} needs too much shared memory"
+
+    cpu = torch.device("cpu")
+    facts = device.DeviceFacts(cpu, "unknown", name, name, multiprocessors=132, shared_memory=shared_memory)
+    with (
+        mock.patch.object(launch.Kernel, "launch", compile_instead),
+        mock.patch.object(triton_support, "_cached_device_refusal", return_value=None),
+        mock.patch.dict(device._READERS, cpu=lambda _: facts),
+        mock.patch.object(torch, "mm", lambda *args, out: out),
+        mock.patch.object(torch.Tensor, "add_", lambda self, other: self),
+        fw.use_backend("triton"),
+    ):
+        for case in (case for case in CASES if case.use == use):
+            inputs = case.inputs(EmptyDraw(cpu, torch.bfloat16))
+            upstream = [torch.empty_like(output) for output in outputs_of(case.function(**inputs, **case.options))]
+            evaluate(case.function, inputs, case.options, upstream)
+
+    missed = {kernel.name for kernel in launch.KERNELS} - {variant[0] for variant in seen}
+    assert use != "test" or not missed, f"no case launches {missed}"
+    print(f"compiled {len(seen)} variants of {len(launch.KERNELS)} kernels for {name}")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
