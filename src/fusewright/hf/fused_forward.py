@@ -1,8 +1,9 @@
 """The object that replaces one module instance's `forward`. Classes and globals are never touched."""
 
 import copy
-import inspect
 import weakref
+from collections.abc import Callable
+from functools import cache
 from types import MethodType
 from typing import Any
 
@@ -29,14 +30,26 @@ def free_slot(module: nn.Module) -> str | None:
 
 
 def installed(module: nn.Module) -> "FusedForward | None":
-    handle = module.__dict__.get(_HANDLE)
-    return handle.fused if isinstance(handle, _Replicator) else None
+    fused = getattr(module.__dict__.get(_HANDLE), "__self__", None)
+    return fused if isinstance(fused, FusedForward) else None
+
+
+@cache
+def _forward_function(stock: Callable[..., Any]) -> Callable[..., Any]:
+    """One function for all instances of a class, so that `torch.compile` reuses a layer's graph for the next layer."""
+
+    def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
+        # Accelerate takes the function out of a model's bound forward, and binds it to the model.
+        fused = self if isinstance(self, FusedForward) else installed(self)
+        return stock(self, *args, **kwargs) if fused is None else fused.run(args, kwargs)
+
+    forward.__wrapped__ = stock  # type: ignore[attr-defined]  # for `inspect.signature`
+    return forward
 
 
 class FusedForward:
-    """Refers to its module weakly, so that `del model` frees the weights at once."""
-
-    __slots__ = ("__weakref__", "_module", "is_head", "recipe", "shadowed", "unpickled")
+    """Its `forward` and `replicate` become attributes of one module. It refers to the module weakly, so that
+    `del model` frees the weights at once."""
 
     def __init__(self, module: nn.Module, recipe: Recipe | None, shadowed: bool = False) -> None:
         self._module = weakref.ref(module)
@@ -54,10 +67,10 @@ class FusedForward:
         return module
 
     @property
-    def __signature__(self) -> inspect.Signature:
-        return inspect.signature(MethodType(type(self.module).forward, self.module))
+    def forward(self) -> MethodType:
+        return MethodType(_forward_function(type(self.module).forward), self)
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+    def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.module
         if self.unpickled:
             self.recognise_again()
@@ -76,59 +89,44 @@ class FusedForward:
     def install(self, slot: str) -> None:
         state = self.module.__dict__
         self.shadowed = slot in state
-        state[slot], state[_HANDLE] = self, _Replicator(self)
+        state[slot], state[_HANDLE] = self.forward, self.replicate
+
+    def _slots(self) -> list[str]:
+        return [slot for slot in _SLOTS if getattr(self.module.__dict__.get(slot), "__self__", None) is self]
 
     def remove(self) -> None:
         module = self.module
-        state = module.__dict__
         self.recipe, self.unpickled = None, False  # in case a later wrapper still calls this object
-        del state[_HANDLE]
-        for slot in _SLOTS:
-            if state.get(slot) is self:
-                if self.shadowed or slot != "forward":
-                    state[slot] = MethodType(type(module).forward, module)
-                else:
-                    del state[slot]
+        del module.__dict__[_HANDLE]
+        for slot in self._slots():
+            if self.shadowed or slot != "forward":
+                module.__dict__[slot] = MethodType(type(module).forward, module)
+            else:
+                del module.__dict__[slot]
 
-    def for_module(self, module: nn.Module) -> "FusedForward":
+    def replicate(self) -> nn.Module:
+        """Gives an `nn.DataParallel` replica a forward of its own, where it would inherit the original's."""
+        replica = type(self.module)._replicate_for_data_parallel(self.module)
+        for slot in self._slots():
+            self._for_module(replica).install(slot)
+        return replica
+
+    def _for_module(self, module: nn.Module) -> "FusedForward":
         twin = FusedForward(module, self.recipe, self.shadowed)
         twin.is_head, twin.unpickled = self.is_head, self.unpickled
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FusedForward":
-        return self.for_module(copy.deepcopy(self.module, memo))
+        return self._for_module(copy.deepcopy(self.module, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load_pickled, (PICKLE_VERSION, "forward", self.module, self.is_head, self.shadowed)
+        return load_pickled, (PICKLE_VERSION, self.module, self.is_head, self.shadowed)
 
 
-class _Replicator:
-    """Marks a patched module, and gives each `nn.DataParallel` replica a forward of its own instead of the original's."""
-
-    def __init__(self, fused: FusedForward) -> None:
-        self.fused = fused
-
-    def __call__(self) -> nn.Module:
-        module = self.fused.module
-        replica = type(module)._replicate_for_data_parallel(module)
-        self.fused.for_module(replica).install(
-            next((s for s in _SLOTS if module.__dict__.get(s) is self.fused), "forward")
-        )
-        return replica
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> "_Replicator":
-        return _Replicator(copy.deepcopy(self.fused, memo))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return load_pickled, (PICKLE_VERSION, "handle", self.fused)
-
-
-def load_pickled(version: int, kind: str, *fields: Any) -> Any:
-    """The only fusewright name in a patched model's pickle. Stored files refer to it, so it must stay here."""
+def load_pickled(version: int, *fields: Any) -> FusedForward:
+    """Stored pickles name this function, and the `forward` and `replicate` of its result, so all three must stay."""
     if version != PICKLE_VERSION:
         raise FusewrightError(f"this model was pickled in patch format {version}; upgrade fusewright to load it")
-    if kind == "handle":
-        return _Replicator(*fields)
     module, is_head, shadowed = fields
     fused = FusedForward(module, None, shadowed)
     fused.is_head, fused.unpickled = is_head, True

@@ -4,10 +4,12 @@ A patched head returns `LazyLogits`. Casts, views, slices, scalar scaling and ta
 `F.cross_entropy` on them runs `linear_cross_entropy`. Any other use computes the values, once. So label shifting,
 `num_items_in_batch` and auxiliary losses all stay in the model's own code.
 
-Each lazy tensor has a real autograd node. The fused loss goes around those nodes, so it is taken only when nothing has
-been attached to them; a custom `autograd.Function` or a hook gets its gradient through them.
+Each lazy tensor has a real autograd node. The fused loss's gradient goes around those nodes, unless a hook or a custom
+`autograd.Function` is waiting for it there.
 """
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +21,7 @@ from fusewright.hf import logits_steps
 from fusewright.hf.logits_source import LogitsSource
 from fusewright.hf.logits_steps import Folded, Step
 from fusewright.ops.cross_entropy.api import linear_cross_entropy
+from fusewright.runtime.autograd import forbid_second_derivative, keeps_graph
 from fusewright.runtime.device import autocast_dtype
 
 _METADATA_METHODS = frozenset(
@@ -37,6 +40,11 @@ def _is_metadata(func: Any) -> bool:
         attribute = getattr(func.__self__, "__name__", "")
         return attribute in _METADATA_PROPERTIES if name == "__get__" else attribute == "_backward_hooks"
     return name in _METADATA_METHODS
+
+
+def _is_sharding_hook(tensor: Tensor, hook: Any) -> bool:
+    """FSDP's hook gathers parameters before the backward pass. It must run, but it needs no gradient."""
+    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed")
 
 
 class LazyLogits(Tensor):
@@ -60,6 +68,8 @@ class LazyLogits(Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
+            if func is Tensor.retain_grad or (func is Tensor.register_hook and not _is_sharding_hook(*args, **kwargs)):
+                args[0]._source.watched = True
             if _is_metadata(func):
                 return func(*args, **kwargs)
             first = args[0] if args and isinstance(args[0], LazyLogits) else None
@@ -96,12 +106,9 @@ class LazyLogits(Tensor):
             self._parent is not None and self._aliases_parent() and self._parent._computed()
         )
 
-    def _hooks(self) -> list[Any]:
-        return list((self._backward_hooks or {}).values())
-
     def _is_watched(self) -> bool:
         """Whether someone else's code expects the gradient to pass through this tensor."""
-        return self.grad_fn is not self._node or self.retains_grad or bool(self._hooks())
+        return self.grad_fn is not self._node or self.retains_grad or bool(self._backward_hooks)
 
     def _values(self) -> Tensor:
         """The values it was born with, without a graph."""
@@ -139,11 +146,11 @@ class LazyLogits(Tensor):
         chain = [self]
         while chain[0]._parent is not None:
             chain.insert(0, chain[0]._parent)
-        # A sharding wrapper's hook gathers parameters before the backward pass. It must run, but needs no gradient.
-        hooked = [link for link in chain if link._hooks()]
-        if any(not getattr(h, "__module__", "").startswith("torch.distributed") for x in hooked for h in x._hooks()):
-            return None
-        if any(link.grad_fn is not link._node or link.retains_grad for link in chain) or not self._source.is_current():
+        if (
+            self._source.watched
+            or any(link.grad_fn is not link._node for link in chain)
+            or not self._source.is_current()
+        ):
             return None
 
         dtype = torch.float32 if autocast_dtype(self) else self.dtype
@@ -166,7 +173,8 @@ class LazyLogits(Tensor):
                 logit_scale=folded.outer * folded.inner,
                 **options,
             ).to(dtype)
-            return _Anchor.apply(loss, *hooked) if hooked else loss  # type: ignore[no-any-return]
+            unfused = partial(F.cross_entropy, target=target, weight=weight, **options)
+            return _Route.apply(loss, self, unfused) if loss.requires_grad else loss  # type: ignore[no-any-return]
 
 
 def _wrap(source: LogitsSource, parent: LazyLogits | None, step: Step) -> LazyLogits:
@@ -184,20 +192,39 @@ def _born(lazy: LazyLogits) -> LazyLogits:
     return lazy
 
 
+def _release(ctx: Any, grad: Tensor | None) -> Any:
+    """What a node holds, which it drops as autograd drops saved tensors. Saving lazy logits would let an activation
+    offloader compute them."""
+    held = ctx.held
+    if held is None and grad is not None:
+        raise RuntimeError("Trying to backward through the graph a second time; pass retain_graph=True the first time")
+    if not keeps_graph():
+        ctx.held = None
+    return held
+
+
+def _pull_back(function: Callable[[Tensor], Tensor], lazy: LazyLogits, grad: Tensor) -> Tensor:
+    forbid_second_derivative("a hook or a custom function on lazy logits")
+    with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
+        values = lazy._values().detach().requires_grad_()
+        result = function(values)
+        return torch.autograd.grad(result, values, grad.to(result.dtype))[0]
+
+
 class _Head(torch.autograd.Function):
     """The node of a head's output: the backward pass of a linear layer."""
 
     @staticmethod
     def forward(ctx: Any, source: LogitsSource, step: Step, *tensors: Tensor | None) -> LazyLogits:
         ctx.set_materialize_grads(False)
-        ctx.source = source
+        ctx.held = source
         return _wrap(source, None, step)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+        source, needs = _release(ctx, grad), ctx.needs_input_grad[2:]
         if grad is None:
             return (None,) * 5
-        source, needs = ctx.source, ctx.needs_input_grad[2:]
         weight = source.weight if source.is_current() else source.parameters()[0]
         rows = grad.reshape(-1, grad.shape[-1])
         dhidden = (rows @ weight).view(source.hidden.shape) if needs[0] else None
@@ -211,17 +238,30 @@ class _Next(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, step: Step, parent: LazyLogits) -> LazyLogits:
         ctx.set_materialize_grads(False)
-        ctx.step, ctx.parent = step, parent
+        ctx.step, ctx.held = step, parent
         return _wrap(parent._source, parent, step)
 
     @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:
-        if grad is None:
-            return None, None
-        with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
-            before = ctx.parent._values().detach().requires_grad_()
-            return None, torch.autograd.grad(ctx.step.apply(before), before, grad)[0]
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:  # type: ignore[override]
+        parent = _release(ctx, grad)
+        return None, None if grad is None else _pull_back(ctx.step.apply, parent, grad)
+
+
+class _Route(torch.autograd.Function):
+    """Joins the fused loss to the logits' nodes. They run with no gradient, which is all that FSDP's hooks need; but if
+    the caller has put a hook on the logits since the loss was taken, the real gradient goes that way instead."""
+
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, lazy: LazyLogits, unfused: Callable[[Tensor], Tensor]) -> Tensor:
+        ctx.held, ctx.unfused = lazy, unfused
+        return loss.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
+        lazy = _release(ctx, grad)
+        if lazy._source.watched:
+            return None, _pull_back(lambda logits: ctx.unfused(logits.float()), lazy, grad), None
+        return grad, None, None
 
 
 class _Attach(torch.autograd.Function):
@@ -247,15 +287,3 @@ class _Rebase(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[None, Tensor]:  # type: ignore[override]
         return None, grad
-
-
-class _Anchor(torch.autograd.Function):
-    """Puts lazy logits into the loss's graph with no gradient, so that their hooks run."""
-
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, *hooked: LazyLogits) -> Tensor:
-        return loss.clone()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
-        return grad, *[None] * (len(ctx.needs_input_grad) - 1)

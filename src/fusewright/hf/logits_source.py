@@ -26,6 +26,8 @@ class LogitsSource:
         self.weight = weight.to(dtype, copy=transient)
         self.bias = None if bias is None else bias.to(dtype, copy=transient)
         self.snapshot: tuple[Tensor, Tensor | None] | None = None
+        self.watched = False
+        """Whether the caller has put a hook on these logits, or on any derived from them."""
         if not torch.is_grad_enabled():
             self.hidden, self.weight = self.hidden.detach(), self.weight.detach()
             self.bias = None if self.bias is None else self.bias.detach()

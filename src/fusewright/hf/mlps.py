@@ -115,11 +115,14 @@ def recognise(module: nn.Module) -> MlpRecipe | None:
     calls: list[_Call] = []
     copy = probe.stand_in(module, lambda n, c: _Stub(n, c, pool, calls) if _is_kept(c) else probe.stand_in(c))
 
+    # The model's width is what the layer with the widest output takes, or the two layers that agree.
+    inputs = [widths[0] for widths in linears.values()]
+    width = max(linears.values(), key=lambda widths: (inputs.count(widths[0]), widths[1]))[0]
     trace, flows = probe.Trace(), set()
     candidates = list(itertools.product(_DESCRIPTIONS, (False, True)))
     for turn, (training, scale) in enumerate(itertools.product((True, False), probe.SCALES)):
         leading = _LEADING_SHAPES[turn % 2]
-        x = probe.random_leaf(*leading, next(iter(linears.values()))[0], scale=scale)
+        x = probe.random_leaf(*leading, width, scale=scale)
         leaves = {name: probe.random_leaf(*leading, widths[1], scale=2 * scale) for name, widths in linears.items()}
         pool.update({name: leaf.clone() for name, leaf in leaves.items()})
         calls.clear()
@@ -132,15 +135,14 @@ def recognise(module: nn.Module) -> MlpRecipe | None:
             raise
         if turn == 0 and not _is_gated(calls, linears, trace):
             return None
+        trace.require_only(_ALLOWED_OPS)
         projections, tail = _split(calls, x, result)
         flows.add((tuple(call.name for call in projections), tuple(call.name for call in tail)))
         parts = [leaves[call.name] for call in projections]
         candidates = [c for c in candidates if probe.same_function(tail[0].given, _formula(*c, parts), parts)]
         if not candidates:
-            trace.require_only(_ALLOWED_OPS)
             raise Declined(f"its gating is neither SwiGLU nor GeGLU (at inputs of scale {scale:g})")
 
-    trace.require_only(_ALLOWED_OPS)
     if len(flows) > 1:
         raise Declined("it calls different children in training and in evaluation")
     (projection_names, tail_names), (activation, up_first) = flows.pop(), candidates[0]

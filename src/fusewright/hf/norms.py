@@ -15,8 +15,7 @@ from fusewright.ops.norm.api import layer_norm, rms_norm
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import forced_backend
 
-_NATIVE_OPS = {"native_layer_norm", "_fused_rms_norm"}
-_STATISTICS_OPS = {"mean", "var", "var_mean", "std", "rsqrt", "linalg_vector_norm", "native_group_norm", *_NATIVE_OPS}
+_STATISTICS_OPS = frozenset("mean sum var var_mean std linalg_vector_norm native_layer_norm _fused_rms_norm".split())
 _ALLOWED_OPS = "mean sum var var_mean rsqrt sqrt silu sigmoid native_layer_norm _fused_rms_norm"
 _NATIVE_WINS_BELOW = 2**23
 """Elements under which PyTorch's own one-kernel norm is faster, through its shorter host time."""
@@ -130,7 +129,7 @@ def _match(copy: nn.Module, ranks: list[int], widths: list[int], gated: bool, tr
     candidates = list(_formulas(vectors, epsilons, gated))
     for turn, (training, scale) in enumerate(itertools.product((True, False), probe.SCALES)):
         inputs = _inputs(ranks[turn % len(ranks)], widths[turn % len(widths)], gated, scale)
-        with trace:
+        with trace:  # the inputs are leaves, so code that writes to them raises
             found = copy.train(training).forward(*inputs)
         leaves = [*inputs, *copy.parameters()]
         candidates = [f for f in candidates if probe.same_function(found, f.reference(copy, *inputs), leaves)]
@@ -140,9 +139,16 @@ def _match(copy: nn.Module, ranks: list[int], widths: list[int], gated: bool, tr
     return candidates[0]
 
 
+def _set_dtype(copy: nn.Module, dtype: torch.dtype) -> None:
+    """Not `Module.to`, which FSDP's classes override."""
+    for tensor in (*copy.parameters(), *copy.buffers()):
+        if tensor.is_floating_point():
+            tensor.data = tensor.data.to(dtype)
+
+
 def _with_cast_order(copy: nn.Module, formula: _Formula, rank: int, width: int, gated: bool) -> _Formula:
     """Only bfloat16 shows where the result is rounded, or an epsilon that depends on the dtype."""
-    copy.to(torch.bfloat16)
+    _set_dtype(copy, torch.bfloat16)
     try:
         for scale in (1e-3, 1.0):
             inputs = [x.detach().bfloat16() for x in _inputs(rank, width, gated, scale)]
@@ -152,7 +158,7 @@ def _with_cast_order(copy: nn.Module, formula: _Formula, rank: int, width: int, 
         orders = [formula] if formula.center else [formula, replace(formula, cast="before_weight")]
         return min(orders, key=lambda order: int((order.reference(copy, *inputs) != found.bfloat16()).sum()))
     finally:
-        copy.to(torch.float32)
+        _set_dtype(copy, torch.float32)
 
 
 def _runs(copy: nn.Module, rank: int, width: int, gated: bool, trace: probe.Trace) -> bool:
@@ -191,7 +197,7 @@ def recognise(module: nn.Module) -> NormRecipe | None:
             if formula:
                 formulas[gated], ranks = _with_cast_order(copy, formula, running[0], widths[0], gated), running
     if formulas:
-        native = len(trace.ops) > 0 and (isinstance(module, nn.RMSNorm) or set(trace.ops) <= _NATIVE_OPS | {"detach"})
+        native = type(module).forward in (nn.LayerNorm.forward, nn.RMSNorm.forward)
         width = sizes[0] if sizes else None
         return NormRecipe(formulas.get(False), formulas.get(True), names[:2], frozenset(ranks), width, native)
     if named_so:

@@ -82,24 +82,18 @@ class Trace(TorchDispatchMode):
         self.ops: list[str] = []
         self.floats: set[float] = set()
         self.tensor_products = 0
-        self.written: list[Tensor] = []
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         name = func.overloadpacket.__name__
         self.ops.append(name.removesuffix("_"))
         self.floats.update(value for value in args if type(value) is float)
         self.tensor_products += self.ops[-1] == "mul" and all(isinstance(a, Tensor) and a.dim() for a in args[:2])
-        if name.endswith("_"):
-            self.written.append(args[0])
         return func(*args, **(kwargs or {}))
 
-    def require_only(self, allowed: str, inputs: Sequence[Tensor] = ()) -> None:
-        """Declines unless every operator is layout, arithmetic or named in `allowed`, and `inputs` are unwritten."""
+    def require_only(self, allowed: str) -> None:
+        """Declines unless every operator is layout, arithmetic or named in `allowed`."""
         if others := sorted(set(self.ops) - _LAYOUT_OPS - _ARITHMETIC_OPS - set(allowed.split())):
             raise Declined(f"it also runs {', '.join(others)}, which the fused op would drop")
-        storages = {tensor.untyped_storage().data_ptr() for tensor in inputs}
-        if any(tensor.untyped_storage().data_ptr() in storages for tensor in self.written):
-            raise Declined("it writes to its input")
 
 
 def close(found: Any, wanted: Tensor, tolerance: float = 2e-5) -> bool:

@@ -22,6 +22,20 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
+def keeps_graph() -> bool:
+    """Inside a backward pass: whether it was called with `retain_graph`."""
+    return bool(torch._C._autograd._get_current_graph_task_keep_graph())
+
+
+def forbid_second_derivative(name: str) -> None:
+    """For a backward pass that autograd cannot see into, whose result would silently count as a constant."""
+    if torch.is_grad_enabled():
+        raise NotImplementedError(
+            f"{name} has no second derivative, so backward cannot take create_graph=True. Run under "
+            "fusewright.use_backend('torch'), with cross_entropy in place of linear_cross_entropy: patch(loss=False)."
+        )
+
+
 def differentiable(
     name: str,
     *,
@@ -52,11 +66,7 @@ def differentiable(
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor) -> Tensors:
-            if torch.is_grad_enabled():
-                raise NotImplementedError(
-                    f"{name} has no second derivative, so backward cannot take create_graph=True; "
-                    "every op but linear_cross_entropy has one under fusewright.use_backend('torch')"
-                )
+            forbid_second_derivative(name)
             return None, *backward(ctx.options, grads, ctx.saved_tensors, ctx.needs_input_grad[1:], dry=False)
 
     # `grad_fn` prints its class's name.

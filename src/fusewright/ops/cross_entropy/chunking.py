@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusewright.ops.common import compute_dtype
 from fusewright.ops.cross_entropy.reference import LossOptions
-from fusewright.runtime.autograd import Tensors, differentiable
+from fusewright.runtime.autograd import Tensors, differentiable, keeps_graph
 from fusewright.runtime.device import is_capturing, read_facts
 
 _MIB = 2**20
@@ -172,7 +172,7 @@ def chunked_loss(name: str, steps: Steps) -> Callable[..., tuple[Tensor, ...]]:
             return dx, None, None, dweight, dbias, None
 
         # Our own buffers may be scaled in place, unless a second backward pass will read them.
-        reuse = not options.traced and not torch._C._autograd._get_current_graph_task_keep_graph()
+        reuse = not options.traced and not keeps_graph()
         stored = iter(saved)
 
         def scaled(grad: Tensor) -> Tensor:

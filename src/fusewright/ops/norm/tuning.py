@@ -16,30 +16,31 @@ class Tile(NamedTuple):
     """Backward programs for each multiprocessor."""
 
 
-WIDE_BLOCK = 4096
+_ELEMENTS = 4096
+"""In a tile, unless one row is wider; and in a column block of a row too wide for the registers."""
 
 
 @cache
 def forward_tile(width: int) -> Tile:
     block = next_power_of_2(width)
     if block > 16384:
-        return Tile(WIDE_BLOCK, 1, 8)
-    return Tile(block, max(1, 2048 // block), min(16, max(4, block // 512)))
+        return Tile(_ELEMENTS, 1, 8)
+    if block <= 512:
+        return Tile(block, 2048 // block, 8)
+    return Tile(block, max(1, _ELEMENTS // block), max(4, block // 1024))
 
 
 @cache
 def backward_tile(width: int, bytes_per_element: int, shared_memory: int) -> Tile:
     """`bytes_per_element` is summed over the tensors that the loop reads."""
     block = next_power_of_2(width)
-    if block > 8192:
-        return Tile(WIDE_BLOCK, 1, 8, 1, 2)
-    rows = max(1, 2048 // block)
-    warps = max(4, block // 512)
-    resident = 16 // warps
-    stage_bytes = rows * block * bytes_per_element
-    stages = max(1, min(3, shared_memory * 3 // 4 // (resident * stage_bytes) + 1))
-    return Tile(block, rows, warps, stages, resident)
+    block = _ELEMENTS if block > 8192 else block
+    rows = max(1, _ELEMENTS // block)
+    warps, resident = (4, 2) if 256 <= block <= 1024 else (16 if block == 8192 else 8, 1)
+    # Few programs with a deep pipeline beat many without: each leaves a row of partial sums to write and read back.
+    stages = min(4, 1 + shared_memory * 3 // 4 // (resident * rows * block * bytes_per_element))
+    return Tile(block, rows, warps, stages, resident if stages > 2 else 2 * resident)
 
 
 def sum_tile(width: int) -> Tile:
-    return Tile(16, 256, 8)
+    return Tile(8, 512, 8) if width <= 1024 else Tile(16, 256, 8)

@@ -13,7 +13,7 @@ from fusewright.ops.rope.reference import RopeOptions
 from fusewright.runtime.autograd import Tensors, differentiable
 from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
 
-_PAIRS_PER_TILE, _WARPS = 1024, 4
+_PAIRS_PER_TILE, _WARPS = 1024, 2
 
 
 @triton.jit

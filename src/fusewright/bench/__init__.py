@@ -1,0 +1,1 @@
+"""`fusewright bench`: checks, then races PyTorch, `torch.compile` and the installed peers."""

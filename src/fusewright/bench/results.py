@@ -1,0 +1,41 @@
+"""The results file. Format 1: {"format", "environment", "limits", "rows"}; docs/benchmarks.md gives the fields."""
+
+import json
+import os
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+FORMAT = 1
+
+
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """`write` fills a temporary file with the same name, which then takes the place of `path`."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
+        write(Path(folder, path.name))
+        os.replace(Path(folder, path.name), path)
+
+
+def save(path: Path, results: dict[str, Any]) -> None:
+    text = json.dumps({"format": FORMAT, **results}, indent=1) + "\n"
+    write_atomically(path, lambda temporary: temporary.write_text(text, encoding="utf-8"))
+
+
+def load(path: Path) -> dict[str, Any]:
+    try:
+        results = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not JSON: {error}") from error
+    found = results.get("format") if isinstance(results, dict) else None
+    if found != FORMAT:
+        raise ValueError(f"{path} has results format {found!r}; this fusewright reads format {FORMAT}")
+    return dict(results)
+
+
+def headline(row: dict[str, Any], contestant: str) -> float | None:
+    """The figure a row is judged by: host µs for a tiny op, kernel ms for a memory-bound one on a GPU, else wall ms."""
+    result = row["results"].get(contestant, {})
+    preferred = {"host": "host_us", "memory": "kernel_ms"}.get(row["bound"], "wall_ms")
+    return result.get(preferred) or result.get("wall_ms")  # type: ignore[no-any-return]

@@ -1,0 +1,59 @@
+"""Results as tables of text, for the terminal and the docs."""
+
+from typing import Any, NamedTuple
+
+from fusewright.bench.results import headline
+
+NAMES = {"fusewright": "fusewright", "pytorch": "PyTorch", "compile": "torch.compile", "liger": "Liger", "cce": "CCE"}
+_TITLES = {
+    "step": "Training step: wall ms / peak MiB",
+    "memory": "Memory-bound ops, forward and backward: {clock} ms / peak MiB",
+    "compute": "Linear cross entropy, forward and backward: wall ms / peak MiB",
+    "host": "Host time of one forward call: µs",
+}
+
+
+class Table(NamedTuple):
+    bound: str
+    title: str
+    header: list[str]
+    rows: list[list[str]]
+
+    def markdown(self) -> str:
+        lines = [self.header, ["---"] + ["--:"] * (len(self.header) - 1), *self.rows]
+        return "\n".join([f"{self.title}.", "", *("| " + " | ".join(line) + " |" for line in lines)])
+
+
+def _figure(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.1f}" if value >= 10 else f"{value:.3f}"
+
+
+def _cell(row: dict[str, Any], contestant: str) -> str:
+    time, result = headline(row, contestant), row["results"].get(contestant, {})
+    if time is None:
+        return "failed" if "failed" in result else ""
+    peak = None if row["bound"] == "host" else result.get("peak_mib")
+    return _figure(time) if peak is None else f"{_figure(time)} / {peak:.0f}"
+
+
+def contestants_of(rows: list[dict[str, Any]]) -> list[str]:
+    return [name for name in NAMES if any(name in row["results"] for row in rows)]
+
+
+def tables(results: dict[str, Any]) -> list[Table]:
+    found = []
+    for bound, title in _TITLES.items():
+        rows = [row for row in results["rows"] if row["bound"] == bound]
+        if not rows:
+            continue
+        contestants, limited = contestants_of(rows), bound in ("memory", "compute")
+        lines = []
+        for row in rows:
+            line = [row["case"] if bound in ("step", "compute") else f"{row['op']} {row['case']}"]
+            line += [_cell(row, name) for name in contestants]
+            ours = headline(row, "fusewright")
+            lines.append([*line, f"{row['limit_ms'] / ours:.0%}" if ours else ""] if limited else line)
+        clock = "kernel" if any(r.get("kernel_ms") for r in rows[0]["results"].values()) else "wall"
+        header = ["case", *(NAMES[name] for name in contestants), *(["share of limit"] if limited else [])]
+        found.append(Table(bound, title.format(clock=clock), header, lines))
+    return found

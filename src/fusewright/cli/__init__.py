@@ -1,0 +1,28 @@
+"""The `fusewright` command."""
+
+import os
+import sys
+
+import typer
+
+from fusewright.cli.bench import bench
+from fusewright.cli.demo import demo
+from fusewright.cli.doctor import doctor
+from fusewright.runtime.errors import FusewrightError
+
+app = typer.Typer(
+    help="Fused kernels for language models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (demo, bench, doctor):
+    app.command()(command)
+
+
+def main() -> None:
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # the profiler, which measures memory, logs every start and stop
+    try:
+        app()
+    except (FusewrightError, ValueError, OSError) as error:
+        sys.exit(f"fusewright: {error}")

@@ -1,0 +1,81 @@
+"""`fusewright bench`."""
+
+import datetime
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from fusewright.bench import ops, results, timing, training
+from fusewright.bench.peers import installed_peers
+from fusewright.bench.tables import tables
+from fusewright.cli.common import DeviceOption, choose_device, make_console, table
+from fusewright.ops.cases import CASES
+from fusewright.runtime.device import device_facts
+from fusewright.testing.environment import versions
+from fusewright.train.shapes import training_dtype
+
+_OPS = list(dict.fromkeys(case.op for case in CASES))
+
+
+def _check_names(names: list[str], known: list[str], hint: str) -> None:
+    if unknown := [name for name in names if name not in known]:
+        raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(known)}", param_hint=hint)
+
+
+def bench(
+    names: Annotated[
+        list[str] | None, typer.Argument(metavar="[OP... | train]", help=f"By default every op: {', '.join(_OPS)}.")
+    ] = None,
+    against: Annotated[
+        str | None,
+        typer.Option(help="Rivals, with commas: pytorch, compile, liger, cce. By default all that are here."),
+    ] = None,
+    out: Annotated[Path, typer.Option(help="The folder for the JSON file and the plot.")] = Path("bench-results"),
+    device: DeviceOption = None,
+) -> None:
+    """Check each op, or a training step, then race it against PyTorch, torch.compile and any installed peer."""
+    from fusewright.bench.plot import plot
+
+    console, chosen = make_console(), choose_device(device)
+    available = ["pytorch", "compile", *installed_peers(chosen)]
+    rivals = available if against is None else [name.strip() for name in against.split(",") if name.strip()]
+    _check_names(names or [], [*_OPS, "train"], "OP")
+    _check_names(rivals, available, "--against")
+    out.mkdir(parents=True, exist_ok=True)
+    stem = "-".join(dict.fromkeys(names)) if names else "ops"
+    names, contestants, dtype = names or _OPS, ["fusewright", *rivals], training_dtype(chosen)
+    use = "cpu" if chosen.type in ("cpu", "mps") else "gpu"
+
+    environment = {"device": device_facts(chosen).name, "dtype": str(dtype), "date": str(datetime.date.today())}
+    found: dict[str, Any] = {"environment": environment | versions(), "limits": {}, "rows": []}
+
+    def keep(row: dict[str, Any]) -> None:
+        found["rows"].append(row)
+        results.save(out / f"{stem}.json", found)  # after each row, so that an interrupted run loses little
+
+    with console.status("measuring the hardware's limits") as status:
+        if "train" in names:
+            for row in training.race(
+                training.CPU_ROWS if use == "cpu" else training.GPU_ROWS, contestants, chosen, status.update
+            ):
+                keep(row)
+        if cases := [case for case in CASES if case.use == use and case.op in names]:
+            found["limits"] = timing.measure_limits(chosen, dtype)
+        for case in cases:
+            status.update(str(case))
+            keep(ops.race(case, contestants, chosen, dtype, found["limits"]))
+
+    console.print(f"{environment['device']}, {environment['dtype']}")
+    if limits := found["limits"]:
+        console.print(
+            f"Limits: {limits['bytes_per_second'] / 1e9:.0f} GB/s, {limits['flops_per_second'] / 1e12:.3g} TFLOP/s"
+        )
+    for part in tables(found):
+        console.print(table(part.title, part.header, part.rows, numbers=True))
+    for row in found["rows"]:
+        for name, result in row["results"].items():
+            if "failed" in result:
+                console.print(f"{name} failed on {row['op']} {row['case']}: {result['failed']}")
+    plot(out / f"{stem}.png", found)
+    console.print(f"Wrote {out / stem}.json and {out / stem}.png")

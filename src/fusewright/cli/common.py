@@ -1,0 +1,41 @@
+"""What the commands share."""
+
+from collections.abc import Iterable, Sequence
+from typing import Annotated
+
+import torch
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Table
+
+from fusewright.runtime.device import device_facts, visible_devices
+
+DeviceOption = Annotated[
+    str | None, typer.Option(help="For example cpu or cuda:1. By default the GPU, if there is one.")
+]
+
+
+def make_console() -> Console:
+    """Wide when piped, so that a log keeps each table row on one line."""
+    console = Console(markup=False, highlight=False)
+    return console if console.is_terminal else Console(markup=False, highlight=False, width=160)
+
+
+def choose_device(name: str | None) -> torch.device:
+    visible = [str(device) for device in visible_devices()]
+    if name is not None and name not in visible and f"{name}:0" not in visible:
+        raise typer.BadParameter(f"{name} is not here; use one of {', '.join(visible)}", param_hint="--device")
+    device = device_facts(name).device
+    if device.type in ("cuda", "xpu", "npu"):
+        torch.accelerator.set_device_index(device)
+    return device
+
+
+def table(title: str | None, header: Sequence[str], rows: Iterable[Sequence[str]], numbers: bool = False) -> Table:
+    result = Table(title=title, title_justify="left", box=box.SIMPLE_HEAD, min_width=len(title or ""))
+    for position, name in enumerate(header):
+        result.add_column(name, justify="right" if numbers and position else "left", overflow="fold")
+    for row in rows:
+        result.add_row(*row)
+    return result

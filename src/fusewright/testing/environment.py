@@ -1,0 +1,66 @@
+"""Versions, devices, toolchain and backends, as plain data. A part that fails is reported, and the rest goes on."""
+
+import dataclasses
+import platform
+import shutil
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+import fusewright
+from fusewright.runtime import settings, toolchain
+from fusewright.runtime.device import device_facts, visible_devices
+from fusewright.testing.backends import explain_ops
+
+FORMAT = 1
+_PACKAGES = ("transformers", "accelerate", "peft", "liger-kernel", "cut-cross-entropy")
+
+
+def versions() -> dict[str, str | None]:
+    return {
+        "fusewright": fusewright.__version__,
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "triton": toolchain.triton_version(),
+        **{name: toolchain.package_version(name) for name in _PACKAGES},
+    }
+
+
+def _toolchain() -> dict[str, str | None]:
+    nvcc = toolchain.find_nvcc()
+    return {
+        "system": platform.platform(),
+        "torch's CUDA": torch.version.cuda,
+        "torch's ROCm": torch.version.hip,
+        "torch's XPU": torch.version.xpu,
+        "nvcc": f"{nvcc.version} at {nvcc.path}" if nvcc else None,
+        "C compiler": shutil.which("gcc") or shutil.which("clang") or shutil.which("cl"),
+    }
+
+
+def diagnose() -> dict[str, Any]:
+    problems: list[str] = []
+
+    def attempt(what: str, read: Callable[..., Any], *args: Any) -> Any:
+        try:
+            return read(*args)
+        except Exception as error:
+            problems.append(f"{what}: {type(error).__name__}: {error}")
+            return None
+
+    devices = []
+    for device in attempt("listing devices", visible_devices) or [torch.device("cpu")]:
+        if facts := attempt(f"reading {device}", device_facts, device):
+            dtype = torch.bfloat16 if facts.bf16 else torch.float32
+            explanations = attempt(f"choosing backends on {device}", explain_ops, device, dtype) or []
+            ops = {e.op: {"backend": e.backend, "reasons": e.reasons} for e in explanations}
+            devices.append({**dataclasses.asdict(facts), "device": str(device), "ops": ops})
+    return {
+        "format": FORMAT,
+        "versions": attempt("reading versions", versions) or {},
+        "toolchain": attempt("reading the toolchain", _toolchain) or {},
+        "settings": {"FUSEWRIGHT_BACKEND": settings.current.backend, "TRITON_INTERPRET": settings.current.interpret},
+        "devices": devices,
+        "problems": problems,
+    }

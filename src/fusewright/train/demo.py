@@ -1,0 +1,41 @@
+"""The model and the text of `fusewright demo`."""
+
+from pathlib import Path
+from pydoc_data.topics import topics
+from typing import Any, NamedTuple
+
+import torch
+
+from fusewright.train.shapes import random_model, training_dtype
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class Material(NamedTuple):
+    model: Any
+    ids: list[int]
+    notice: str | None
+    """Set if the default model could not be had, and a stand-in is used."""
+
+
+def load(name: str, device: torch.device) -> Material:
+    """The model, and Python's own reference manual as its tokens."""
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    text, dtype = "\n\n".join(topics.values()), training_dtype(device)
+    try:
+        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+    except Exception as error:  # the hub client has no common base for its failures
+        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        if name != DEFAULT_MODEL:
+            raise ValueError(
+                f"cannot load {name!r} as a {'folder' if Path(name).exists() else 'hub model'}: {cause}"
+            ) from error
+        notice = (
+            f"Offline? {name} could not be loaded ({cause}) Using random weights of its shape, and bytes as tokens."
+        )
+        return Material(random_model("SmolLM2-135M", device, dtype), list(text.encode()), notice)
+    return Material(model.to(device), tokenizer(text, verbose=False)["input_ids"], None)

@@ -1,0 +1,66 @@
+"""A plain training loop that measures itself."""
+
+import statistics
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.runtime.device import synchronize
+from fusewright.runtime.memory import peak_memory
+
+MIN_STEPS = 3
+
+
+@dataclass(frozen=True)
+class Run:
+    losses: list[float]
+    first_step_seconds: float
+    """With any compilation."""
+    step_seconds: float
+    """The median of the steps after the second."""
+    peak_bytes: int | None
+    """Of the second step, above the weights and the optimizer's state."""
+
+
+def train(
+    model: Any, batches: Sequence[Tensor], learning_rate: float, advance: Callable[[], object] = lambda: None
+) -> Run:
+    """One step of forward, backward and fused AdamW for each `[batch, tokens]` tensor of token ids."""
+    if len(batches) < MIN_STEPS:
+        raise ValueError(f"there are {len(batches)} steps; timing needs at least {MIN_STEPS}")
+    device = batches[0].device
+    optimizer = torch.optim.AdamW(model.train().parameters(), lr=learning_rate, fused=True)
+    losses: list[Tensor] = []
+
+    def step(ids: Tensor) -> None:
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        losses.append(loss.detach())
+
+    seconds, peak = [], None
+    for index, ids in enumerate(batches):
+        synchronize(device)
+        start = time.perf_counter()
+        if index == 1:
+            peak = peak_memory(lambda: step(batches[1]), device)
+        else:
+            step(ids)
+        synchronize(device)
+        seconds.append(time.perf_counter() - start)
+        advance()
+    return Run([float(loss) for loss in losses], seconds[0], statistics.median(seconds[2:]), peak)
+
+
+def windows(ids: Sequence[int], steps: int, batch: int, tokens: int, device: torch.device) -> list[Tensor]:
+    """`steps` batches of shuffled windows of the text. A short text is gone through more than once."""
+    if len(ids) < tokens:
+        raise ValueError(f"the text has {len(ids)} tokens, fewer than one window of {tokens}")
+    rows = torch.tensor(ids[: len(ids) // tokens * tokens]).view(-1, tokens)
+    order = torch.randperm(len(rows), generator=torch.Generator().manual_seed(0))
+    return list(rows[order[torch.arange(steps * batch) % len(rows)]].to(device).split(batch))

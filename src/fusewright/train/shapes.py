@@ -1,0 +1,52 @@
+"""Published model shapes, built with random weights so that nothing is downloaded."""
+
+from typing import Any
+
+import torch
+
+from fusewright.runtime.device import device_facts
+
+_TIED = {"tie_word_embeddings": True, "use_cache": False}
+SHAPES: dict[str, dict[str, Any]] = {
+    "Qwen3-0.6B": {
+        "model_type": "qwen3",
+        "vocab_size": 151936,
+        "hidden_size": 1024,
+        "intermediate_size": 3072,
+        "num_hidden_layers": 28,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+    },
+    "Llama-3.2-1B": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 2048,
+        "intermediate_size": 8192,
+        "num_hidden_layers": 16,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+    },
+    "SmolLM2-135M": {
+        "model_type": "llama",
+        "vocab_size": 49152,
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_hidden_layers": 30,
+        "num_attention_heads": 9,
+        "num_key_value_heads": 3,
+    },
+}
+
+
+def random_model(shape: str, device: torch.device, dtype: torch.dtype) -> Any:
+    """The same weights on every call."""
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    torch.manual_seed(0)
+    with device:
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape], **_TIED), dtype=dtype)
+
+
+def training_dtype(device: torch.device) -> torch.dtype:
+    return torch.bfloat16 if device.type in ("cuda", "xpu", "npu") and device_facts(device).bf16 else torch.float32

@@ -1,0 +1,104 @@
+import json
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from fusewright.bench import results, training
+from fusewright.cli import app
+from fusewright.ops.cases import CASES
+from fusewright.runtime import toolchain
+from fusewright.testing import environment
+from fusewright.train import shapes
+from tests.support.processes import run_python
+
+OPS = {case.op for case in CASES}
+
+
+def invoke(*args):
+    result = CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
+    assert result.exit_code == 0, result.output
+    return result.output
+
+
+def test_doctor_gives_each_ops_backend_and_reasons():
+    found = json.loads(run_python("-m", "fusewright", "doctor", "--json").stdout)
+    assert found["problems"] == [] and found["versions"]["torch"] == torch.__version__
+    first, cpu = found["devices"][0], found["devices"][-1]
+    assert cpu["ops"].keys() == OPS
+    assert all(op["backend"] == "torch" and op["reasons"]["triton"] for op in cpu["ops"].values())
+    assert {op["backend"] for op in first["ops"].values()} == {"triton" if torch.cuda.is_available() else "torch"}
+    assert all(op in invoke("doctor") for op in OPS)
+
+
+def test_doctor_survives_broken_pieces():
+    with (
+        mock.patch.object(environment, "visible_devices", side_effect=RuntimeError("the driver is too old")),
+        mock.patch.object(toolchain, "find_nvcc", side_effect=OSError("no such folder")),
+        mock.patch.object(toolchain, "package_version", return_value=None),
+    ):
+        output = invoke("doctor")
+    assert all(text in output for text in ("the driver is too old", "no such folder", "not installed", "rms_norm"))
+
+
+def test_demo_offline_says_so_and_trains_random_weights():
+    small = {**shapes.SHAPES["SmolLM2-135M"], "num_hidden_layers": 1, "vocab_size": 256}
+    with (
+        mock.patch("transformers.AutoModelForCausalLM.from_pretrained", side_effect=OSError("no connection")),
+        mock.patch.dict(shapes.SHAPES, {"SmolLM2-135M": small}),
+    ):
+        output = invoke("demo", "--steps", 4, "--tokens", 32, "--device", "cpu")
+    assert all(text in output for text in ("no connection", "random weights", "tokens/s", "peak MiB", "swiglu torch"))
+    curves = [line.replace("#", "").split()[1:] for line in output.splitlines() if "#" in line]
+    assert len(curves) == 4 and float(curves[-1][0]) < float(curves[0][0])
+    assert all(float(stock) == pytest.approx(float(patched), abs=2e-3) for stock, patched in curves)
+
+
+@pytest.mark.parametrize(
+    ("args", "message"),
+    [
+        (["demo", "--model", "tests/support"], "cannot load 'tests/support' as a folder"),
+        (["demo", "--device", "tpu"], "tpu is not here"),
+        (["bench", "softmax"], "softmax is not one of"),
+        (["bench", "--against", "jax"], "jax is not one of"),
+    ],
+)
+def test_bad_arguments_get_one_clear_message(args, message):
+    result = run_python("-m", "fusewright", *args, check=False, HF_HUB_OFFLINE="1")
+    assert result.returncode and message in result.stderr and "Traceback" not in result.stderr
+
+
+def small_cases(device):
+    rows = [next(case for case in CASES if case.op == op) for op in ("swiglu", "linear_cross_entropy")]
+    return [replace(case, use="cpu" if device.type == "cpu" else "gpu") for case in rows]
+
+
+def test_bench_prints_a_table_and_writes_json_and_a_plot(tmp_path, device):
+    with mock.patch("fusewright.cli.bench.CASES", small_cases(device)):
+        output = invoke("bench", "--against", "pytorch", "--out", tmp_path)
+    assert "share of limit" in output and "swiglu 37x96" in output
+    assert sorted(file.name for file in tmp_path.iterdir()) == ["ops.json", "ops.png"]
+    assert (tmp_path / "ops.png").read_bytes().startswith(b"\x89PNG")
+    for row in results.load(tmp_path / "ops.json")["rows"]:
+        assert row["results"].keys() == {"fusewright", "pytorch"} and row["errors"]
+        assert all(result["wall_ms"] > 0 and result["peak_mib"] > 0 for result in row["results"].values())
+
+
+def test_bench_times_nothing_that_is_wrong(tmp_path, device):
+    def swiglu(gate, up):
+        return gate * up
+
+    wrong = replace(small_cases(device)[0], function=swiglu)
+    with mock.patch("fusewright.cli.bench.CASES", [wrong]), pytest.raises(AssertionError, match="relative error"):
+        invoke("bench", "--against", "", "--out", tmp_path)
+    assert not list(tmp_path.iterdir())
+
+
+def test_bench_train_gives_each_contestant_a_process(tmp_path):
+    with mock.patch.object(training, "CPU_ROWS", [training.Row("SmolLM2-135M", 1, 8, 3)]):
+        output = invoke("bench", "train", "--against", "pytorch", "--out", tmp_path, "--device", "cpu")
+    (row,) = results.load(tmp_path / "train.json")["rows"]
+    assert "SmolLM2-135M 1x8" in output
+    assert row["results"]["fusewright"]["losses"] == pytest.approx(row["results"]["pytorch"]["losses"], rel=1e-4)

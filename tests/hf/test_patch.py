@@ -1,0 +1,220 @@
+"""`patch` touches one instance, says what it did, and can be undone."""
+
+import copy
+import functools
+import gc
+import inspect
+import io
+import pickle
+import pickletools
+import weakref
+
+import pytest
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.models.llama import modeling_llama
+
+import fusewright as fw
+from fusewright.hf.fused_forward import installed, load_pickled
+from tests.support.models import assert_same_step, make_batch, step, tiny, twins, watch_logits
+
+
+def attributes(model):
+    return {path: (type(module), set(vars(module))) for path, module in model.named_modules()}
+
+
+def fused_losses(model):
+    with watch_logits() as counts:
+        step(model, make_batch())
+    return counts.fused
+
+
+def test_other_instances_and_the_library_are_untouched():
+    before = dict(vars(modeling_llama)), dict(vars(modeling_llama.LlamaAttention))
+    stock, patched = twins()
+    assert (fused_losses(patched), fused_losses(stock), fused_losses(tiny())) == (1, 0, 0)
+    assert (dict(vars(modeling_llama)), dict(vars(modeling_llama.LlamaAttention))) == before
+
+
+def test_idempotent_and_exactly_reversible():
+    model, batch = tiny(), make_batch()
+    before, wanted, parameters = attributes(model), step(model, batch), list(model.parameters())
+    random_state = torch.get_rng_state()
+    report = fw.patch(model)
+    assert torch.equal(torch.get_rng_state(), random_state)
+    forward = model.lm_head.forward
+    assert fw.patch(model) == report and model.lm_head.forward is forward
+    assert all(a is b for a, b in zip(model.parameters(), parameters, strict=True))
+    for _ in range(2):
+        fw.unpatch(model)
+        assert attributes(model) == before
+    assert_same_step(step(model, batch), wanted, tolerance=0)
+
+
+def test_report_and_switches():
+    model = tiny(num_hidden_layers=3)
+    assert set(fw.patch(model, norms=False, mlps=False, rope=False).patched) == {"lm_head"}
+    lines = [" ".join(line.split()) for line in str(fw.patch(model)).splitlines()]
+    assert lines[0] == "fusewright patched 14 modules and skipped 0"
+    assert "patched model.layers.*.mlp 3 swiglu" in lines
+    assert str(fw.patch(nn.Linear(2, 2))) == "fusewright patched 0 modules and skipped 0"
+    with pytest.raises(TypeError, match="model is a str"):
+        fw.patch("gpt2")
+
+
+def test_strict_raises_and_changes_nothing():
+    model = tiny("mixtral")
+    before = attributes(model)
+    with pytest.raises(fw.PatchError, match=r"mlp\.experts.*stacked experts"):
+        fw.patch(model, strict=True)
+    assert attributes(model) == before
+
+
+@pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, lambda: torch.autocast("cpu")])
+def test_recognition_ignores_the_callers_modes(context):
+    wanted, model = fw.patch(tiny()), tiny()
+    with context():
+        assert fw.patch(model) == wanted
+    assert fused_losses(model) == 1
+
+
+def test_model_on_the_meta_device():
+    model = tiny().to("meta")
+    assert fw.patch(model) == fw.patch(tiny())
+
+
+def test_save_pretrained_writes_the_same_files(tmp_path):
+    stock, patched = twins()
+    assert stock.state_dict().keys() == patched.state_dict().keys()
+    for name, model in (("stock", stock), ("patched", patched)):
+        model.save_pretrained(tmp_path / name)
+    for file in (tmp_path / "stock").iterdir():
+        assert file.read_bytes() == (tmp_path / "patched" / file.name).read_bytes()
+    assert fused_losses(AutoModelForCausalLM.from_pretrained(tmp_path / "patched")) == 0
+
+
+def through_torch_save(model):
+    file = io.BytesIO()
+    torch.save(model, file)
+    return torch.load(io.BytesIO(file.getvalue()), weights_only=False)
+
+
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda m: pickle.loads(pickle.dumps(m)), through_torch_save])
+def test_copies_are_patched_and_independent(duplicate):
+    stock, patched = twins()
+    twin = duplicate(patched)
+    with torch.no_grad():
+        for parameter in patched.parameters():
+            parameter.zero_()
+    del patched
+    assert_same_step(step(twin, make_batch()), step(stock, make_batch()))
+    assert fused_losses(twin) == 1 and fw.patch(twin) == fw.patch(tiny(num_hidden_layers=2))
+    fw.unpatch(twin)
+    assert attributes(twin) == attributes(stock)
+
+
+def test_pickle_format_one():
+    """Stored pickles name one function and pass it these fields, so neither may change."""
+    norm = nn.RMSNorm(4)
+    fw.patch(norm)
+    strings = {argument for _, argument, _ in pickletools.genops(pickle.dumps(norm)) if isinstance(argument, str)}
+    assert {text for text in strings if "fusewright" in text} == {"fusewright.hf.fused_forward"}
+    assert {"load_pickled", "forward", "replicate"} <= strings
+    assert installed(norm).__reduce__() == (load_pickled, (1, norm, False, False))
+    with pytest.raises(fw.FusewrightError, match="patch format 2"):
+        load_pickled(2)
+
+
+def test_deleting_the_model_frees_it_without_the_garbage_collector():
+    _, model = twins()
+    step(model, make_batch())
+    weights = [weakref.ref(parameter) for parameter in model.parameters()]
+    gc.disable()
+    try:
+        del model
+        assert not any(weight() is not None for weight in weights)
+    finally:
+        gc.enable()
+
+
+def test_signatures_are_the_stock_ones():
+    stock, patched = twins()
+    for a, b in zip(stock.modules(), patched.modules(), strict=True):
+        assert inspect.signature(a.forward) == inspect.signature(b.forward)
+
+
+@pytest.mark.parametrize("patch_first", [False, True])
+def test_accelerates_device_hooks(patch_first):
+    from accelerate.hooks import attach_align_device_hook, remove_hook_from_module
+
+    stock, model = tiny(), tiny()
+    if patch_first:
+        fw.patch(model)
+    attach_align_device_hook(model, execution_device="cpu")
+    assert not fw.patch(model).skipped and fused_losses(model) == 1
+    assert_same_step(step(model, make_batch()), step(stock, make_batch()))
+    fw.unpatch(model)
+    assert fused_losses(model) == 0
+    remove_hook_from_module(model, recurse=True)
+    assert_same_step(step(model, make_batch()), step(stock, make_batch()), tolerance=0)
+
+
+def test_accelerates_mixed_precision_wrapper_on_a_patched_root():
+    from types import MethodType
+
+    from accelerate.utils import convert_outputs_to_fp32
+
+    norm, x = modeling_llama.LlamaRMSNorm(8), torch.randn(2, 8)
+    wanted = norm(x)
+    fw.patch(norm)
+    norm.forward = MethodType(convert_outputs_to_fp32(norm.forward.__func__), norm)  # as `Accelerator.prepare` does
+    assert fw.explain(norm, x).op == "rms_norm"
+    torch.testing.assert_close(norm(x), wanted)
+
+
+def test_someone_elses_forward_is_left_alone():
+    model = tiny()
+    model.model.norm.forward = theirs = lambda x: x
+    assert fw.patch(model).skipped == {"model.norm": "other code has already replaced this instance's forward"}
+    model.lm_head.forward = wrapper = functools.partial(model.lm_head.forward)
+    fw.unpatch(model)
+    assert (model.model.norm.forward, model.lm_head.forward, fused_losses(model)) == (theirs, wrapper, 0)
+
+
+def test_data_parallel_replica_uses_its_own_weights():
+    norm = modeling_llama.LlamaRMSNorm(8)
+    fw.patch(norm)
+    replica, x = norm._replicate_for_data_parallel(), torch.randn(2, 8)
+    replica.weight = 2 * norm.weight  # as `torch.nn.parallel.replicate` does
+    assert installed(replica).recipe is installed(norm).recipe
+    torch.testing.assert_close(replica(x), 2 * norm(x))
+
+
+@pytest.mark.parametrize("patched", [False, True])
+def test_verify_agrees_and_leaves_everything_as_it_was(patched, device):
+    model, batch = twins("gpt2", device)[patched], make_batch(device)
+    grads = {name: grad.clone() for name, grad in step(model, batch).items()}
+    before, random_state = attributes(model), torch.get_rng_state()
+    with watch_logits() as counts:
+        result = fw.verify(model, batch["input_ids"])
+    assert result.ok and "agree" in str(result) and counts.fused == 1
+    assert result.gradient_differences.keys() == grads.keys() - {"loss"}
+    assert attributes(model) == before and torch.equal(torch.get_rng_state(), random_state)
+    assert all(torch.equal(parameter.grad, grads[name]) for name, parameter in model.named_parameters())
+
+
+def test_verify_notices_a_setting_changed_after_patching():
+    _, model = twins()
+    model.model.norm.variance_epsilon = 1.0
+    result = fw.verify(model, make_batch())
+    assert not result and "DIFFER" in str(result)
+
+
+def test_verify_names_what_is_missing():
+    model = tiny()
+    with pytest.raises(ValueError, match="no loss"):
+        fw.verify(model, {"inputs_embeds": torch.ones(1, 2, 64)})
+    assert not any(map(installed, model.modules()))
+    with pytest.raises(ValueError, match="unfreeze"):
+        fw.verify(model.requires_grad_(False), make_batch())

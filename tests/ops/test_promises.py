@@ -1,0 +1,240 @@
+"""The promises that every op makes, on one or two cases of each."""
+
+import itertools
+from unittest import mock
+
+import pytest
+import torch
+from torch.utils.checkpoint import checkpoint
+
+import fusewright as fw
+from fusewright.ops.case import Draw
+from fusewright.ops.cases import CASES
+from fusewright.testing.oracle import check, evaluate, leaves_of, outputs_of, upstream_for
+
+NAMES = [
+    "rms_norm 2x3x5x128 cast=before_weight",
+    "rms_norm 9x80 has=weight+gate gate_position=before",
+    "add_rms_norm 2x5x100 offset=1.0",
+    "layer_norm 37x96 has=weight+bias",
+    "rope 2x9 heads=4+4 size=16 table=2",
+    "swiglu 37x96",
+    "geglu 9x50 approximate=none packed",
+    "cross_entropy 13x96 z_loss=0.01 reduction=none",
+    "cross_entropy 13x96 weighted",
+    "linear_cross_entropy 13x24x97 bias reduction=sum memory_budget=2048",
+    "linear_cross_entropy 13x24x97 bias reduction=none memory_budget=2048",
+    "linear_cross_entropy 13x24x96",
+]
+BY_NAME = {str(case): case for case in CASES}
+PER_TOKEN = {"x": 0, "residual": 0, "gate": 0, "up": 0, "input": 0, "target": 0, "q": 2, "k": 2, "cos": 1, "sin": 1}
+
+
+@pytest.fixture(params=NAMES)
+def case(request):
+    return BY_NAME[request.param]
+
+
+@pytest.fixture
+def draw(device):
+    return Draw(device, torch.float32)
+
+
+def prepared(case, draw, inputs=None):
+    inputs = inputs or case.inputs(draw)
+    return inputs, upstream_for(outputs_of(case.baseline(**inputs, **case.options)), draw)
+
+
+def with_tokens(inputs, count):
+    def resize(name, value):
+        if name not in PER_TOKEN:
+            return value
+        index = torch.arange(count, device=value.device) % value.shape[PER_TOKEN[name]]
+        return value.detach().index_select(PER_TOKEN[name], index).requires_grad_(value.requires_grad)
+
+    return {name: resize(name, value) for name, value in inputs.items()}
+
+
+def assert_same(first, second, exact=True):
+    assert first.keys() == second.keys()
+    for name in first:
+        torch.testing.assert_close(first[name], second[name], **({"rtol": 0, "atol": 0} if exact else {}))
+
+
+def spread_out(x):
+    return torch.stack([x, x], -1)[..., 0]
+
+
+def in_wider_rows(x):
+    return torch.cat([x[..., :1], x, x], -1)[..., 1 : 1 + x.shape[-1]] if x.dim() else x
+
+
+def reversed_dimensions(x):
+    order = list(range(x.dim()))[::-1]
+    return x.permute(order).contiguous().permute(order)
+
+
+def heads_and_tokens_swapped(x):
+    return x.transpose(1, 2).contiguous().transpose(1, 2) if x.dim() == 4 else x
+
+
+@pytest.mark.parametrize("layout", [spread_out, in_wider_rows, reversed_dimensions, heads_and_tokens_swapped])
+def test_any_layout_of_inputs_and_gradients(case, backend, draw, layout):
+    inputs, upstream = prepared(case, draw)
+    inputs = {name: layout(x.detach()).requires_grad_(x.requires_grad) for name, x in inputs.items()}
+    check(case, draw, inputs=inputs, upstream=[layout(grad) for grad in upstream])
+
+
+def test_broadcast_gradients(case, backend, draw):
+    inputs, upstream = prepared(case, draw)
+    check(case, draw, inputs=inputs, upstream=[torch.full((), 0.7, device=g.device).expand_as(g) for g in upstream])
+    check(case, draw, inputs=inputs, upstream=[g[:1].expand_as(g) if g.dim() else g for g in upstream])
+
+
+def test_inputs_and_gradients_are_not_written_and_bits_repeat(case, backend, draw):
+    inputs, upstream = prepared(case, draw)
+    given = [*inputs.values(), *upstream]
+    before = [tensor.detach().clone() for tensor in given]
+    first = evaluate(case.function, inputs, case.options, upstream)
+    assert all(torch.equal(a, b) for a, b in zip(given, before, strict=True))
+    assert_same(first, evaluate(case.function, inputs, case.options, upstream))
+
+
+def test_every_mix_of_frozen_inputs(case, backend, draw):
+    inputs = case.inputs(draw)
+    names = list(leaves_of(inputs))
+    for wanted in itertools.product((False, True), repeat=len(names)):
+        for name, flag in zip(names, wanted, strict=True):
+            inputs[name].requires_grad_(flag)
+        errors = check(case, draw, inputs=inputs)
+        assert sum(name.startswith("gradient") for name in errors) == sum(wanted)
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_without_gradients(case, backend, draw, mode):
+    inputs = case.inputs(draw)
+    with mode():
+        found = outputs_of(case.function(**inputs, **case.options))
+    for ours, wanted in zip(found, outputs_of(case.baseline(**inputs, **case.options)), strict=True):
+        assert not ours.requires_grad
+        torch.testing.assert_close(ours, wanted.detach())
+
+
+def test_second_backward_under_retain_graph(case, backend, draw):
+    inputs, upstream = prepared(case, draw)
+    upstream = [3 * grad for grad in upstream]
+    outputs, leaves = outputs_of(case.function(**inputs, **case.options)), list(leaves_of(inputs).values())
+    first = torch.autograd.grad(outputs, leaves, upstream, retain_graph=True)
+    kept = [grad.clone() for grad in first]
+    second = torch.autograd.grad(outputs, leaves, upstream)
+    assert all(torch.equal(a, b) and torch.equal(a, c) for a, b, c in zip(kept, first, second, strict=True))
+
+
+def test_activation_checkpointing(case, backend, draw):
+    check(case, draw, function=lambda **kwargs: checkpoint(case.function, use_reentrant=False, **kwargs))
+
+
+def test_autocast(case, backend, device, bf16):
+    draw = Draw(device, torch.float32)
+    inputs, upstream = prepared(case, draw)
+    exact = evaluate(case.baseline, inputs, case.options, upstream)
+    with torch.autocast(device.type, bf16):
+        ours = evaluate(case.function, inputs, case.options, upstream)
+    for name, wanted in exact.items():
+        assert ours[name].dtype == torch.float32
+        assert (ours[name] - wanted).norm() <= (0.01 if case.flops else 1e-5) * wanted.norm()
+
+
+@pytest.mark.parametrize("count", [0, 1])
+def test_no_tokens_or_one(case, backend, draw, count):
+    inputs, upstream = prepared(case, draw, with_tokens(case.inputs(draw), count))
+    wanted = evaluate(case.baseline, inputs, case.options, upstream)
+    wanted = {name: value.nan_to_num() for name, value in wanted.items()}  # PyTorch's mean of nothing is NaN
+    assert_same(evaluate(case.function, inputs, case.options, upstream), wanted, exact=False)
+
+
+def test_compiles_as_one_graph_for_all_token_counts(case, backend, draw):
+    torch.compiler.reset()
+    graphs = []
+
+    def counting(graph, example_inputs):
+        graphs.append(graph)
+        return torch._dynamo.lookup_backend("inductor" if draw.device.type == "cuda" else "aot_eager")(
+            graph, example_inputs
+        )
+
+    compiled = torch.compile(lambda **inputs: case.function(**inputs, **case.options), backend=counting, fullgraph=True)
+    for count in (6, 7, 11, 32):
+        inputs, upstream = prepared(case, draw, with_tokens(case.inputs(draw), count))
+        eager = evaluate(case.function, inputs, case.options, upstream)
+        assert_same(evaluate(compiled, inputs, {}, upstream), eager, exact=False)
+    assert len(graphs) == 2  # the first shape, then one for every other
+    assert backend == "torch" or "fusewright" in graphs[0].code
+
+
+def test_token_counts_are_in_no_kernels_key(case, triton_backend, draw):
+    from fusewright.runtime.launch import KERNELS, Kernel
+
+    def binaries(count):
+        inputs, upstream = prepared(case, draw, with_tokens(case.inputs(draw), count))
+        with mock.patch.object(Kernel, "launch", autospec=True, side_effect=Kernel.launch) as launch:
+            evaluate(case.function, inputs, case.options, upstream)
+        constants = {(call.args[0].name, call.args[4], str(call.kwargs)) for call in launch.call_args_list}
+        return constants, sum(len(kernel._launchers) for kernel in KERNELS)
+
+    # The chunk loop's slices of labels start at other alignments, so compare once those have all been seen.
+    binaries(33)
+    first = binaries(17)
+    assert first[0] and first == binaries(32) == binaries(21)
+
+
+def test_second_derivatives_are_right_or_refused(case, backend, draw):
+    inputs, upstream = prepared(case, draw)
+    leaves = list(leaves_of(inputs).values())
+
+    def second(function):
+        grads = torch.autograd.grad(outputs_of(function(**inputs, **case.options)), leaves, upstream, create_graph=True)
+        penalty = sum(grad.square().sum() for grad in grads) + sum(leaf.sum() for leaf in leaves)
+        return torch.autograd.grad(penalty, leaves)
+
+    if backend == "triton" or case.function is fw.linear_cross_entropy:
+        with pytest.raises(NotImplementedError, match="second derivative"):
+            second(case.function)
+    else:
+        torch.testing.assert_close(second(case.function), second(case.baseline), rtol=1e-3, atol=1e-3)
+
+
+@pytest.mark.gpu
+def test_cuda_graph_replays_on_new_values(case, backend, device):
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        inputs, upstream = prepared(case, Draw(device, torch.float32))
+        evaluate(case.function, inputs, case.options, upstream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):  # capture fails on any host synchronisation
+            captured = evaluate(case.function, inputs, case.options, upstream)
+        for name, value in case.inputs(Draw(device, torch.float32, seed=1)).items():
+            inputs[name].detach().copy_(value)
+        graph.replay()
+        assert_same(captured, evaluate(case.function, inputs, case.options, upstream), exact=False)
+
+
+@pytest.mark.gpu
+def test_compiled_op_never_waits_for_the_device(case, triton_backend, draw):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda **inputs: case.function(**inputs, **case.options), fullgraph=True)
+    inputs, upstream = prepared(case, draw)
+    first = evaluate(compiled, inputs, {}, upstream)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        second = evaluate(compiled, inputs, {}, upstream)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert_same(first, second)
+
+
+@pytest.mark.skipif(torch.cuda.device_count() < 2, reason="needs two GPUs")
+def test_runs_on_the_tensors_device_not_the_current_one(case, triton_backend):
+    with torch.cuda.device(0):
+        check(case, Draw(torch.device("cuda", 1), torch.float32))
+        assert torch.cuda.current_device() == 0
