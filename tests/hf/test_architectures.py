@@ -3,7 +3,6 @@
 import warnings
 
 import pytest
-import torch
 
 import fusewright as fw
 from tests.support.models import assert_same_step, make_batch, step, tiny, watch_logits
@@ -19,7 +18,8 @@ OVERRIDES = {
     # Reformer reseeds from the clock in every layer, and BigBird rebuilds its attention in the first call.
     "reformer": {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},
     "big_bird": {"attention_type": "original_full"},
-    # At four layers, moving the stock weights by one ulp moves its gradients by 0.2%.
+    # At the defaults, moving the stock weights by one ulp moves the gradients by 0.2%.
+    "cpmant": {"init_std": 0.05},
     "dory": {"num_hidden_layers": 1},
     # Scales whose defaults are 1.
     "granite": {"logits_scaling": 8.0},
@@ -62,7 +62,8 @@ def test_common_architectures_are_fused_whole(model_type, backend, device):
 @pytest.mark.sweep
 @pytest.mark.parametrize("model_type", [name for name in all_types() if name not in UNBUILT])
 def test_every_architecture(model_type, device):
-    with warnings.catch_warnings(action="ignore"), torch.backends.cudnn.flags(enabled=False):
+    # Forced, since at toy size a GPU's norms would go to PyTorch's own kernel.
+    with warnings.catch_warnings(action="ignore"), fw.use_backend("triton" if device.type == "cuda" else None):
         _, counts = compare(tiny(model_type, device, **OVERRIDES.get(model_type, {})), device)
     assert model_type in UNFUSED or (counts.fused > 0 and counts.built == 0)
 

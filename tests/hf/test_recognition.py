@@ -137,6 +137,19 @@ def test_every_module_returns_the_stock_dtype(model_type, mode, backend, device)
     assert dtypes(patched) == dtypes(stock)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", ["llama", "gpt2"])
+def test_only_large_norms_leave_pytorchs_own_kernel(model_type, device):
+    model = twins(model_type, device)[1]
+    norm = next(module for module in model.modules() if "Norm" in type(module).__name__)
+    small, large = (torch.randn(1, tokens, 64, device=device) for tokens in (8, 2**17))
+    assert fw.explain(norm, large).backend == "triton"
+    with pytest.raises(TypeError, match="called no fusewright op"):
+        fw.explain(norm, small)
+    for x in (small, large):
+        torch.testing.assert_close(norm(x), type(norm).forward(norm, x))
+
+
 def spin(q, k, cos, sin):
     def one(x):
         return (

@@ -173,19 +173,19 @@ def test_compiles_as_one_graph_for_all_token_counts(case, backend, draw):
 
 
 def test_token_counts_are_in_no_kernels_key(case, triton_backend, draw):
-    from fusewright.runtime.launch import KERNELS, Kernel
+    from fusewright.runtime.launch import Kernel
 
-    def binaries(count):
+    def slow_launches(count):
+        """On a GPU only the launch of a new binary is slow. In the interpreter all are."""
         inputs, upstream = prepared(case, draw, with_tokens(case.inputs(draw), count))
-        with mock.patch.object(Kernel, "launch", autospec=True, side_effect=Kernel.launch) as launch:
+        with mock.patch.object(Kernel, "_launch_slowly", autospec=True, side_effect=Kernel._launch_slowly) as slow:
             evaluate(case.function, inputs, case.options, upstream)
-        constants = {(call.args[0].name, call.args[4], str(call.kwargs)) for call in launch.call_args_list}
-        return constants, sum(len(kernel._launchers) for kernel in KERNELS)
+        return {(launch, key) for _, _, _, launch, _, key, _, _ in (call.args for call in slow.call_args_list)}
 
-    # The chunk loop's slices of labels start at other alignments, so compare once those have all been seen.
-    binaries(33)
-    first = binaries(17)
-    assert first[0] and first == binaries(32) == binaries(21)
+    seen = slow_launches(33)
+    assert seen or draw.device.type == "cuda"
+    for count in (17, 32, 48):
+        assert slow_launches(count) <= seen
 
 
 def test_second_derivatives_are_right_or_refused(case, backend, draw):

@@ -75,5 +75,6 @@ def test_a_grid_that_is_too_large_is_refused():
     pytest.importorskip("triton")
     from fusewright.ops.activation.kernels import glu_forward
 
+    x = torch.ones(1)
     with pytest.raises(ValueError, match="split the batch"):
-        glu_forward.launch(2**31, (), (), 4)
+        glu_forward.configure(4, BLOCK=32, ROWS=1, ACTIVATION="silu")(2**31, x, x, x, 1, 1, 1, 1)

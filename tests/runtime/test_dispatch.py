@@ -110,7 +110,10 @@ torch.testing.assert_close(found, torch.autograd.grad(loss(x), x))
 
 
 def test_import_loads_neither_triton_nor_transformers_nor_cuda():
-    code = "import sys, torch, fusewright; print({'triton', 'transformers'} & set(sys.modules), torch.cuda.is_initialized())"
+    code = """
+import sys, torch, fusewright
+print({"triton", "transformers"} & set(sys.modules), torch.cuda.is_initialized())
+"""
     assert run_python("-c", code).stdout.strip() == "set() False"
 
 

@@ -49,20 +49,20 @@ def main(name, use="test"):
     target, shared_memory = TARGETS[name]
     seen = set()
 
-    def compile_instead(kernel, programs, pointers, scalars, warps, **constants):
+    def compile_instead(kernel, warps, constants, launch, loaded, key, programs, args):
         switches = tuple(v for v in constants.values() if use != "test" or isinstance(v, (bool, str)))
         wide = constants.get("WIDTH", 0) > constants.get("BLOCK", 0)
-        variant = (kernel.name, tuple(p is None for p in pointers), switches, wide)
+        variant = (kernel.name, tuple(arg is None for arg in args), switches, wide)
         if variant not in seen:
             seen.add(variant)
-            binary = kernel.compile(target, pointers, scalars, warps, constants)
+            binary = kernel.compile(target, args, warps, constants)
             print(kernel.name, constants, f"warps:{warps} shared:{binary.metadata.shared}", registers(binary))
             assert binary.metadata.shared <= shared_memory, f"{kernel.name} needs too much shared memory"
 
     cpu = torch.device("cpu")
     facts = device.DeviceFacts(cpu, "unknown", name, name, multiprocessors=132, shared_memory=shared_memory)
     with (
-        mock.patch.object(launch.Kernel, "launch", compile_instead),
+        mock.patch.object(launch.Kernel, "_launch_slowly", compile_instead),
         mock.patch.object(triton_support, "_cached_device_refusal", return_value=None),
         mock.patch.dict(device._READERS, cpu=lambda _: facts),
         mock.patch.object(torch, "mm", lambda *args, out: out),

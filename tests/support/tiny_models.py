@@ -102,7 +102,7 @@ def _shrink(cls, full=None):
             value = default
         if isinstance(value, PretrainedConfig):
             kw[name] = {**_shrink(type(value), value), "model_type": value.model_type}
-        elif name in SMALL and type(value) is int and (value > 0 or name in _FILL_NONE and value < 0):
+        elif name in SMALL and type(value) is int and (value > 0 or (name in _FILL_NONE and value < 0)):
             kw[name] = SMALL[name]
         elif name in _FILL_NONE and value is None:
             kw[name] = SMALL[name]

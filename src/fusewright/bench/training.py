@@ -1,11 +1,14 @@
 """Races whole training steps. Each contestant has its own process, since Liger patches transformers globally."""
 
 import gc
+import itertools
 import multiprocessing
+import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
+from concurrent.futures.process import BrokenProcessPool
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import torch
@@ -23,13 +26,15 @@ class Row(NamedTuple):
     batch: int
     tokens: int
     steps: int
+    rounds: int = 1
+    """A step that waits on the host drifts with the host's load, so the contestants take several turns each."""
 
 
 GPU_ROWS = [
     Row("Qwen3-0.6B", 8, 2048, 12),
     Row("Llama-3.2-1B", 8, 2048, 12),
-    Row("Qwen3-0.6B", 1, 2048, 24),
-    Row("Llama-3.2-1B", 1, 2048, 24),
+    Row("Qwen3-0.6B", 1, 2048, 10, rounds=3),
+    Row("Llama-3.2-1B", 1, 2048, 10, rounds=3),
 ]
 CPU_ROWS = [Row("SmolLM2-135M", 2, 256, 7)]
 
@@ -56,7 +61,6 @@ def build(contestant: str, shape: str, device: torch.device) -> Any:
     if contestant == "fusewright":
         patch(model, strict=True)
     elif contestant == "compile":
-        torch.compiler.reset()
         for layer in model.model.layers:
             layer.compile(dynamic=False)
         model.loss_function = torch.compile(model.loss_function, dynamic=False)
@@ -81,6 +85,26 @@ def _release(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
+def _take_turn(worker: ProcessPoolExecutor, contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
+    try:
+        return worker.submit(_measure, contestant, row, device).result()
+    except Exception as error:
+        if contestant == "fusewright" and not isinstance(error, torch.OutOfMemoryError):
+            raise
+        return {"failed": f"{type(error).__name__}: {error}"[:200]}
+    finally:
+        with suppress(BrokenProcessPool):
+            worker.submit(_release, device).result()
+
+
+def _middle(turns: list[dict[str, Any]]) -> dict[str, Any]:
+    """The first turn, which shows the cold start, with the median of the turns' step times."""
+    if failures := [turn for turn in turns if "failed" in turn]:
+        return failures[0]
+    times = [turn["wall_ms"] for turn in turns]
+    return {**turns[0], "wall_ms": statistics.median(times), "turns_ms": times}
+
+
 def _check(row: Row, results: dict[str, Any]) -> None:
     ours, stock = (results.get(name, {}).get("losses", []) for name in ("fusewright", "pytorch"))
     if not all(abs(a - b) <= 2e-3 * abs(b) for a, b in zip(ours, stock, strict=False)):
@@ -98,17 +122,11 @@ def race(
         for started in [worker.submit(_start, name) for name, worker in workers.items()]:
             started.result()
         for row in rows:
-            label, results = f"{row.shape} {row.batch}x{row.tokens}", {}
-            for name, worker in workers.items():
+            label = f"{row.shape} {row.batch}x{row.tokens}"
+            turns: dict[str, list[dict[str, Any]]] = {name: [] for name in workers}
+            for _, (name, worker) in itertools.product(range(row.rounds), workers.items()):
                 announce(f"train {label}: {name}")
-                try:
-                    results[name] = worker.submit(_measure, name, row, device).result()
-                except torch.OutOfMemoryError:
-                    results[name] = {"failed": "out of memory"}
-                except Exception as error:
-                    if name == "fusewright":
-                        raise
-                    results[name] = {"failed": f"{type(error).__name__}: {error}"[:200]}
-                worker.submit(_release, device).exception()
+                turns[name].append(_take_turn(worker, name, row, device))
+            results = {name: _middle(found) for name, found in turns.items()}
             _check(row, results)
             yield {"op": "train", "case": label, "bound": "step", "results": results}

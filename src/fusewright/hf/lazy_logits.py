@@ -89,7 +89,7 @@ class LazyLogits(Tensor):
 
     @classmethod
     @torch._disable_dynamo
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         """Reached from C++, under autograd, which has already linked the result to this tensor's node."""
         with torch._C.DisableTorchFunctionSubclass():
             args, kwargs = tree_map_only(LazyLogits, LazyLogits._read, (args, kwargs or {}))

@@ -60,7 +60,7 @@ def _index(layout: Tensor, apply: Any, index: Any) -> Step | None:
     result = apply(layout)
     at = parts.index(...) if ... in parts else len(parts)
     before, after = parts[:at], parts[at + 1 :]
-    *tokens, classes = [*before, *[slice(None)] * (layout.dim() - len(before) - len(after)), *after]
+    *tokens, classes = before + [slice(None)] * (layout.dim() - len(before) - len(after)) + after
     if type(classes) is not slice:
         return None
 

@@ -61,7 +61,7 @@ def _has_hooks(module: nn.Module) -> bool:
 def _widths(module: nn.Module) -> tuple[int, int] | None:
     """The input and output width of a linear layer, or of a wrapper such as LoRA's."""
     sizes = getattr(module, "in_features", None), getattr(module, "out_features", None)
-    return sizes if isinstance(sizes[0], int) and isinstance(sizes[1], int) else None  # type: ignore[return-value]
+    return (sizes[0], sizes[1]) if isinstance(sizes[0], int) and isinstance(sizes[1], int) else None
 
 
 @dataclass
@@ -72,7 +72,7 @@ class _Call:
 
 
 class _Stub(nn.Module):
-    """Stands for a child that the fused forward keeps calling. It returns fresh numbers, and notes what it was given."""
+    """Stands for a child that the fused forward keeps calling. It returns fresh numbers, and notes its input."""
 
     def __init__(self, name: str, child: nn.Module, pool: dict[str, Tensor], calls: list[_Call]) -> None:
         super().__init__()

@@ -17,8 +17,8 @@ from fusewright.runtime.dispatch import forced_backend
 
 _STATISTICS_OPS = frozenset("mean sum var var_mean std linalg_vector_norm native_layer_norm _fused_rms_norm".split())
 _ALLOWED_OPS = "mean sum var var_mean rsqrt sqrt silu sigmoid native_layer_norm _fused_rms_norm"
-_NATIVE_WINS_BELOW = 2**23
-"""Elements under which PyTorch's own one-kernel norm is faster, through its shorter host time."""
+_SMALL = 2**23
+"""Under this many elements a norm waits on the host, not the GPU, and PyTorch's one-kernel norms need no Python."""
 _LEADING_SHAPES = {2: (5,), 3: (2, 3), 4: (2, 3, 2)}
 
 
@@ -73,15 +73,25 @@ class NormRecipe(Recipe):
             return stock_forward(module, *args, **kwargs)
         x, gate = args[0], args[1] if len(args) > 1 else None
         formula = self.plain if gate is None else self.gated
-        if formula is None or not self._takes(x, gate):
+        if formula is None or not is_plain(x) or x.dim() not in self.ranks:
             return stock_forward(module, *args)
         weight = getattr(module, formula.weight) if formula.weight else None
         bias = getattr(module, formula.bias) if formula.bias else None
-        if formula.weight and not (is_plain(weight) and weight.shape == (self.width,)):  # type: ignore[union-attr]
+        width = x.shape[-1]
+        fits = width == (self.width or width) and (gate is None or (is_plain(gate) and gate.shape == x.shape))
+        if not fits or (formula.weight and not (is_plain(weight) and weight.shape == (width,))):  # type: ignore[union-attr]
+            return stock_forward(module, *args)
+        small = x.numel() < _SMALL and forced_backend() is None
+        if self.native and (small or (not x.is_cuda and forced_backend() is None)):
             return stock_forward(module, *args)
 
-        key = (x.dtype, x.is_cpu, autocast_dtype(x), *(t.dtype for t in (gate, weight, bias) if t is not None))
+        autocast = autocast_dtype(x)
+        key = (x.dtype, x.is_cpu, autocast, *[t.dtype for t in (gate, weight, bias) if t is not None])
         dtype = self.dtypes.get(key) or self.dtypes.learn(key, lambda: stock_forward(module, *map(_one_row, args)))
+        if small and x.is_cuda and gate is None and not formula.center and not formula.offset:
+            one_dtype = dtype is x.dtype and (weight is None or weight.dtype is dtype)
+            if one_dtype and (autocast is None or dtype is torch.float32):
+                return torch.rms_norm(x, (width,), weight, formula.eps)
         if formula.center:
             weight = weight + formula.offset if weight is not None and formula.offset else weight
             return layer_norm(x, weight, bias, eps=formula.eps, out_dtype=dtype)
@@ -96,13 +106,6 @@ class NormRecipe(Recipe):
             gate_position=formula.gate_position,
             out_dtype=dtype,
         )
-
-    def _takes(self, x: Any, gate: Any) -> bool:
-        if not is_plain(x) or x.dim() not in self.ranks or (self.width is not None and x.shape[-1] != self.width):
-            return False
-        if self.native and forced_backend() is None and (not x.is_cuda or x.numel() < _NATIVE_WINS_BELOW):
-            return False
-        return gate is None or (is_plain(gate) and gate.shape == x.shape)
 
 
 def _one_row(x: Tensor | None) -> Tensor | None:

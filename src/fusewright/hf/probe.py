@@ -17,8 +17,8 @@ SCALES = (1.0, 1e-3, 1e-6, 100.0, 1e4)
 _BASE_STATE = frozenset(nn.Module().__dict__)
 _WRAPPERS = frozenset({"forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "_replicate_for_data_parallel"})
 _LAYOUT_OPS = frozenset(
-    "_to_copy _unsafe_view alias cat clone copy detach empty empty_like expand lift_fresh permute reshape scalar_tensor "
-    "select slice split split_with_sizes squeeze stack t transpose unbind unsqueeze view".split()
+    "_to_copy _unsafe_view alias cat clone copy detach empty empty_like expand lift_fresh permute reshape "
+    "scalar_tensor select slice split split_with_sizes squeeze stack t transpose unbind unsqueeze view".split()
 )
 _ARITHMETIC_OPS = frozenset("add div mul neg pow reciprocal rsub square sub".split())
 

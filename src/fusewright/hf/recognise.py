@@ -34,7 +34,7 @@ class Recogniser:
             return None
         if is_head:
             return self._ask(heads.recognise, module, id(module)) if "loss" in self._kinds else None
-        if "rope" in self._kinds and (verdict := self._ask(rotary.recognise, module, type(module))):
+        if "rope" in self._kinds and (verdict := self._ask(rotary.recognise, module, id(type(module)))):
             return verdict
         key = probe.fingerprint(module)
         for kind, recognise in _BY_BEHAVIOUR:

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from fusewright.hf import probe, rebind
 from fusewright.hf.recipe import Declined, DtypeMemo, Recipe, is_plain
 from fusewright.ops.rope import reference
-from fusewright.ops.rope.api import rope, shape_problem
+from fusewright.ops.rope.api import rope
 from fusewright.runtime.device import autocast_dtype
 
 _NAMED_SO = re.compile(r"apply.*(rotary|rope)")
@@ -109,14 +109,17 @@ class _FusedRotary:
         q, k, cos_used, sin_used = formula.arguments(xs, cos, sin, axis)
         half = formula.tables != "full"
         whole = cos_used.shape[-1] * (1 + half) == q.shape[-1]
-        if not (whole or self.partial) or q.dtype is not xs[-1].dtype or shape_problem(q, k, cos_used, half):
+        if not (whole or self.partial) or q.dtype is not xs[-1].dtype:
             return self.stock(*args, **kwargs)
 
         key = (q.dtype, cos.dtype, sin.dtype, autocast_dtype(q))
         dtype = self.dtypes.get(key) or self.dtypes.learn(
             key, lambda: self._call_stock([x[:1, :1, :1] for x in xs], cos[:1, :1], sin[:1, :1], axis)[0]
         )
-        results = rope(q, k, cos_used, sin_used, interleaved=formula.interleaved, half_tables=half, out_dtype=dtype)
+        try:
+            results = rope(q, k, cos_used, sin_used, interleaved=formula.interleaved, half_tables=half, out_dtype=dtype)
+        except ValueError:  # shapes that the stock function broadcasts
+            return self.stock(*args, **kwargs)
         if axis == 2:
             results = tuple(None if y is None else y.transpose(1, 2) for y in results)
         return results[0] if self.count == 1 else results

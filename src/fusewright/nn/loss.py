@@ -48,7 +48,7 @@ class CrossEntropyLoss(_Loss):
 
 
 class LinearCrossEntropyLoss(_Loss):
-    """`fusewright.linear_cross_entropy` as a module. The head's parameters stay the model's, and come with each call."""
+    """`fusewright.linear_cross_entropy` as a module. The head's parameters come with each call."""
 
     def __init__(self, *, memory_budget: int | None = None, **options: Any) -> None:
         """Takes `CrossEntropyLoss`'s options too."""

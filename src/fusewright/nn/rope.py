@@ -20,7 +20,7 @@ class RotaryEmbedding(nn.Module):
         self.width, self.base, self.interleaved = width, base, interleaved
 
     def forward(self, q: Tensor, k: Tensor, positions: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """q and k are `[batch, heads, tokens, head size]`; positions `[tokens]` or `[batch, tokens]`, by default 0, 1, …"""
+        """q, k: `[batch, heads, tokens, head size]`. positions: `[tokens]` or `[batch, tokens]`; by default from 0."""
         check_float("q", q, 4)
         if positions is None:
             positions = torch.arange(q.shape[2], device=q.device)

@@ -4,6 +4,7 @@ import platform
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
+from typing import Any
 
 import torch
 
@@ -43,7 +44,7 @@ class DeviceFacts:
 
 
 def _cuda(device: torch.device) -> DeviceFacts:
-    props = torch.cuda.get_device_properties(device)
+    props: Any = torch.cuda.get_device_properties(device)
     if torch.version.hip:
         architecture = props.gcnArchName.split(":")[0]
         return DeviceFacts(
@@ -141,7 +142,7 @@ def synchronize(device: torch.device) -> None:
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
     """The dtype of the autocast region that is active on the tensor's device, if any."""
-    kind = tensor.device.type
+    kind = "cuda" if tensor.is_cuda else tensor.device.type  # the shortcut builds no device object
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None

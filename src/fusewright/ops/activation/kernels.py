@@ -12,9 +12,8 @@ from torch import Tensor
 from fusewright.ops.activation.reference import GluOptions
 from fusewright.ops.kernel_math import activate
 from fusewright.runtime.autograd import Tensors, differentiable
-from fusewright.runtime.launch import Kernel, as_rows, ceil_div
+from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, dense_like
 
-_DENSE = torch.contiguous_format
 _TILE, _WARPS = 1024, 4
 
 
@@ -63,9 +62,12 @@ def glu_backward(
 
 
 @lru_cache(maxsize=256)
-def _block(width: int) -> int:
-    """The widest column block that leaves under a sixteenth of the lanes idle."""
-    return next((block for block in (_TILE, 512, 256, 128, 64) if -width % block * 16 <= width), 32)
+def _plan(kernel: Kernel, activation: str, width: int) -> tuple[Launch, int, int]:
+    """The launch, the rows in a tile, and the tiles across a row."""
+    # The widest column block that leaves under a sixteenth of the lanes idle.
+    block = next((block for block in (_TILE, 512, 256, 128, 64) if -width % block * 16 <= width), 32)
+    rows = _TILE // block
+    return kernel.configure(_WARPS, BLOCK=block, ROWS=rows, ACTIVATION=activation), rows, ceil_div(width, block)
 
 
 def _operands(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor, int, int]:
@@ -76,23 +78,17 @@ def _operands(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor, int, int
     return gate, up, gate_stride, up_stride
 
 
-def _launch(kernel: Kernel, options: GluOptions, y: Tensor, pointers: Tensors, strides: Sequence[int]) -> None:
-    width = y.shape[-1]
-    rows, block = y.numel() // width, _block(width)
-    programs = ceil_div(rows, _TILE // block) * ceil_div(width, block)
-    scalars = (rows, width, *strides)
-    kernel.launch(programs, pointers, scalars, _WARPS, BLOCK=block, ROWS=_TILE // block, ACTIVATION=options.activation)
-
-
 def _forward(options: GluOptions, gate: Tensor, up: Tensor | None, dry: bool) -> tuple[list[Tensor], list[Tensor]]:
     if up is None:
         y = gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2))
     else:
-        dtype = gate.dtype if gate.dtype is up.dtype else torch.float32
-        y = torch.empty_like(gate, dtype=dtype, memory_format=_DENSE)
-    if not dry and y.numel():
+        y = dense_like(gate, gate.dtype if gate.dtype is up.dtype else torch.float32)
+    if not dry and (count := y.numel()):
         gate, up, gate_stride, up_stride = _operands(gate, up)
-        _launch(glu_forward, options, y, (gate, up, y), (gate_stride, up_stride))
+        width = y.shape[-1]
+        launch, tile_rows, blocks = _plan(glu_forward, options.activation, width)
+        rows = count // width
+        launch(ceil_div(rows, tile_rows) * blocks, gate, up, y, rows, width, gate_stride, up_stride)
     return [y], []
 
 
@@ -100,16 +96,17 @@ def _backward(
     options: GluOptions, grads: Sequence[Tensor], saved: Sequence[Any], needs: Sequence[bool], dry: bool
 ) -> Tensors:
     gate, up = saved
-    dgate = torch.empty_like(gate, memory_format=_DENSE) if needs[0] else None
-    dup = torch.empty_like(up, memory_format=_DENSE) if needs[1] else None
-    if not dry and gate.numel():
-        out_stride = gate.shape[-1]
-        second = dgate[..., out_stride // 2 :] if up is None and dgate is not None else dup
-        gate, up, gate_stride, up_stride = _operands(gate, up)
+    dgate = dense_like(gate) if needs[0] else None
+    dup = dense_like(up) if needs[1] else None
+    if not dry and (count := grads[0].numel()):
         dy, dy_stride = as_rows(grads[0])
-        _launch(
-            glu_backward, options, dy, (gate, up, dy, dgate, second), (gate_stride, up_stride, dy_stride, out_stride)
-        )
+        width = dy.shape[-1]
+        second, out_stride = (dgate[..., width:], 2 * width) if up is None and dgate is not None else (dup, width)
+        gate, up, gate_stride, up_stride = _operands(gate, up)
+        launch, tile_rows, blocks = _plan(glu_backward, options.activation, width)
+        rows = count // width
+        programs = ceil_div(rows, tile_rows) * blocks
+        launch(programs, gate, up, dy, dgate, second, rows, width, gate_stride, up_stride, dy_stride, out_stride)
     return dgate, dup
 
 

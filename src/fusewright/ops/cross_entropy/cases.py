@@ -39,7 +39,7 @@ def _linear_cross_entropy(
 
 
 def _case(tokens: int, *shape: int, use: Use = "test", **options: Any) -> Case:
-    """`shape` is (classes,) or (hidden, classes). Options that shape the inputs: `ignored`, `weighted`, `bias`, `std`."""
+    """`shape` is (classes,) or (hidden, classes). `ignored`, `weighted`, `bias` and `std` shape the inputs."""
     label = describe((tokens, *shape), options)
     ignored, std = options.pop("ignored", 0.25 if use == "test" else 0.0), options.pop("std", 1.0)
     weighted, bias, classes = options.pop("weighted", False), options.pop("bias", False), shape[-1]

@@ -1,7 +1,6 @@
 """The losses' triton backend: one kernel for a row of logits, used alone and inside the chunk loop."""
 
 from collections.abc import Sequence
-from functools import cache
 from typing import Any
 
 import torch
@@ -19,7 +18,9 @@ _STATS = 3
 
 
 @triton.jit
-def _transform(raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor, SCALED: tl.constexpr, CAPPED: tl.constexpr) -> tl.tensor:  # fmt: skip
+def _transform(
+    raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor, SCALED: tl.constexpr, CAPPED: tl.constexpr
+) -> tl.tensor:
     """The logit that the softmax sees, and its derivative."""
     x, slope = raw.to(tl.float32), 1.0
     if CAPPED:
@@ -37,7 +38,7 @@ def cross_entropy_rows(
     LOSS: tl.tensor, Z: tl.tensor, CORRECT: tl.tensor, STATS: tl.tensor,
     LOSS_GRAD: tl.tensor, Z_GRAD: tl.tensor, OUT: tl.tensor,
     stride: tl.tensor, out_stride: tl.tensor, ignore_index: tl.tensor, grad_stride: tl.tensor, z_grad_stride: tl.tensor,
-    smoothing: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
+    smoothing: tl.float32, scale: tl.float32, softcap: tl.float32,
     CLASSES: tl.constexpr, PADDED: tl.constexpr, LANES: tl.constexpr, STAGES: tl.constexpr,
     SMOOTH: tl.constexpr, SCALED: tl.constexpr, CAPPED: tl.constexpr, Z_LOSS: tl.constexpr, ACCURACY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -82,7 +83,7 @@ def cross_entropy_rows(
         spread = tl.zeros([LANES], tl.float32)
         weights = tl.zeros([LANES], tl.float32)
         beaten = tl.zeros([LANES], tl.int32)
-        for block in tl.range(BLOCKS, num_stages=STAGES):
+        for block in range(BLOCKS):
             col = block * BLOCK + lane
             mask = col < CLASSES
             x, _slope = _transform(tl.load(logits + col, col < PADDED), scale, softcap, SCALED, CAPPED)
@@ -152,17 +153,17 @@ def rescale(
 
 
 def _rescale(source: Tensor, factor: Tensor, out: Tensor) -> None:
-    programs, width = ceil_div(source.numel(), 4096), source.shape[1] if source.dim() == 2 else 1
-    rescale.launch(
-        programs, (source, factor, out), source.shape[:1], 8, WIDTH=width, BLOCK=4096, IN_PLACE=out is source
-    )
+    launch = rescale.configure(8, WIDTH=source.shape[1] if source.dim() == 2 else 1, BLOCK=4096, IN_PLACE=out is source)
+    launch(ceil_div(source.numel(), 4096), source, factor, out, source.shape[0])
 
 
-@cache
-def _tile(classes: int, both_passes: bool) -> tuple[int, int, int]:
-    """Lanes of eight logits, warps and pipeline stages, measured on an H100."""
-    lanes = min(2048 if both_passes else 1024, max(32, next_power_of_2(ceil_div(classes, 8))))
-    return lanes, max(1, lanes // 64), 1
+def _tile(classes: int, both_passes: bool) -> tuple[int, int]:
+    """Lanes of eight logits, and warps, measured on an H100."""
+    # One program to a multiprocessor keeps long rows in L2 between the two passes.
+    if both_passes and classes > 65536:
+        return 2048, 32
+    lanes = min(1024, max(32, next_power_of_2(ceil_div(classes, 8))))
+    return lanes, max(1, lanes // 64)
 
 
 def _launch(
@@ -181,24 +182,24 @@ def _launch(
         return
     logits, stride = (logits, logits.stride(0)) if padded else as_rows(logits)
     strides = (stride, 0 if out is None else out.stride(0))
-    lanes, warps, stages = _tile(classes, results[0] is not None and out is not None)
-    class_weight = None if class_weight is None else class_weight.contiguous()
-    grad_strides = (0, 0) if upstream is None else (upstream[0].stride(0), upstream[1].stride(0))
-    cross_entropy_rows.launch(
-        rows,
-        (logits, target.contiguous(), class_weight, *results, stats, *(upstream or (None, None)), out),
-        (*strides, options.ignore_index, *grad_strides, options.label_smoothing, options.logit_scale, options.softcap),
+    lanes, warps = _tile(classes, results[0] is not None and out is not None)
+    launch = cross_entropy_rows.configure(
         warps,
         CLASSES=classes,
         PADDED=stride if padded else classes,
         LANES=lanes,
-        STAGES=stages,
+        STAGES=3 if results[0] is None else 1,
         SMOOTH=options.label_smoothing > 0,
         SCALED=options.logit_scale != 1,
         CAPPED=options.softcap > 0,
         Z_LOSS=options.z_loss,
         ACCURACY=options.accuracy,
     )
+    class_weight = None if class_weight is None else class_weight.contiguous()
+    pointers = (logits, target.contiguous(), class_weight, *results, stats, *(upstream or (None, None)), out)
+    grad_strides = (0, 0) if upstream is None else (upstream[0].stride(0), upstream[1].stride(0))
+    floats = (options.label_smoothing, options.logit_scale, options.softcap)
+    launch(rows, *pointers, *strides, options.ignore_index, *grad_strides, *floats)
 
 
 def _forward(

@@ -19,7 +19,7 @@ def check_target(target: Any, input: Tensor) -> None:
 
 
 def check_range(target: Tensor, classes: int, ignore_index: int) -> Tensor:
-    """Returns which tokens count. A label outside the classes raises, or asserts on a device that the host runs ahead of.
+    """Returns which tokens count. A label outside the classes raises; on a GPU or in a trace it asserts.
 
     The kernels mask their own reads, so a bad label is never an out-of-bounds access.
     """

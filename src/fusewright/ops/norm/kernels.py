@@ -46,7 +46,7 @@ def _norm_input(
 @triton.jit
 def norm_wide_stats(
     X: tl.tensor, RESIDUAL: tl.tensor, GATE: tl.tensor, TOTAL: tl.tensor, STATS: tl.tensor,
-    x_stride: tl.tensor, other_stride: tl.tensor, eps: tl.tensor,
+    x_stride: tl.tensor, other_stride: tl.tensor, eps: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTER: tl.constexpr, ACTIVATION: tl.constexpr, GATE_BEFORE: tl.constexpr,
 ) -> None:  # fmt: skip
     """The statistics of one wide row. The variance takes its own pass, since E[u²] - E[u]² cancels."""
@@ -72,7 +72,7 @@ def norm_wide_stats(
 def norm_forward(
     X: tl.tensor, RESIDUAL: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor,
     Y: tl.tensor, TOTAL: tl.tensor, STATS: tl.tensor,
-    rows: tl.tensor, x_stride: tl.tensor, other_stride: tl.tensor, eps: tl.tensor, offset: tl.tensor,
+    rows: tl.tensor, x_stride: tl.tensor, other_stride: tl.tensor, eps: tl.float32, offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, CENTER: tl.constexpr, CAST_EARLY: tl.constexpr,
     ACTIVATION: tl.constexpr, GATE_BEFORE: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -136,7 +136,7 @@ def _backward_terms(
 @triton.jit
 def norm_wide_grad_means(
     X: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, STATS: tl.tensor, DY: tl.tensor, MEANS: tl.tensor,
-    x_stride: tl.tensor, other_stride: tl.tensor, dy_stride: tl.tensor, offset: tl.tensor,
+    x_stride: tl.tensor, other_stride: tl.tensor, dy_stride: tl.tensor, offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, CENTER: tl.constexpr, ACTIVATION: tl.constexpr, GATE_BEFORE: tl.constexpr,
 ) -> None:  # fmt: skip
     """mean(dn·n) and mean(dn) of one wide row."""
@@ -165,7 +165,7 @@ def norm_backward(
     X: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, STATS: tl.tensor, MEANS: tl.tensor,
     DY: tl.tensor, DTOTAL: tl.tensor, DX: tl.tensor, DGATE: tl.tensor, PARTIALS: tl.tensor,
     rows: tl.tensor, groups: tl.tensor, x_stride: tl.tensor, other_stride: tl.tensor, dy_stride: tl.tensor,
-    offset: tl.tensor,
+    offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr, GATE_BEFORE: tl.constexpr, WEIGHT_GRAD: tl.constexpr, BIAS_GRAD: tl.constexpr,
 ) -> None:  # fmt: skip

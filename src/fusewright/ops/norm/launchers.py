@@ -1,7 +1,8 @@
 """The norms' triton backend: allocation, grids and autograd around the kernels."""
 
 from collections.abc import Sequence
-from typing import Any
+from functools import lru_cache
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,18 +11,59 @@ from fusewright.ops.norm import kernels, tuning
 from fusewright.ops.norm.reference import NormOptions
 from fusewright.runtime.autograd import Tensors, differentiable
 from fusewright.runtime.device import read_facts
-from fusewright.runtime.launch import as_rows, ceil_div
-
-_DENSE = torch.contiguous_format
+from fusewright.runtime.launch import Launch, as_rows, ceil_div, dense_like
 
 
-def _variant(options: NormOptions, gate: Tensor | None) -> dict[str, Any]:
-    gated = gate is not None
+class _Plan(NamedTuple):
+    """The launches of one pass at one width."""
+
+    main: Launch
+    tile_rows: int
+    blocks: int
+    first: Launch | None
+    """Gathers the sums of rows that span several blocks."""
+
+
+def _variant(options: NormOptions, gated: bool, width: int, tile: tuning.Tile) -> dict[str, Any]:
     return {
+        "WIDTH": width,
+        "BLOCK": tile.block,
         "CENTER": options.center,
         "ACTIVATION": options.gate_activation if gated else "",
         "GATE_BEFORE": gated and options.gate_before,
     }
+
+
+@lru_cache(maxsize=256)
+def _forward_plan(options: NormOptions, gated: bool, width: int) -> _Plan:
+    tile = tuning.forward_tile(width)
+    variant, blocks = _variant(options, gated, width, tile), ceil_div(width, tile.block)
+    main = kernels.norm_forward.configure(tile.warps, ROWS=tile.rows, CAST_EARLY=options.cast_before_weight, **variant)
+    first = kernels.norm_wide_stats.configure(tile.warps, **variant) if blocks > 1 else None
+    return _Plan(main, tile.rows, blocks, first)
+
+
+@lru_cache(maxsize=256)
+def _backward_plan(
+    options: NormOptions,
+    gated: bool,
+    width: int,
+    streamed: int,
+    weight_grad: bool,
+    bias_grad: bool,
+    device: torch.device,
+) -> tuple[_Plan, int, Launch, int]:
+    """Also the most groups worth launching, and the launch and blocks that sum their partial gradients."""
+    facts = read_facts(device)
+    tile, summing = tuning.backward_tile(width, streamed, facts.shared_memory), tuning.sum_tile(width)
+    variant, blocks = _variant(options, gated, width, tile), ceil_div(width, tile.block)
+    main = kernels.norm_backward.configure(
+        tile.warps, ROWS=tile.rows, STAGES=tile.stages, WEIGHT_GRAD=weight_grad, BIAS_GRAD=bias_grad, **variant
+    )
+    first = kernels.norm_wide_grad_means.configure(tile.warps, **variant) if blocks > 1 else None
+    last = kernels.norm_sum_partials.configure(summing.warps, WIDTH=width, BLOCK=summing.block, ROWS=summing.rows)
+    groups = max(1, facts.multiprocessors * tile.per_multiprocessor // blocks)
+    return _Plan(main, tile.rows, blocks, first), groups, last, ceil_div(width, summing.block)
 
 
 def _forward(
@@ -35,11 +77,11 @@ def _forward(
 ) -> tuple[list[Tensor], list[Tensor]]:
     width = x.shape[-1]
     rows = x.numel() // width if width else 0
-    y = torch.empty_like(x, dtype=options.out_dtype, memory_format=_DENSE)
+    y = dense_like(x, options.out_dtype)
     stats = x.new_empty(rows * (1 + options.center), dtype=torch.float32)
     outputs, total = [y], None
     if residual is not None:
-        total = torch.empty_like(y, dtype=torch.promote_types(x.dtype, residual.dtype))
+        total = dense_like(x, torch.promote_types(x.dtype, residual.dtype))
         outputs.append(total)
     if dry or rows == 0:
         return outputs, [stats]
@@ -52,22 +94,13 @@ def _forward(
         gate, other_stride = as_rows(gate)
     weight = None if weight is None else weight.contiguous()
     bias = None if bias is None else bias.contiguous()
-    tile, variant = tuning.forward_tile(width), _variant(options, gate)
-    if width > tile.block:
-        pointers = (x, residual, gate, total, stats)
-        scalars = (x_stride, other_stride, options.eps)
-        kernels.norm_wide_stats.launch(rows, pointers, scalars, tile.warps, WIDTH=width, BLOCK=tile.block, **variant)
-    kernels.norm_forward.launch(
-        ceil_div(rows, tile.rows) * ceil_div(width, tile.block),
-        (x, residual, gate, weight, bias, y, total, stats),
-        (rows, x_stride, other_stride, options.eps, options.offset),
-        tile.warps,
-        WIDTH=width,
-        BLOCK=tile.block,
-        ROWS=tile.rows,
-        CAST_EARLY=options.cast_before_weight,
-        **variant,
-    )
+    main, tile_rows, blocks, first = _forward_plan(options, gate is not None, width)
+    if first:
+        first(rows, x, residual, gate, total, stats, x_stride, other_stride, options.eps)
+    main(
+        ceil_div(rows, tile_rows) * blocks, x, residual, gate, weight, bias, y, total, stats,
+        rows, x_stride, other_stride, options.eps, options.offset,
+    )  # fmt: skip
     return outputs, [stats]
 
 
@@ -80,70 +113,46 @@ def _backward(
     options: NormOptions, grads: Sequence[Tensor], saved: Sequence[Any], needs: Sequence[bool], dry: bool
 ) -> Tensors:
     x, gate, weight, bias, stats = saved
-    dx = torch.empty_like(x, memory_format=_DENSE) if needs[0] or needs[1] else None
-    dgate = torch.empty_like(gate, memory_format=_DENSE) if needs[2] else None
-    dweight = torch.empty_like(weight, memory_format=_DENSE) if needs[3] else None
-    dbias = torch.empty_like(bias, memory_format=_DENSE) if needs[4] else None
+    dx = dense_like(x) if needs[0] or needs[1] else None
+    dgate = dense_like(gate) if needs[2] else None
+    dweight = dense_like(weight) if needs[3] else None
+    dbias = dense_like(bias) if needs[4] else None
     results = (dx if needs[0] else None, dx if needs[1] else None, dgate, dweight, dbias)
     if dry:
         return results
     summed = [grad for grad in (dweight, dbias) if grad is not None]
-    if x.numel() == 0:
+    width, count = x.shape[-1], x.numel()
+    if count == 0:
         for grad in summed:
             grad.zero_()
         return results
 
-    width = x.shape[-1]
-    rows = x.numel() // width
     x, x_stride = as_rows(x)
     dy, dy_stride = as_rows(grads[0])
-    dtotal, other_stride = as_rows(grads[1]) if len(grads) > 1 else (None, 0)
+    dtotal, other_stride, streamed = None, 0, x.itemsize + dy.itemsize
+    if len(grads) > 1:
+        dtotal, other_stride = as_rows(grads[1])
+        streamed += dtotal.itemsize
     if gate is not None:
         gate, other_stride = as_rows(gate)
+        streamed += gate.itemsize
     weight = None if weight is None else weight.contiguous()
 
-    facts = read_facts(x.device)
-    streamed = sum(tensor.element_size() for tensor in (x, dy, dtotal, gate) if tensor is not None)
-    tile, variant = tuning.backward_tile(width, streamed, facts.shared_memory), _variant(options, gate)
-    blocks = ceil_div(width, tile.block)
-    groups = min(ceil_div(rows, tile.rows), max(1, facts.multiprocessors * tile.per_multiprocessor // blocks))
+    plan = _backward_plan(options, gate is not None, width, streamed, needs[3], needs[4], x.device)
+    (main, tile_rows, blocks, first), groups, last, sum_blocks = plan
+    rows = count // width
+    groups = min(groups, ceil_div(rows, tile_rows))
     partials = stats.new_empty(len(summed) * groups * width) if summed else None
     means = None
-    if blocks > 1:
+    if first:
         means = stats.new_empty(2 * rows)
-        kernels.norm_wide_grad_means.launch(
-            rows,
-            (x, gate, weight, stats, dy, means),
-            (x_stride, other_stride, dy_stride, options.offset),
-            tile.warps,
-            WIDTH=width,
-            BLOCK=tile.block,
-            **variant,
-        )
-    kernels.norm_backward.launch(
-        groups * blocks,
-        (x, gate, weight, stats, means, dy, dtotal, dx, dgate, partials),
-        (rows, groups, x_stride, other_stride, dy_stride, options.offset),
-        tile.warps,
-        WIDTH=width,
-        BLOCK=tile.block,
-        ROWS=tile.rows,
-        STAGES=tile.stages,
-        WEIGHT_GRAD=needs[3],
-        BIAS_GRAD=needs[4],
-        **variant,
-    )
+        first(rows, x, gate, weight, stats, dy, means, x_stride, other_stride, dy_stride, options.offset)
+    main(
+        groups * blocks, x, gate, weight, stats, means, dy, dtotal, dx, dgate, partials,
+        rows, groups, x_stride, other_stride, dy_stride, options.offset,
+    )  # fmt: skip
     if summed:
-        tile = tuning.sum_tile(width)
-        kernels.norm_sum_partials.launch(
-            len(summed) * ceil_div(width, tile.block),
-            (partials, summed[0], summed[1] if len(summed) > 1 else None),
-            (groups,),
-            tile.warps,
-            WIDTH=width,
-            BLOCK=tile.block,
-            ROWS=tile.rows,
-        )
+        last(len(summed) * sum_blocks, partials, summed[0], summed[1] if len(summed) > 1 else None, groups)
     return results
 
 

@@ -1,6 +1,5 @@
 """Tile shapes for the norm kernels, measured on an H100. They depend on the width, never on the token count."""
 
-from functools import cache
 from typing import NamedTuple
 
 from fusewright.runtime.launch import next_power_of_2
@@ -20,7 +19,6 @@ _ELEMENTS = 4096
 """In a tile, unless one row is wider; and in a column block of a row too wide for the registers."""
 
 
-@cache
 def forward_tile(width: int) -> Tile:
     block = next_power_of_2(width)
     if block > 16384:
@@ -30,7 +28,6 @@ def forward_tile(width: int) -> Tile:
     return Tile(block, max(1, _ELEMENTS // block), max(4, block // 1024))
 
 
-@cache
 def backward_tile(width: int, bytes_per_element: int, shared_memory: int) -> Tile:
     """`bytes_per_element` is summed over the tensors that the loop reads."""
     block = next_power_of_2(width)

@@ -30,7 +30,7 @@ ROPE = Op(
 )
 
 
-def shape_problem(q: Tensor, k: Tensor | None, cos: Tensor, half_tables: bool) -> str | None:
+def _shape_problem(q: Tensor, k: Tensor | None, cos: Tensor, half_tables: bool) -> str | None:
     """What is wrong with these shapes, if anything."""
     if q.dim() != 4:
         return f"q has shape {tuple(q.shape)}; it must be [batch, heads, tokens, head size]"
@@ -102,7 +102,7 @@ def rope(
         check_device("k", k, "q", q)
     check_device("cos", cos, "q", q)
     check_companion("sin", sin, cos.shape, "cos", cos)
-    if problem := shape_problem(q, k, cos, half_tables):
+    if problem := _shape_problem(q, k, cos, half_tables):
         raise ValueError(problem)
     if out_dtype is not None:
         check_choice("out_dtype", out_dtype, FLOATS)

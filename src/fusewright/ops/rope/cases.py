@@ -17,7 +17,7 @@ def _rope(
         (slice(0, 2 * pairs, 2), slice(1, 2 * pairs, 2)) if interleaved else (slice(pairs), slice(pairs, 2 * pairs))
     )
     cos, sin = cos[..., None, :, :], sin[..., None, :, :]
-    cos1, cos2, sin1, sin2 = (cos, cos, sin, sin) if half_tables else (cos[..., one], cos[..., two], sin[..., one], sin[..., two])  # fmt: skip
+    (cos1, cos2), (sin1, sin2) = ((t, t) if half_tables else (t[..., one], t[..., two]) for t in (cos, sin))
 
     def rotate(x: Tensor) -> Tensor:
         halves = [x[..., one] * cos1 - x[..., two] * sin1, x[..., two] * cos2 + x[..., one] * sin2]

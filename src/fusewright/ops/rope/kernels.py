@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusewright.ops.rope.reference import RopeOptions
 from fusewright.runtime.autograd import Tensors, differentiable
-from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
+from fusewright.runtime.launch import Kernel, Launch, ceil_div, next_power_of_2
 
 _PAIRS_PER_TILE, _WARPS = 1024, 2
 
@@ -127,81 +127,75 @@ class _Options(NamedTuple):
 
 
 @cache
-def _tile(q_heads: int, k_heads: int, size: int, pairs: int) -> dict[str, int]:
+def _plan(options: _Options, q_heads: int, k_heads: int, size: int, width: int, back: bool) -> tuple[Launch, int, int]:
+    """The launch, the tokens in a tile, and the tiles across the heads."""
+    pairs = width if options.half_tables else width // 2
     block, rest = next_power_of_2(pairs), next_power_of_2(size - 2 * pairs)
     vectors = max(1, _PAIRS_PER_TILE // max(block, rest // 2))
     both = q_heads | k_heads
     heads = min(vectors, both & -both)  # a power of two that divides both counts
-    return {
-        "Q_HEADS": q_heads,
-        "K_HEADS": k_heads,
-        "SIZE": size,
-        "PAIRS": pairs,
-        "TOKENS": vectors // heads,
-        "HEADS": heads,
-        "BLOCK": block,
-        "REST": rest,
-    }
-
-
-def _allocate(x: Tensor, dtype: torch.dtype, token_major: bool) -> Tensor:
-    shape = _, heads, tokens, size = x.shape
-    if token_major:
-        return x.new_empty_strided(shape, (tokens * heads * size, size, heads * size, 1), dtype=dtype)
-    return x.new_empty(shape, dtype=dtype)
-
-
-def _rotate(
-    options: _Options, inputs: list[Tensor], cos: Tensor, sin: Tensor, outputs: list[Tensor], back: bool
-) -> None:
-    """Rotates one or two tensors into `outputs`."""
-    pairs = [(x if x.stride(3) == 1 else x.contiguous(), y) for x, y in zip(inputs, outputs, strict=True) if y.numel()]
-    if not pairs:
-        return
-    q, q_out = pairs[0]
-    k, k_out, k_heads, k_strides = None, None, 0, (0,) * 6
-    if len(pairs) == 2:
-        k, k_out = pairs[1]
-        k_heads, k_strides = k.shape[1], k.stride()[:3] + k_out.stride()[:3]
-    if cos.stride() != sin.stride() or cos.stride(-1) != 1:
-        cos, sin = cos.contiguous(), sin.contiguous()
-    table_strides = (cos.stride(0) if cos.dim() == 3 and cos.shape[0] > 1 else 0, cos.stride(-2))
-
-    batch, q_heads, tokens, size = q.shape
-    tile = _tile(q_heads, k_heads, size, cos.shape[-1] if options.half_tables else cos.shape[-1] // 2)
-    rope_rotate.launch(
-        ceil_div(batch * tokens, tile["TOKENS"]) * ((q_heads + k_heads) // tile["HEADS"]),
-        (q, k, q_out, k_out, cos, sin),
-        (batch * tokens, tokens, *q.stride()[:3], *q_out.stride()[:3], *k_strides, *table_strides),
+    launch = rope_rotate.configure(
         _WARPS,
+        Q_HEADS=q_heads,
+        K_HEADS=k_heads,
+        SIZE=size,
+        PAIRS=pairs,
+        TOKENS=vectors // heads,
+        HEADS=heads,
+        BLOCK=block,
+        REST=rest,
         INTERLEAVED=options.interleaved,
         HALF_TABLES=options.half_tables,
         TRANSPOSE=back,
-        **tile,
     )
+    return launch, vectors // heads, (q_heads + k_heads) // heads
+
+
+def _rotate(options: _Options, q: Any, k: Any, cos: Tensor, sin: Tensor, back: bool, dry: bool) -> list[Any]:
+    """Rotates q and k, either of which may be None, into new tensors."""
+    dtypes = (options.q_dtype, options.k_dtype) if back else (options.q_out_dtype, options.k_out_dtype)
+    results: list[Tensor | None] = []
+    operands = []
+    for x, dtype in zip((q, k), dtypes, strict=True):
+        if x is None:
+            results.append(None)
+            continue
+        shape = batch, heads, tokens, size = x.shape
+        row = heads * size
+        strides = (tokens * row, size, row, 1) if options.token_major else (tokens * row, tokens * size, size, 1)
+        y = x.new_empty_strided(shape, strides, dtype=dtype)
+        results.append(y)
+        if not dry and batch * tokens * row:
+            x = x if x.stride(3) == 1 else x.contiguous()
+            operands.append((x, y, heads, x.stride()[:3] + strides[:3]))
+    if not operands:
+        return results
+
+    (q, q_out, q_heads, q_strides), (k, k_out, k_heads, k_strides) = (*operands, (None, None, 0, (0,) * 6))[:2]
+    table_strides = cos.stride()
+    if table_strides != sin.stride() or table_strides[-1] != 1:
+        cos, sin = cos.contiguous(), sin.contiguous()
+        table_strides = cos.stride()
+    table = cos.shape
+    table_b = table_strides[0] if len(table) == 3 and table[0] > 1 else 0
+    launch, tile_tokens, groups = _plan(options, q_heads, k_heads, size, table[-1], back)
+    rows = batch * tokens
+    programs = ceil_div(rows, tile_tokens) * groups
+    launch(programs, q, k, q_out, k_out, cos, sin, rows, tokens, *q_strides, *k_strides, table_b, table_strides[-2])
+    return results
 
 
 def _forward(
     options: _Options, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, dry: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
-    inputs, outputs = [q], [_allocate(q, options.q_out_dtype, options.token_major)]
-    if k is not None:
-        inputs.append(k)
-        outputs.append(_allocate(k, options.k_out_dtype, options.token_major))
-    if not dry:
-        _rotate(options, inputs, cos, sin, outputs, back=False)
-    return outputs, []
+    return _rotate(options, q, k, cos, sin, False, dry)[: 1 if k is None else 2], []
 
 
 def _backward(
     options: _Options, grads: Sequence[Tensor], saved: Sequence[Any], needs: Sequence[bool], dry: bool
 ) -> Tensors:
-    dq = _allocate(grads[0], options.q_dtype, options.token_major) if needs[0] else None
-    dk = _allocate(grads[1], options.k_dtype, options.token_major) if needs[1] else None
-    if not dry:
-        inputs = [grad for grad, needed in zip(grads, needs, strict=False) if needed]
-        _rotate(options, inputs, saved[0], saved[1], [grad for grad in (dq, dk) if grad is not None], back=True)
-    return dq, dk, None, None
+    dq, dk = grads[0] if needs[0] else None, grads[1] if needs[1] else None
+    return *_rotate(options, dq, dk, saved[0], saved[1], True, dry), None, None
 
 
 _rope = differentiable(
