@@ -55,7 +55,9 @@ def compare(model, device):
 @pytest.mark.parametrize("model_type", EXPECTED)
 def test_common_architectures_are_fused_whole(model_type, backend, device):
     report, counts = compare(tiny(model_type, device, num_hidden_layers=2, **OVERRIDES.get(model_type, {})), device)
-    assert set(report.patched.values()) == EXPECTED[model_type] | {"linear_cross_entropy, through lazy logits"}
+    assert {what.split(";")[0] for what in report.patched.values()} == EXPECTED[model_type] | {
+        "linear_cross_entropy, through lazy logits"
+    }
     assert (report.skipped, counts.fused, counts.built) == ({}, 1, 0)
 
 

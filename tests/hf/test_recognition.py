@@ -93,13 +93,31 @@ def test_instances_of_one_class_are_judged_apart():
     assert "model.layers.0.mlp" in report.skipped and report.patched["model.layers.1.mlp"] == "geglu, tanh"
 
 
-def test_children_and_their_hooks_are_still_called():
-    _, model = twins()
-    mlp, seen = model.model.layers[0].mlp, []
-    for name in ("gate_proj", "up_proj", "act_fn", "down_proj"):
-        getattr(mlp, name).register_forward_hook(lambda *_, name=name: seen.append(name))
-    step(model, make_batch())
-    assert sorted(seen) == ["act_fn", "down_proj", "gate_proj", "up_proj"]
+@pytest.mark.parametrize("path", ["mlp.gate_proj", "mlp.act_fn", "mlp.down_proj", "self_attn.k_proj"])
+@pytest.mark.parametrize("change", ["hook", "pre-hook", "backward hook", "forward"])
+def test_changes_to_children_after_patching_are_honoured(path, change):
+    stock, patched = twins()
+    for model in (stock, patched):
+        child = model.model.layers[0].get_submodule(path)
+        if change == "hook":
+            child.register_forward_hook(lambda module, args, output: 2 * output)
+        elif change == "pre-hook":
+            child.register_forward_pre_hook(lambda module, args: 2 * args[0])
+        elif change == "backward hook":
+            child.register_full_backward_hook(lambda module, grads, _: (2 * grads[0],))
+        elif path != "mlp.act_fn":
+            child.forward = lambda x, forward=child.forward: 2 * forward(x)
+    assert_same_step(step(patched, make_batch()), step(stock, make_batch()))
+
+
+def test_global_hooks_see_every_module():
+    counts = []
+    for model in twins():
+        seen = []
+        with nn.modules.module.register_module_forward_hook(lambda module, *_, seen=seen: seen.append(type(module))):
+            step(model, make_batch())
+        counts.append([kind for kind in seen if kind.__name__ != "Func"])  # the rotary function, in module form
+    assert counts[0] == counts[1]
 
 
 def test_activation_replaced_after_patching_is_honoured():
@@ -193,6 +211,40 @@ def test_rotary_keeps_decorators_keywords_and_live_globals(monkeypatch):
     torch.testing.assert_close(module(*inputs, brand_new_keyword=1.0), Attention()(*inputs, brand_new_keyword=1.0))
     unprobed = inputs[0], inputs[1][:, :1], inputs[2][:, :1]  # tables that broadcast over the tokens
     torch.testing.assert_close(module(*unprobed), Attention()(*unprobed))
+
+
+class Projecting(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k, self.v = nn.Linear(8, 8), nn.Linear(8, 8, bias=False), nn.Linear(8, 8)
+
+    def forward(self, x, cos, sin, twist=None):
+        q = self.q(x).clamp_(-1, 1)
+        k = self.k(2 * x if twist == "another input" else x)
+        v = 0 if twist == "unused" else self.v(x)
+        if twist == "twice":
+            v = v.mul_(2) * self.v(x)
+        if twist == "raises":
+            raise KeyError(twist)
+        return sum(spin(q[:, None], k[:, None], cos, sin))[:, 0] + v
+
+
+@pytest.mark.parametrize("twist", [None, "another input", "unused", "twice"])
+@pytest.mark.parametrize("frozen", [False, True])
+def test_joined_projections_whatever_the_call_does(twist, frozen):
+    stock = Projecting()
+    stock.k.requires_grad_(not frozen)
+    patched, (x, cos, sin) = copy.deepcopy(stock), torch.randn(3, 2, 5, 8)
+    assert fw.patch(patched).patched[""] == "rope, half-split; one backward for q, k, v"
+    found = []
+    for module in (patched, stock):
+        leaf = x.clone().requires_grad_()
+        module(leaf, cos, sin, twist).square().sum().backward()
+        found.append([leaf.grad, *(parameter.grad for parameter in module.parameters())])
+    torch.testing.assert_close(*found)
+    with pytest.raises(KeyError):
+        patched(leaf, cos, sin, "raises")
+    assert not any("forward" in vars(child) for child in patched.children())
 
 
 def test_other_rotation_is_declined():

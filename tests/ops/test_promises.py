@@ -20,6 +20,7 @@ NAMES = [
     "rope 2x9 heads=4+4 size=16 table=2",
     "swiglu 37x96",
     "geglu 9x50 approximate=none packed",
+    "gated_mlp 2x5x24x40",
     "cross_entropy 13x96 z_loss=0.01 reduction=none",
     "cross_entropy 13x96 weighted",
     "linear_cross_entropy 13x24x97 bias reduction=sum memory_budget=2048",
@@ -141,7 +142,7 @@ def test_autocast(case, backend, device, bf16):
     with torch.autocast(device.type, bf16):
         ours = evaluate(case.function, inputs, case.options, upstream)
     for name, wanted in exact.items():
-        assert ours[name].dtype == torch.float32
+        assert ours[name].dtype == (bf16 if (case.op, name) == ("gated_mlp", "output 0") else torch.float32)
         assert (ours[name] - wanted).norm() <= (0.01 if case.flops else 1e-5) * wanted.norm()
 
 

@@ -15,7 +15,7 @@ from fusewright.runtime.device import device_facts
 from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
 
-_OPS = list(dict.fromkeys(case.op for case in CASES))
+_OPS = list(dict.fromkeys(case.op for case in CASES if case.use != "test"))
 
 
 def _check_names(names: list[str], known: list[str], hint: str) -> None:

@@ -1,20 +1,18 @@
 """Finds a model's output heads, and makes them return lazy logits when a loss is likely to follow."""
 
-import sys
 import weakref
-from types import FrameType
 from typing import Any
 
 import torch
 from torch import nn
 
+from fusewright.hf.callers import labelled_call
 from fusewright.hf.lazy_logits import LazyLogits
 from fusewright.hf.logits_source import LogitsSource
 from fusewright.hf.recipe import Declined, Recipe, is_plain, stock_forward
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import trace_constant
 
-_SEARCH_DEPTH = 24
 _last_trained: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[LogitsSource]]" = weakref.WeakKeyDictionary()
 
 
@@ -28,23 +26,6 @@ def find_heads(model: nn.Module) -> list[nn.Module]:
             except (AttributeError, NotImplementedError):
                 continue
     return [head for head in heads if isinstance(head, nn.Module)]
-
-
-def _labels_were_passed() -> bool:
-    """Whether the nearest calling function that has a `labels` argument was given some.
-
-    Looking up the stack leaves the model's own `forward` alone. Wrapping it would confuse Trainer, which inspects it,
-    and Accelerate, which rebinds it; and PEFT calls it directly, past any hook.
-    """
-    frame: FrameType | None = sys._getframe(1)
-    for _ in range(_SEARCH_DEPTH):
-        if frame is None:
-            break
-        code = frame.f_code
-        if "labels" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
-            return frame.f_locals.get("labels") is not None
-        frame = frame.f_back
-    return False
 
 
 @trace_constant
@@ -75,11 +56,12 @@ class HeadRecipe(Recipe):
         if not fits or not one_dtype or tracing or weight.device != hidden.device:
             return stock_forward(module, hidden)
         learning = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-        if not (learning and module.training) and not _labels_were_passed():
+        caller = labelled_call()
+        if caller is None and not (learning and module.training):
             return stock_forward(module, hidden)
 
         sharded = getattr(module, "_is_fsdp_managed_module", False) or hasattr(weight, "ds_id")
-        source = LogitsSource(hidden, weight, bias, transient=sharded)
+        source = LogitsSource(hidden, weight, bias, sharded, caller)
         if learning:
             # The last step's logits may still be held. Free their copy of the weight before this loss needs the room.
             if module in _last_trained and (previous := _last_trained[module]()):

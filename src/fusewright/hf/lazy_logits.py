@@ -24,6 +24,9 @@ from fusewright.ops.cross_entropy.api import linear_cross_entropy
 from fusewright.runtime.autograd import forbid_second_derivative, keeps_graph
 from fusewright.runtime.device import autocast_dtype
 
+_GPU_BUDGET = 2**30
+"""The op's largest default. Beside a model's activations it is small, and fewer chunks are faster."""
+
 _METADATA_METHODS = frozenset(
     "__hash__ __len__ dim element_size get_device is_complex is_contiguous is_floating_point is_inference ndimension "
     "nelement numel register_hook retain_grad size stride".split()
@@ -170,6 +173,7 @@ class LazyLogits(Tensor):
                 linear_bias=folded.bias,
                 weight=weight,
                 softcap=abs(folded.outer) if folded.capped else None,
+                memory_budget=_GPU_BUDGET if self.is_cuda else None,
                 logit_scale=folded.outer * folded.inner,
                 **options,
             ).to(dtype)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.hf.callers import LabelledCall
 from fusewright.runtime.device import autocast_dtype, is_capturing
 from fusewright.runtime.errors import StaleLogitsError
 
@@ -20,7 +21,10 @@ class LogitsSource:
     With `transient` the parameters are copied, differentiably: a sharding wrapper frees its own when the call ends.
     """
 
-    def __init__(self, hidden: Tensor, weight: Tensor, bias: Tensor | None, transient: bool) -> None:
+    def __init__(
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, transient: bool, caller: LabelledCall | None
+    ) -> None:
+        self._caller = caller
         dtype = autocast_dtype(hidden) or hidden.dtype
         self.hidden = hidden.to(dtype)
         self.weight = weight.to(dtype, copy=transient)
@@ -63,7 +67,9 @@ class LogitsSource:
     def is_current(self) -> bool:
         if self._versions != self._current_versions():
             return False
-        return self._sample is None or is_capturing(self.weight) or torch.equal(self._sample, self._current_sample())
+        if self._sample is None or is_capturing(self.weight) or (self._caller and self._caller.is_running_forward()):
+            return True  # comparing would make the host wait for the device
+        return torch.equal(self._sample, self._current_sample())
 
     def parameters(self) -> tuple[Tensor, Tensor | None]:
         """The weight and the bias as they were when the head was called."""

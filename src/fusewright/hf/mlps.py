@@ -7,9 +7,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusewright.hf import probe
-from fusewright.hf.recipe import Declined, Recipe, is_plain, stock_forward
+from fusewright.hf.recipe import Declined, Recipe, has_hooks, is_bare_linear, is_plain, stock_forward
 from fusewright.ops.activation import reference
-from fusewright.ops.activation.api import geglu, swiglu
+from fusewright.ops.activation.api import gated_mlp, geglu, swiglu
 
 _ALLOWED_OPS = "silu gelu sigmoid tanh erf"
 _DESCRIPTIONS = {"silu": "swiglu", "gelu_tanh": "geglu, tanh", "gelu": "geglu, exact"}
@@ -18,7 +18,7 @@ _LEADING_SHAPES = ((2, 3), (5,))
 
 @dataclass(frozen=True)
 class MlpRecipe(Recipe):
-    """`tail(act(gate(x)) * up(x))`. Every child but the activation is still called, so LoRA and hooks survive."""
+    """`tail(act(gate(x)) * up(x))`. Unless all are bare linears, the children are called, so LoRA and hooks survive."""
 
     projections: tuple[str, ...]
     """The children fed by x, in the order of their calls: gate and up, or one that gives both."""
@@ -26,7 +26,7 @@ class MlpRecipe(Recipe):
     activation: str
     tail: tuple[str, ...]
     bypassed: tuple[tuple[str, type], ...]
-    """The activation modules. If one is later replaced or hooked, the stock code runs."""
+    """The activation modules. While one is replaced or has hooks, the stock code runs."""
 
     def __str__(self) -> str:
         return _DESCRIPTIONS[self.activation] + (", one gate-up projection" if len(self.projections) == 1 else "")
@@ -36,8 +36,15 @@ class MlpRecipe(Recipe):
         if kwargs or len(args) != 1 or not is_plain(args[0]) or args[0].dim() < 2:
             return stock_forward(module, *args, **kwargs)
         for name, kind in self.bypassed:
-            if type(children[name]) is not kind or _has_hooks(children[name]):
+            if type(children[name]) is not kind or has_hooks(children[name]):
                 return stock_forward(module, *args)
+
+        if len(self.tail) == 1 and not (self.up_first and len(self.projections) == 1):
+            layers = [children[name] for name in (*self.projections, *self.tail)]
+            if all(is_bare_linear(layer) and layer.bias is None for layer in layers):
+                *weights, down = [layer.weight for layer in layers]
+                gate, *up = weights[::-1] if self.up_first else weights
+                return gated_mlp(args[0], gate, up[0] if up else None, down, activation=self.activation)
 
         parts = [children[name](args[0]) for name in self.projections]
         if self.up_first:
@@ -52,36 +59,10 @@ class MlpRecipe(Recipe):
         return x
 
 
-def _has_hooks(module: nn.Module) -> bool:
-    return bool(
-        module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    )
-
-
 def _widths(module: nn.Module) -> tuple[int, int] | None:
     """The input and output width of a linear layer, or of a wrapper such as LoRA's."""
     sizes = getattr(module, "in_features", None), getattr(module, "out_features", None)
     return (sizes[0], sizes[1]) if isinstance(sizes[0], int) and isinstance(sizes[1], int) else None
-
-
-@dataclass
-class _Call:
-    name: str
-    given: Tensor
-    returned: Tensor
-
-
-class _Stub(nn.Module):
-    """Stands for a child that the fused forward keeps calling. It returns fresh numbers, and notes its input."""
-
-    def __init__(self, name: str, child: nn.Module, pool: dict[str, Tensor], calls: list[_Call]) -> None:
-        super().__init__()
-        self.name, self.widths, self.pool, self.calls = name, _widths(child), pool, calls
-
-    def forward(self, x: Tensor) -> Tensor:
-        returned = self.pool[self.name] if self.widths else x.view_as(x)
-        self.calls.append(_Call(self.name, x, returned))
-        return returned
 
 
 def _is_kept(child: nn.Module) -> bool:
@@ -89,7 +70,7 @@ def _is_kept(child: nn.Module) -> bool:
     return isinstance(child, nn.Dropout) or _widths(child) is not None or next(child.parameters(), None) is not None
 
 
-def _split(calls: list[_Call], x: Tensor, result: Any) -> tuple[list[_Call], list[_Call]]:
+def _split(calls: list[probe.Call], x: Tensor, result: Any) -> tuple[list[probe.Call], list[probe.Call]]:
     """The projections of x, and the chain of calls from the gated value to the result."""
     projections = list(itertools.takewhile(lambda call: call.given is x, calls))
     tail = calls[len(projections) :]
@@ -112,8 +93,8 @@ def recognise(module: nn.Module) -> MlpRecipe | None:
     if probe.parameter_names(type(module).forward)[1] != 2:  # self and x
         return None
     pool: dict[str, Tensor] = {}
-    calls: list[_Call] = []
-    copy = probe.stand_in(module, lambda n, c: _Stub(n, c, pool, calls) if _is_kept(c) else probe.stand_in(c))
+    calls: list[probe.Call] = []
+    copy = probe.stand_in(module, lambda n, c: probe.Stub(n, pool, calls) if _is_kept(c) else probe.stand_in(c))
 
     # The model's width is what the layer with the widest output takes, or the two layers that agree.
     inputs = [widths[0] for widths in linears.values()]
@@ -147,12 +128,10 @@ def recognise(module: nn.Module) -> MlpRecipe | None:
         raise Declined("it calls different children in training and in evaluation")
     (projection_names, tail_names), (activation, up_first) = flows.pop(), candidates[0]
     bypassed = tuple((name, type(child)) for name, child in children.items() if not _is_kept(child))
-    if any(_has_hooks(children[name]) for name, _ in bypassed):
-        raise Declined("its activation module has hooks, which the fused op would not call")
     return MlpRecipe(projection_names, up_first, activation, tail_names, bypassed)
 
 
-def _is_gated(calls: list[_Call], linears: dict[str, tuple[int, int]], trace: probe.Trace) -> bool:
+def _is_gated(calls: list[probe.Call], linears: dict[str, tuple[int, int]], trace: probe.Trace) -> bool:
     """Whether the last linear child takes a product of two projections, or of the halves of one."""
     names = [call.name for call in calls if call.name in linears]
     if len(names) not in (2, 3) or not trace.tensor_products or {"bmm", "_softmax"}.intersection(trace.ops):

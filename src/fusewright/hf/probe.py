@@ -3,7 +3,7 @@
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -53,6 +53,24 @@ def stand_in(module: nn.Module, replace: Callable[[str, nn.Module], nn.Module] |
     for name, child in module._modules.items():
         copy._modules[name] = None if child is None else replace(name, child) if replace else stand_in(child)
     return copy
+
+
+class Call(NamedTuple):
+    name: str
+    given: Tensor
+    returned: Tensor
+
+
+class Stub(nn.Module):
+    """Stands for a child. It notes its input, and returns its entry in `pool`, or that input if it has none."""
+
+    def __init__(self, name: str, pool: dict[str, Tensor], calls: list[Call]) -> None:
+        super().__init__()
+        self.name, self.pool, self.calls = name, pool, calls
+
+    def forward(self, x: Tensor) -> Tensor:
+        self.calls.append(Call(self.name, x, self.pool[self.name] if self.name in self.pool else x.view_as(x)))
+        return self.calls[-1].returned
 
 
 def fingerprint(module: nn.Module) -> Hashable:

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.module import _has_any_global_hook
 
 
 class Declined(Exception):
@@ -38,6 +39,22 @@ _FUSED_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 def is_plain(value: Any) -> bool:
     """An ordinary tensor of a dtype that the kernels take: no DTensor, quantised tensor or tracing proxy."""
     return (type(value) is Tensor or type(value) is nn.Parameter) and value.dtype in _FUSED_DTYPES
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs any hook, its own or a global one."""
+    own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
+    return bool(own or _has_any_global_hook())
+
+
+def is_bare_linear(module: Any) -> bool:
+    """Whether calling the module is exactly `F.linear` on its own plain parameters."""
+    if type(module) is not nn.Linear or "forward" in module.__dict__ or has_hooks(module):
+        return False
+    parameters = module._parameters
+    return is_plain(parameters.get("weight")) and (
+        parameters.get("bias", 0) is None or is_plain(parameters.get("bias"))
+    )
 
 
 class DtypeMemo(dict[tuple[Any, ...], torch.dtype]):

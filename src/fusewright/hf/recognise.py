@@ -1,6 +1,7 @@
 """Asks each recogniser about a module."""
 
 from collections.abc import Callable, Hashable
+from functools import partial
 
 from torch import nn
 
@@ -35,6 +36,8 @@ class Recogniser:
         if is_head:
             return self._ask(heads.recognise, module, id(module)) if "loss" in self._kinds else None
         if "rope" in self._kinds and (verdict := self._ask(rotary.recognise, module, id(type(module)))):
+            if isinstance(verdict, rotary.RotaryRecipe):
+                return self._ask(partial(rotary.with_projections, verdict), module, id(module))
             return verdict
         key = probe.fingerprint(module)
         for kind, recognise in _BY_BEHAVIOUR:

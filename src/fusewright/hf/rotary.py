@@ -4,13 +4,13 @@ import inspect
 import itertools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusewright.hf import probe, rebind
+from fusewright.hf import probe, projections, rebind
 from fusewright.hf.recipe import Declined, DtypeMemo, Recipe, is_plain
 from fusewright.ops.rope import reference
 from fusewright.ops.rope.api import rope
@@ -130,12 +130,18 @@ class RotaryRecipe(Recipe):
     forward: Callable[..., Any]
     """The class's own forward code, seeing fused rotary functions among its globals."""
     description: str
+    joined: tuple[str, tuple[str, ...]] | None = None
+    """The module's first argument, and the linear children that read it."""
 
     def __str__(self) -> str:
-        return self.description
+        return self.description + (f"; one backward for {', '.join(self.joined[1])}" if self.joined else "")
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return self.forward(module, *args, **kwargs)
+        if self.joined is None:
+            return self.forward(module, *args, **kwargs)
+        x = args[0] if args else kwargs.get(self.joined[0])
+        children = [module._modules.get(name) for name in self.joined[1]]
+        return projections.run_joined(children, x, lambda: self.forward(module, *args, **kwargs))
 
 
 def _takes_tables(value: Any) -> bool:
@@ -154,3 +160,8 @@ def recognise(module: nn.Module) -> RotaryRecipe | None:
     if any(_NAMED_SO.search(name) for name in used):
         raise Declined("its rotary function does not take cos and sin tables")
     return None
+
+
+def with_projections(recipe: RotaryRecipe, module: nn.Module) -> RotaryRecipe:
+    """The class's recipe, completed for one instance."""
+    return replace(recipe, joined=projections.find(module))

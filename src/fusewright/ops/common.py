@@ -6,12 +6,22 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.runtime.device import autocast_dtype
+
 FLOATS = (torch.bfloat16, torch.float32, torch.float16, torch.float64)
 
 
 def compute_dtype(*dtypes: torch.dtype) -> torch.dtype:
     """The dtype in which sums are taken: float32, unless an argument is float64."""
     return torch.float64 if torch.float64 in dtypes else torch.float32
+
+
+def autocast_operands(x: Tensor, *parameters: Tensor | None) -> Sequence[Any]:
+    """Applies `F.linear`'s autocast rule once, at entry, so that both passes of an op see one dtype."""
+    dtype = autocast_dtype(x)
+    if dtype is None:
+        return x, *parameters
+    return [t if t is None or t.dtype is torch.float64 else t.to(dtype) for t in (x, *parameters)]
 
 
 def check_float(name: str, tensor: Any, min_dims: int = 1) -> None:

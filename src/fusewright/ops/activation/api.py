@@ -1,17 +1,17 @@
 """The public gated activations: validation, then dispatch."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from torch import Tensor
 
 from fusewright.ops.activation.reference import GluOptions
-from fusewright.ops.common import check_choice, check_companion, check_float
+from fusewright.ops.common import autocast_operands, check_choice, check_companion, check_float
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.triton_support import triton_refusal
 
 
-def _triton_refusal(options: GluOptions, gate: Tensor, up: Tensor | None) -> str | None:
-    return triton_refusal(gate, up)
+def _triton_refusal(options: GluOptions, *tensors: Any) -> str | None:
+    return triton_refusal(*tensors)
 
 
 def _op(name: str) -> Op:
@@ -23,6 +23,11 @@ def _op(name: str) -> Op:
 
 
 SWIGLU, GEGLU = _op("swiglu"), _op("geglu")
+GATED_MLP = Op(
+    "gated_mlp",
+    Backend("triton", 20, "fusewright.ops.activation.mlp:gated_mlp", _triton_refusal),
+    Backend("torch", 0, "fusewright.ops.activation.reference:gated_mlp"),
+)
 
 
 def _check(gate: Tensor, up: Tensor | None) -> None:
@@ -45,3 +50,13 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Literal["tanh"
     _check(gate, up)
     check_choice("approximate", approximate, ("tanh", "none"))
     return GEGLU(GluOptions("gelu_tanh" if approximate == "tanh" else "gelu"), gate, up)
+
+
+def gated_mlp(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, *, activation: str = "silu"
+) -> Tensor:
+    """`down(activation(gate(x)) * up(x))` for linear layers without biases. It serves `patch`, and is not public.
+
+    Without `up_weight`, `gate_weight` holds both. The products check the shapes, as they do in the stock module.
+    """
+    return GATED_MLP(GluOptions(activation), *autocast_operands(x, gate_weight, up_weight, down_weight))

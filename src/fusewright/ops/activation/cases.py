@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.activation.api import geglu, swiglu
+from fusewright.ops.activation.api import gated_mlp, geglu, swiglu
 from fusewright.ops.case import Case, Draw, Use, describe
 
 
@@ -34,6 +34,29 @@ def _case(
     return Case(function, baseline, describe(shape, shown), inputs, options, use, 8 * math.prod(shape))
 
 
+def _gated_mlp(
+    x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, activation: str
+) -> Tensor:
+    parts = [x @ weight.T for weight in (gate_weight, up_weight) if weight is not None]
+    return (_swiglu if activation == "silu" else _geglu)(*parts) @ down_weight.T
+
+
+def _mlp_case(*shape: int, inner: int, use: Use = "test", packed: bool = False, activation: str = "silu") -> Case:
+    width = shape[-1]
+
+    def inputs(draw: Draw) -> dict[str, Any]:
+        return {
+            "x": draw.leaf(*shape),
+            "gate_weight": draw.leaf(inner * (1 + packed), width, std=width**-0.5),
+            "up_weight": None if packed else draw.leaf(inner, width, std=width**-0.5),
+            "down_weight": draw.leaf(width, inner, std=inner**-0.5),
+        }
+
+    label = describe((*shape, inner), {"packed": True} if packed else {})
+    flops = 18 * math.prod(shape) * inner  # three layers, three products each
+    return Case(gated_mlp, _gated_mlp, label, inputs, {"activation": activation}, use, flops=flops)
+
+
 CASES = [
     _case(swiglu, 37, 96),
     _case(swiglu, 2, 3, 1031),
@@ -45,6 +68,8 @@ CASES = [
     _case(geglu, 37, 96, approximate="none"),
     _case(geglu, 9, 64, std=100.0),
     _case(geglu, 9, 50, packed=True, approximate="none"),
+    _mlp_case(2, 5, 24, inner=40),
+    _mlp_case(9, 24, inner=33, packed=True, activation="gelu_tanh"),
     _case(swiglu, 16384, 14336, use="gpu"),
     _case(swiglu, 16384, 8192, use="gpu", packed=True),
     _case(geglu, 16384, 14336, use="gpu"),

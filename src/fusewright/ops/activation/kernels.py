@@ -78,7 +78,7 @@ def _operands(gate: Tensor, up: Tensor | None) -> tuple[Tensor, Tensor, int, int
     return gate, up, gate_stride, up_stride
 
 
-def _forward(options: GluOptions, gate: Tensor, up: Tensor | None, dry: bool) -> tuple[list[Tensor], list[Tensor]]:
+def forward(options: GluOptions, gate: Tensor, up: Tensor | None, dry: bool) -> tuple[list[Tensor], list[Tensor]]:
     if up is None:
         y = gate.new_empty((*gate.shape[:-1], gate.shape[-1] // 2))
     else:
@@ -92,7 +92,7 @@ def _forward(options: GluOptions, gate: Tensor, up: Tensor | None, dry: bool) ->
     return [y], []
 
 
-def _backward(
+def backward(
     options: GluOptions, grads: Sequence[Tensor], saved: Sequence[Any], needs: Sequence[bool], dry: bool
 ) -> Tensors:
     gate, up = saved
@@ -111,7 +111,7 @@ def _backward(
 
 
 _glu = differentiable(
-    "glu", inputs=2, options=GluOptions, forward=_forward, save=lambda inputs, *_: inputs, backward=_backward
+    "glu", inputs=2, options=GluOptions, forward=forward, save=lambda inputs, *_: inputs, backward=backward
 )
 
 

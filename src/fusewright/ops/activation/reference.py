@@ -18,3 +18,10 @@ def glu(options: GluOptions, gate: Tensor, up: Tensor | None) -> Tensor:
     if options.activation == "silu":
         return F.silu(gate) * up
     return F.gelu(gate, approximate="tanh" if options.activation == "gelu_tanh" else "none") * up
+
+
+def gated_mlp(
+    options: GluOptions, x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor
+) -> Tensor:
+    gate, up = F.linear(x, gate_weight), None if up_weight is None else F.linear(x, up_weight)
+    return F.linear(glu(options, gate, up), down_weight)

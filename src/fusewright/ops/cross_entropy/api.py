@@ -7,10 +7,16 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewright.ops.common import check_choice, check_companion, check_device, check_float, compute_dtype
+from fusewright.ops.common import (
+    autocast_operands,
+    check_choice,
+    check_companion,
+    check_device,
+    check_float,
+    compute_dtype,
+)
 from fusewright.ops.cross_entropy import targets
 from fusewright.ops.cross_entropy.reference import LossOptions
-from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.triton_support import triton_refusal
 
@@ -176,19 +182,6 @@ def cross_entropy(
     return _reduce(chosen, labels, reduction, CROSS_ENTROPY(chosen, logits, labels.target, labels.class_weight))
 
 
-def _one_dtype(
-    input: Tensor, linear_weight: Tensor, linear_bias: Tensor | None
-) -> tuple[Tensor, Tensor, Tensor | None]:
-    """Applies `F.linear`'s autocast rule once, for both passes."""
-    dtype = autocast_dtype(input)
-    if dtype is not None and input.dtype is not torch.float64 and linear_weight.dtype is not torch.float64:
-        return input.to(dtype), linear_weight.to(dtype), None if linear_bias is None else linear_bias.to(dtype)
-    for name, tensor in (("linear_weight", linear_weight), ("linear_bias", linear_bias)):
-        if tensor is not None and tensor.dtype is not input.dtype:
-            raise TypeError(f"{name} is {tensor.dtype} but input is {input.dtype}; cast one of them, or use autocast")
-    return input, linear_weight, linear_bias
-
-
 def linear_cross_entropy(
     input: Tensor,
     linear_weight: Tensor,
@@ -235,7 +228,10 @@ def linear_cross_entropy(
     if options is not None and not hasattr(options, "batch_chunk_size"):
         raise TypeError(f"options is {options!r}; pass a torch.nn.LinearCrossEntropyOptions, or None")
     chosen = _options(ignore_index, label_smoothing, z_loss, softcap, logit_scale, return_metrics)
-    input, linear_weight, linear_bias = _one_dtype(input, linear_weight, linear_bias)
+    input, linear_weight, linear_bias = autocast_operands(input, linear_weight, linear_bias)
+    for name, tensor in (("linear_weight", linear_weight), ("linear_bias", linear_bias)):
+        if tensor is not None and tensor.dtype is not input.dtype:
+            raise TypeError(f"{name} is {tensor.dtype} but input is {input.dtype}; cast one of them, or use autocast")
     classes = linear_weight.shape[0]
     if memory_budget is None and options is not None and options.batch_chunk_size:
         memory_budget = options.batch_chunk_size * classes * input.element_size()

@@ -1,0 +1,41 @@
+"""What the call stack says about the model's forward pass.
+
+Looking up the stack leaves the model's own `forward` alone. Wrapping it would confuse Trainer, which inspects it, and
+Accelerate, which rebinds it; and PEFT calls it directly, past any hook.
+"""
+
+import sys
+from collections.abc import Iterator
+from types import CodeType, FrameType
+from typing import NamedTuple
+
+_SEARCH_DEPTH = 24
+
+
+def _frames() -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(2)
+    for _ in range(_SEARCH_DEPTH):
+        if frame is None:
+            return
+        yield frame
+        frame = frame.f_back
+
+
+class LabelledCall(NamedTuple):
+    """A call that was given labels. It does not hold the frame, which would keep its tensors alive."""
+
+    frame_id: int
+    code: CodeType
+
+    def is_running_forward(self) -> bool:
+        """Whether it is a module's forward pass and has not returned, so that no optimizer can have stepped."""
+        return self.code.co_name == "forward" and any((id(f), f.f_code) == self for f in _frames())
+
+
+def labelled_call() -> LabelledCall | None:
+    """The nearest calling function that has a `labels` argument, if it was given some."""
+    for frame in _frames():
+        code = frame.f_code
+        if "labels" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
+            return None if frame.f_locals.get("labels") is None else LabelledCall(id(frame), code)
+    return None

@@ -1,0 +1,93 @@
+"""Gives the linear layers that read one input, such as q, k and v, one autograd node.
+
+Their input gradients are then summed inside the products instead of by separate passes over memory, and the host has a
+dozen fewer nodes to run.
+"""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusewright.hf import probe
+from fusewright.hf.recipe import is_bare_linear, is_plain
+from fusewright.ops.common import autocast_operands
+
+
+class _Projections(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Any) -> tuple[Tensor, ...]:
+        weights, biases = parameters[::2], parameters[1::2]
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(x if any(ctx.needs_input_grad[1::2]) else None, *weights)
+        # With a bias the result is a view, which autograd would not let the caller write to.
+        return tuple(
+            [F.linear(x, w) if b is None else F.linear(x, w, b).detach() for w, b in zip(weights, biases, strict=True)]
+        )
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        x, *weights = ctx.saved_tensors
+        needs = ctx.needs_input_grad
+        rows = None if x is None else x.flatten(0, -2)
+        dx, shape = None, None
+        results: list[Tensor | None] = [None] * len(needs)
+        for index, (grad, weight) in enumerate(zip(grads, weights, strict=True)):
+            if grad is None:
+                continue
+            shape, grad = grad.shape[:-1], grad.flatten(0, -2)
+            dx = torch.mm(grad, weight) if dx is None else dx.addmm_(grad.to(dx.dtype), weight.to(dx.dtype))
+            if rows is not None and needs[2 * index + 1]:
+                results[2 * index + 1] = torch.mm(grad.t(), rows)
+            if needs[2 * index + 2]:
+                results[2 * index + 2] = grad.sum(0)
+        if dx is not None and shape is not None:
+            results[0] = dx.unflatten(0, shape)
+        return tuple(results)
+
+
+def find(module: nn.Module) -> tuple[str, tuple[str, ...]] | None:
+    """The name of the module's first argument, and the linear children that it goes to unchanged, if several do.
+
+    The stand-in gets None for its other arguments, and so runs only until it needs one. A wrong guess costs time, never
+    correctness: a child that is given another tensor computes its own result.
+    """
+    linears = {name: child for name, child in module.named_children() if type(child) is nn.Linear}
+    names, required = probe.parameter_names(type(module).forward)
+    if len(linears) < 2 or required < 2:
+        return None
+    pool = {name: probe.random_leaf(2, 3, child.out_features) * 1 for name, child in linears.items()}
+    calls: list[probe.Call] = []
+    x = probe.random_leaf(2, 3, next(iter(linears.values())).in_features)
+    with suppress(Exception):
+        probe.stand_in(module, lambda name, child: probe.Stub(name, pool, calls)).forward(x, *[None] * (required - 2))
+    fed = tuple(dict.fromkeys(call.name for call in calls if call.given is x and call.name in linears))
+    return (names[1], fed) if len(fed) > 1 else None
+
+
+def _serve(x: Tensor, version: int, ready: list[Tensor], child: nn.Module, input: Tensor) -> Tensor:
+    if input is x and x._version == version and ready and torch.is_grad_enabled():
+        return ready.pop()
+    return nn.Linear.forward(child, input)  # type: ignore[arg-type]
+
+
+def run_joined(children: Sequence[Any], x: Any, call: Callable[[], Any]) -> Any:
+    """Runs `call`, during which each child answers `x` with its part of the joint result."""
+    if not (torch.is_grad_enabled() and is_plain(x) and x.requires_grad and all(map(is_bare_linear, children))):
+        return call()
+    if x.dim() < 2 or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+        return call()
+    parameters = [tensor for child in children for tensor in (child.weight, child.bias)]
+    try:
+        # Popped one by one, so that nothing here keeps a result alive after the module has dropped it.
+        results = list(_Projections.apply(*autocast_operands(x, *parameters)))
+        for child in reversed(children):
+            child.__dict__["forward"] = partial(_serve, x, x._version, [results.pop()], child)
+        return call()
+    finally:
+        for child in children:
+            child.__dict__.pop("forward", None)
