@@ -247,5 +247,39 @@ def test_joined_projections_whatever_the_call_does(twist, frozen):
     assert not any("forward" in vars(child) for child in patched.children())
 
 
+class Normalising(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.q, self.k = nn.Linear(8, 16), nn.Linear(8, 16)
+        self.q_norm, self.k_norm = (Norm(lambda m, x: m.g * rms(x)) for _ in range(2))
+
+    def forward(self, x, position_embeddings, twist=None):
+        q = self.q_norm(self.q(x).unflatten(-1, (2, 8))).transpose(1, 2)
+        k = self.k_norm(self.k(x).unflatten(-1, (2, 8)).transpose(1, 2))
+        if twist == "scaled":
+            q = 2 * q
+        if twist == "no rotation":
+            return F.scaled_dot_product_attention(q, k, k) + k.transpose(2, 3).mean()
+        rotated = sum(spin(q, k, *position_embeddings))
+        return rotated + q[:1] if twist == "read again" else rotated
+
+
+@pytest.mark.parametrize("twist", [None, "scaled", "no rotation", "read again", "hook", "broadcast tables"])
+def test_norms_put_off_until_the_rotation_whatever_the_call_does(twist, backend, device):
+    module = Normalising().to(device)
+    x, tables = (
+        torch.randn(2, 5, 8, device=device),
+        torch.randn(2, 2, 1 if twist == "broadcast tables" else 5, 8, device=device),
+    )
+    if twist == "hook":
+        module.k_norm.register_forward_hook(
+            lambda module, args, output: output.clone() if torch.is_tensor(output) else 0
+        )
+    report = assert_unchanged_by_patch(module, x, tuple(tables), twist)
+    assert "with q_norm, k_norm" in report.patched[""]
+    fused = fw.explain(module, x, tuple(tables), twist).op == "norm_rope"
+    assert fused == (twist in (None, "read again"))
+
+
 def test_other_rotation_is_declined():
     assert "neither" in fw.patch(BackwardsAttention()).skipped[""]

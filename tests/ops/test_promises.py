@@ -18,6 +18,7 @@ NAMES = [
     "add_rms_norm 2x5x100 offset=1.0",
     "layer_norm 37x96 has=weight+bias",
     "rope 2x9 heads=4+4 size=16 table=2",
+    "norm_rope 2x9 heads=4+2 size=16 table=2 cast_before_weight",
     "swiglu 37x96",
     "geglu 9x50 approximate=none packed",
     "gated_mlp 2x5x24x40",

@@ -59,15 +59,13 @@ class MlpRecipe(Recipe):
         return x
 
 
-def _widths(module: nn.Module) -> tuple[int, int] | None:
-    """The input and output width of a linear layer, or of a wrapper such as LoRA's."""
-    sizes = getattr(module, "in_features", None), getattr(module, "out_features", None)
-    return (sizes[0], sizes[1]) if isinstance(sizes[0], int) and isinstance(sizes[1], int) else None
-
-
 def _is_kept(child: nn.Module) -> bool:
     # Dropout stays a call even at p=0, since its p can be raised later.
-    return isinstance(child, nn.Dropout) or _widths(child) is not None or next(child.parameters(), None) is not None
+    return (
+        isinstance(child, nn.Dropout)
+        or probe.linear_widths(child) is not None
+        or next(child.parameters(), None) is not None
+    )
 
 
 def _split(calls: list[probe.Call], x: Tensor, result: Any) -> tuple[list[probe.Call], list[probe.Call]]:
@@ -87,7 +85,7 @@ def _formula(activation: str, up_first: bool, parts: list[Tensor]) -> Tensor:
 
 def recognise(module: nn.Module) -> MlpRecipe | None:
     children = {name: child for name, child in module._modules.items() if child is not None}
-    linears = {name: widths for name, child in children.items() if (widths := _widths(child))}
+    linears = {name: widths for name, child in children.items() if (widths := probe.linear_widths(child))}
     if not 2 <= len(linears) <= 3 or any(t is not None and t.dim() > 1 for t in module._parameters.values()):
         return None
     if probe.parameter_names(type(module).forward)[1] != 2:  # self and x

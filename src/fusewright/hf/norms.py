@@ -3,12 +3,13 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusewright.hf import probe
+from fusewright.hf import deferred_norm, probe
 from fusewright.hf.recipe import Declined, DtypeMemo, Recipe, is_plain, stock_forward
 from fusewright.ops.norm import reference
 from fusewright.ops.norm.api import layer_norm, rms_norm
@@ -88,6 +89,12 @@ class NormRecipe(Recipe):
         autocast = autocast_dtype(x)
         key = (x.dtype, x.is_cpu, autocast, *[t.dtype for t in (gate, weight, bias) if t is not None])
         dtype = self.dtypes.get(key) or self.dtypes.learn(key, lambda: stock_forward(module, *map(_one_row, args)))
+        if weight is not None and gate is None and not formula.center and module in deferred_norm.local.norms:
+            settings = (formula.eps, formula.offset, formula.cast == "before_weight", dtype)
+            finish = partial(
+                rms_norm, weight=weight, eps=formula.eps, offset=formula.offset, cast=formula.cast, out_dtype=dtype
+            )
+            return deferred_norm.DeferredNorm(x, weight, settings, finish)
         if small and x.is_cuda and gate is None and not formula.center and not formula.offset:
             one_dtype = dtype is x.dtype and (weight is None or weight.dtype is dtype)
             if one_dtype and (autocast is None or dtype is torch.float32):

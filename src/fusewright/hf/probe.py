@@ -55,6 +55,12 @@ def stand_in(module: nn.Module, replace: Callable[[str, nn.Module], nn.Module] |
     return copy
 
 
+def linear_widths(module: nn.Module) -> tuple[int, int] | None:
+    """The input and output width of a linear layer, or of a wrapper such as LoRA's."""
+    sizes = getattr(module, "in_features", None), getattr(module, "out_features", None)
+    return (sizes[0], sizes[1]) if isinstance(sizes[0], int) and isinstance(sizes[1], int) else None
+
+
 class Call(NamedTuple):
     name: str
     given: Tensor

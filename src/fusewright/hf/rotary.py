@@ -10,10 +10,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.hf import probe, projections, rebind
-from fusewright.hf.recipe import Declined, DtypeMemo, Recipe, is_plain
+from fusewright.hf import deferred_norm, probe, projections, rebind
+from fusewright.hf.deferred_norm import DeferredNorm
+from fusewright.hf.norms import NormRecipe
+from fusewright.hf.recipe import Declined, DtypeMemo, Recipe, has_hooks, is_plain
 from fusewright.ops.rope import reference
-from fusewright.ops.rope.api import rope
+from fusewright.ops.rope.api import norm_rope, rope
 from fusewright.runtime.device import autocast_dtype
 
 _NAMED_SO = re.compile(r"apply.*(rotary|rope)")
@@ -93,7 +95,45 @@ class _FusedRotary:
     def __str__(self) -> str:
         return "rope, interleaved" if next(iter(self.formulas.values())).interleaved else "rope, half-split"
 
+    def _result_dtype(self, dtype: torch.dtype, cos: Tensor, sin: Tensor, axis: int) -> torch.dtype:
+        def run_stock() -> Tensor:
+            x = cos.new_ones((1, 1, 1, cos.shape[-1] * (1 + (self.formulas[axis].tables == "half"))), dtype=dtype)
+            return self._call_stock([x] * self.count, cos[:1, :1], sin[:1, :1], axis)[0]
+
+        key = (dtype, cos.dtype, sin.dtype, autocast_dtype(cos))
+        return self.dtypes.get(key) or self.dtypes.learn(key, run_stock)
+
+    def _with_norms(self, q: Any, k: Any, *tables: Any) -> tuple[Tensor, Tensor] | None:
+        if type(q) is not DeferredNorm or type(k) is not DeferredNorm or q.settings != k.settings:
+            return None
+        if self.default_axis != 1 or self.formulas.get(1) != _FORMULAS[0]:
+            return None
+        cos, sin = tables if self.cos < self.sin else tables[::-1]
+        if not (is_plain(cos) and is_plain(sin) and cos.dim() == 3):
+            return None
+        eps, offset, early, normed_dtype = q.settings
+        dtype = self._result_dtype(normed_dtype, cos, sin, 1)
+        try:
+            return norm_rope(
+                q.x,
+                k.x,
+                q.weight,
+                k.weight,
+                cos,
+                sin,
+                eps=eps,
+                offset=offset,
+                cast_before_weight=early,
+                out_dtype=dtype,
+            )
+        except ValueError:  # partial rotation, or tables that broadcast
+            return None
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        if deferred_norm.local.norms:
+            if not kwargs and len(args) == len(self.names) == 4 and (results := self._with_norms(*args)):
+                return results
+            args, kwargs = deferred_norm.computed((args, kwargs))
         tensors, axis = args, self.default_axis
         if kwargs or len(args) != len(self.names):
             given = self.signature.bind(*args, **kwargs).arguments
@@ -112,36 +152,51 @@ class _FusedRotary:
         if not (whole or self.partial) or q.dtype is not xs[-1].dtype:
             return self.stock(*args, **kwargs)
 
-        key = (q.dtype, cos.dtype, sin.dtype, autocast_dtype(q))
-        dtype = self.dtypes.get(key) or self.dtypes.learn(
-            key, lambda: self._call_stock([x[:1, :1, :1] for x in xs], cos[:1, :1], sin[:1, :1], axis)[0]
-        )
+        dtype = self._result_dtype(q.dtype, cos, sin, axis)
         try:
-            results = rope(q, k, cos_used, sin_used, interleaved=formula.interleaved, half_tables=half, out_dtype=dtype)
+            rotated = rope(q, k, cos_used, sin_used, interleaved=formula.interleaved, half_tables=half, out_dtype=dtype)
         except ValueError:  # shapes that the stock function broadcasts
             return self.stock(*args, **kwargs)
         if axis == 2:
-            results = tuple(None if y is None else y.transpose(1, 2) for y in results)
-        return results[0] if self.count == 1 else results
+            rotated = tuple(None if y is None else y.transpose(1, 2) for y in rotated)
+        return rotated[0] if self.count == 1 else rotated
 
 
 @dataclass(frozen=True)
 class RotaryRecipe(Recipe):
     forward: Callable[..., Any]
     """The class's own forward code, seeing fused rotary functions among its globals."""
-    description: str
+    functions: dict[str, _FusedRotary]
     joined: tuple[str, tuple[str, ...]] | None = None
     """The module's first argument, and the linear children that read it."""
+    norms: tuple[str, ...] = ()
+    """The children that normalise q and k just before the rotation."""
 
     def __str__(self) -> str:
-        return self.description + (f"; one backward for {', '.join(self.joined[1])}" if self.joined else "")
+        parts = [" and ".join(dict.fromkeys(map(str, self.functions.values())))]
+        parts += [f"with {', '.join(self.norms)} where it fits"] if self.norms else []
+        parts += [f"one backward for {', '.join(self.joined[1])}"] if self.joined else []
+        return "; ".join(parts)
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self.joined is None:
-            return self.forward(module, *args, **kwargs)
-        x = args[0] if args else kwargs.get(self.joined[0])
-        children = [module._modules.get(name) for name in self.joined[1]]
-        return projections.run_joined(children, x, lambda: self.forward(module, *args, **kwargs))
+        children, local = module._modules, deferred_norm.local
+        outer = local.norms
+        norms: tuple[Any, ...] = tuple([children.get(name) for name in self.norms])
+        local.norms = norms if all(map(_may_defer, norms)) else ()
+        try:
+            if self.joined is None:
+                return self.forward(module, *args, **kwargs)
+            x = args[0] if args else kwargs.get(self.joined[0])
+            linears = [children.get(name) for name in self.joined[1]]
+            return projections.run_joined(linears, x, lambda: self.forward(module, *args, **kwargs))
+        finally:
+            local.norms = outer
+
+
+def _may_defer(norm: Any) -> bool:
+    """Whether the norm is patched, and its result comes straight back: no hook or wrapper would see a placeholder."""
+    fused = getattr(getattr(norm, "forward", None), "__self__", None)
+    return isinstance(getattr(fused, "recipe", None), NormRecipe) and not has_hooks(norm)
 
 
 def _takes_tables(value: Any) -> bool:
@@ -156,12 +211,12 @@ def recognise(module: nn.Module) -> RotaryRecipe | None:
     used = rebind.globals_used(forward)
     fused = {name: _FusedRotary(value) for name, value in used.items() if _takes_tables(value)}
     if fused:
-        return RotaryRecipe(rebind.rebind(forward, fused), " and ".join(dict.fromkeys(map(str, fused.values()))))
+        return RotaryRecipe(rebind.rebind(forward, fused), fused)
     if any(_NAMED_SO.search(name) for name in used):
         raise Declined("its rotary function does not take cos and sin tables")
     return None
 
 
-def with_projections(recipe: RotaryRecipe, module: nn.Module) -> RotaryRecipe:
+def for_instance(recipe: RotaryRecipe, module: nn.Module) -> RotaryRecipe:
     """The class's recipe, completed for one instance."""
-    return replace(recipe, joined=projections.find(module))
+    return replace(recipe, joined=projections.find(module), norms=deferred_norm.find(module, tuple(recipe.functions)))

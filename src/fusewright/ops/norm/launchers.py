@@ -52,18 +52,30 @@ def _backward_plan(
     weight_grad: bool,
     bias_grad: bool,
     device: torch.device,
-) -> tuple[_Plan, int, Launch, int]:
-    """Also the most groups worth launching, and the launch and blocks that sum their partial gradients."""
+) -> tuple[_Plan, int]:
+    """Also the most groups worth launching."""
     facts = read_facts(device)
-    tile, summing = tuning.backward_tile(width, streamed, facts.shared_memory), tuning.sum_tile(width)
+    tile = tuning.backward_tile(width, streamed, facts.shared_memory)
     variant, blocks = _variant(options, gated, width, tile), ceil_div(width, tile.block)
     main = kernels.norm_backward.configure(
         tile.warps, ROWS=tile.rows, STAGES=tile.stages, WEIGHT_GRAD=weight_grad, BIAS_GRAD=bias_grad, **variant
     )
     first = kernels.norm_wide_grad_means.configure(tile.warps, **variant) if blocks > 1 else None
-    last = kernels.norm_sum_partials.configure(summing.warps, WIDTH=width, BLOCK=summing.block, ROWS=summing.rows)
     groups = max(1, facts.multiprocessors * tile.per_multiprocessor // blocks)
-    return _Plan(main, tile.rows, blocks, first), groups, last, ceil_div(width, summing.block)
+    return _Plan(main, tile.rows, blocks, first), groups
+
+
+@lru_cache(maxsize=256)
+def _sum_plan(width: int) -> tuple[Launch, int]:
+    tile = tuning.sum_tile(width)
+    launch = kernels.norm_sum_partials.configure(tile.warps, WIDTH=width, BLOCK=tile.block, ROWS=tile.rows)
+    return launch, ceil_div(width, tile.block)
+
+
+def sum_partials(partials: Tensor, groups: int, width: int, first: Tensor, second: Tensor | None = None) -> None:
+    """Sums `partials[parameter, groups, width]` into one or two gradients."""
+    launch, blocks = _sum_plan(width)
+    launch(blocks if second is None else 2 * blocks, partials, first, second, groups)
 
 
 def _forward(
@@ -139,7 +151,7 @@ def _backward(
     weight = None if weight is None else weight.contiguous()
 
     plan = _backward_plan(options, gate is not None, width, streamed, needs[3], needs[4], x.device)
-    (main, tile_rows, blocks, first), groups, last, sum_blocks = plan
+    (main, tile_rows, blocks, first), groups = plan
     rows = count // width
     groups = min(groups, ceil_div(rows, tile_rows))
     partials = stats.new_empty(len(summed) * groups * width) if summed else None
@@ -151,8 +163,8 @@ def _backward(
         groups * blocks, x, gate, weight, stats, means, dy, dtotal, dx, dgate, partials,
         rows, groups, x_stride, other_stride, dy_stride, options.offset,
     )  # fmt: skip
-    if summed:
-        last(len(summed) * sum_blocks, partials, summed[0], summed[1] if len(summed) > 1 else None, groups)
+    if partials is not None:
+        sum_partials(partials, groups, width, *summed)
     return results
 
 

@@ -6,17 +6,19 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.common import FLOATS, check_choice, check_companion, check_device, check_float
-from fusewright.ops.rope.reference import RopeOptions
+from fusewright.ops.rope.reference import NormRopeOptions, RopeOptions
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.triton_support import triton_refusal
 
 _MAX_HEAD_SIZE = 8192
 
 
-def _triton_refusal(options: RopeOptions, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor) -> str | None:
+def _triton_refusal(
+    options: RopeOptions | NormRopeOptions, q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor
+) -> str | None:
     if (cos.requires_grad or sin.requires_grad) and torch.is_grad_enabled():
         return "it has no gradient for cos and sin"
-    if options.q_dtype is torch.float64:
+    if options[-1] is torch.float64:
         return "it has no float64 output"
     if q.shape[-1] > _MAX_HEAD_SIZE:
         return f"it takes head sizes up to {_MAX_HEAD_SIZE}"
@@ -27,6 +29,22 @@ ROPE = Op(
     "rope",
     Backend("triton", 20, "fusewright.ops.rope.kernels:rope", _triton_refusal),
     Backend("torch", 0, "fusewright.ops.rope.reference:rope"),
+)
+
+
+def _norm_triton_refusal(options: NormRopeOptions, *tensors: Tensor) -> str | None:
+    q, k, q_weight, k_weight, cos, sin = tensors
+    if q.dtype is not k.dtype or q_weight.dtype is not k_weight.dtype:
+        return "it needs q and k in one dtype, and their weights in one"
+    if q.shape[-1] > 1024 or not (q.shape[2] and k.shape[2]):
+        return "it takes one head or more, of up to 1024 features"
+    return _triton_refusal(options, q, k, cos, sin) or triton_refusal(q_weight, k_weight)
+
+
+NORM_ROPE = Op(
+    "norm_rope",
+    Backend("triton", 20, "fusewright.ops.rope.norm_kernels:norm_rope", _norm_triton_refusal),
+    Backend("torch", 0, "fusewright.ops.rope.reference:norm_rope"),
 )
 
 
@@ -110,3 +128,31 @@ def rope(
     options = RopeOptions(bool(interleaved), bool(half_tables), out_dtype or q.dtype, out_dtype or k_dtype)
     results = ROPE(options, q, k, cos, sin)
     return results[0], None if k is None else results[1]
+
+
+def norm_rope(
+    q: Tensor,
+    k: Tensor,
+    q_weight: Tensor,
+    k_weight: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    *,
+    eps: float = 1e-6,
+    offset: float = 0.0,
+    cast_before_weight: bool = False,
+    out_dtype: torch.dtype | None = None,
+) -> tuple[Tensor, Tensor]:
+    """`rope` of each head's `rms_norm`, half-split and over the whole head. It serves `patch`, and is not public."""
+    problem = _shape_problem(q, k, cos, False)
+    if (
+        problem
+        or cos.dim() != 3
+        or cos.shape != sin.shape
+        or not q.shape[3:] == cos.shape[2:] == q_weight.shape == k_weight.shape
+    ):
+        raise ValueError(problem or "the tables must be [batch or 1, tokens, head size], and the weights [head size]")
+    options = NormRopeOptions(eps, offset, cast_before_weight, out_dtype or q.dtype)
+    # The backends take [batch, tokens, heads, head size], which is how a projection lays its result out.
+    q, k = NORM_ROPE(options, q.transpose(1, 2), k.transpose(1, 2), q_weight, k_weight, cos, sin)
+    return q.transpose(1, 2), k.transpose(1, 2)

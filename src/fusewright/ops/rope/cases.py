@@ -1,12 +1,14 @@
 """Shapes and options at which rotary embedding is tested and timed."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.case import Case, Draw, Use, describe
-from fusewright.ops.rope.api import rope
+from fusewright.ops.case import Case, Draw, Use, describe, widen
+from fusewright.ops.rope.api import norm_rope, rope
 
 
 def _rope(
@@ -49,6 +51,36 @@ def _case(batch: int, tokens: int, heads: tuple[int, int], size: int, use: Use =
     return Case(rope, _rope, label, inputs, options, use, 4 * batch * tokens * sum(heads) * size)
 
 
+def _norm_rope(
+    q: Tensor, k: Tensor, q_weight: Tensor, k_weight: Tensor, cos: Tensor, sin: Tensor, **options: Any
+) -> tuple[Tensor, Tensor | None]:
+    def norm(x: Tensor, weight: Tensor) -> Tensor:
+        y = F.rms_norm(widen(x), x.shape[-1:], eps=options.get("eps", 1e-6))
+        if options.get("cast_before_weight"):
+            return weight * y.to(x.dtype)
+        return (y * (widen(weight) + options.get("offset", 0.0))).to(x.dtype)
+
+    return _rope(norm(q, q_weight), norm(k, k_weight), cos, sin)
+
+
+def _with_norms(case: Case, **options: Any) -> Case:
+    def inputs(draw: Draw) -> dict[str, Any]:
+        tensors = case.inputs(draw)
+        return tensors | {name: draw.leaf(tensors["q"].shape[-1]) for name in ("q_weight", "k_weight")}
+
+    label = describe((), options)
+    elements = case.elements * 5 // 4  # the backward pass reads the input too
+    return replace(
+        case,
+        function=norm_rope,
+        baseline=_norm_rope,
+        label=case.label + label,
+        inputs=inputs,
+        options=options,
+        elements=elements,
+    )
+
+
 CASES = [
     _case(2, 9, (4, 2), 16),
     _case(2, 9, (4, 4), 16, table=2),
@@ -59,7 +91,11 @@ CASES = [
     _case(2, 9, (4, 2), 16, interleaved=True, table=2),
     _case(2, 9, (4, 2), 24, interleaved=True, rotary=12, half_tables=True),
     _case(1, 5, (32, 16), 256, half_tables=True),
+    _with_norms(_case(2, 9, (4, 2), 16, table=2), cast_before_weight=True),
+    _with_norms(_case(3, 37, (16, 8), 128), offset=1.0),
+    _with_norms(_case(2, 5, (3, 1), 20, head_major=True, fp32_tables=True), eps=0.0),
     _case(8, 4096, (32, 8), 128, use="gpu"),
+    _with_norms(_case(8, 4096, (32, 8), 128, use="gpu"), cast_before_weight=True),
     _case(8, 4096, (32, 8), 128, use="gpu", interleaved=True),
     _case(2, 512, (32, 8), 64, use="cpu"),
 ]
