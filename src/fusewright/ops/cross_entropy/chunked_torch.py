@@ -1,6 +1,6 @@
 """The torch backend of `linear_cross_entropy`: the chunk loop with a row step in plain PyTorch."""
 
-from collections.abc import Sequence
+from functools import partial
 
 import torch
 import torch.nn.functional as F
@@ -9,19 +9,14 @@ from torch.utils.checkpoint import checkpoint
 
 from fusewright.ops.common import compute_dtype
 from fusewright.ops.cross_entropy import reference
-from fusewright.ops.cross_entropy.chunking import Steps, chunk_tokens, chunked_loss
+from fusewright.ops.cross_entropy.chunking import Chunk, Steps, chunk_tokens, chunked_loss, through_logits
 from fusewright.ops.cross_entropy.reference import LossOptions
 
 
-def _rows(
-    options: LossOptions,
-    logits: Tensor,
-    target: Tensor,
-    class_weight: Tensor | None,
-    results: Sequence[Tensor],
-    upstream: Sequence[Tensor] | None,
-) -> None:
+def _rows(options: LossOptions, chunk: Chunk) -> None:
     """The reference's formula and its gradient, in place, so that a chunk needs no temporaries of its own size."""
+    logits, target, class_weight = chunk.logits, chunk.target, chunk.class_weight
+    results, upstream = chunk.results, chunk.upstream
     x = logits.to(compute_dtype(logits.dtype))
     classes, smoothing = x.shape[1], options.label_smoothing
     counted = target != options.ignore_index
@@ -85,7 +80,7 @@ def _scratch(options: LossOptions, dtype: torch.dtype) -> int:
     return wide.itemsize * ((dtype is not wide) + bool(options.softcap))
 
 
-_indices_loss = chunked_loss("linear_cross_entropy_torch", Steps(_rows, _rescale, _scratch))
+_indices_loss = chunked_loss("linear_cross_entropy_torch", Steps(partial(through_logits, _rows), _rescale, _scratch))
 
 
 def linear_cross_entropy(

@@ -22,16 +22,34 @@ _ALIGNMENT = 16
 """Rows of logits are padded to this many elements, since fast products and wide loads need aligned rows."""
 
 
+class Chunk(NamedTuple):
+    """Some tokens' inputs, and where their results go."""
+
+    x: Tensor
+    target: Tensor
+    upstream: Sequence[Tensor] | None
+    """The gradients of each token's loss and z term, or None if no gradient is wanted."""
+    class_weight: Tensor | None
+    weight: Tensor
+    bias: Tensor | None
+    logits: Tensor
+    """Scratch, with padded rows."""
+    results: Sequence[Tensor]
+    dx: Tensor | None
+    dweight: Tensor | None
+    dbias: Tensor | None
+    first: bool
+    """Whether `dweight` is still unwritten."""
+
+
 class Steps(NamedTuple):
     """What a backend supplies."""
 
-    rows: Callable[[LossOptions, Tensor, Tensor, Tensor | None, Sequence[Tensor], Sequence[Tensor] | None], None]
-    """(options, logits, target, class_weight, results, upstream). Fills the three per-token `results`. Given the
-    upstream gradients of the first two, it overwrites the logits with their gradient."""
+    chunk: Callable[[LossOptions, Chunk], None]
     rescale: Callable[[Tensor, Tensor, Tensor], Any]
     """(source, factor, out). `out` may be `source`."""
     scratch: Callable[[LossOptions, torch.dtype], int]
-    """The bytes that `rows` allocates for each logit."""
+    """The bytes that `chunk` allocates for each logit."""
 
 
 class _Options(NamedTuple):
@@ -74,7 +92,7 @@ def _counted_rows(options: _Options, target: Tensor) -> Tensor | None:
     return counted.nonzero()[:, 0] if int(counted.sum()) < 0.97 * target.shape[0] else None
 
 
-def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total = a @ b` if `first`, else `total += a @ b`. `total` may be wider than a and b."""
     if total.dtype is a.dtype:
         total.addmm_(a, b, beta=0 if first else 1)
@@ -88,6 +106,22 @@ def _add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
         for part, rows in zip(total.split(4096), a.split(4096), strict=True):
             term = torch.mm(rows, b, out=rows.new_empty(part.shape))
             part.copy_(term) if first else part.add_(term)
+
+
+def through_logits(rows: Callable[[LossOptions, Chunk], None], options: LossOptions, chunk: Chunk) -> None:
+    """The usual chunk. `rows` fills the results from the logits, and overwrites those with their gradient if wanted."""
+    logits = chunk.logits
+    if chunk.bias is None:
+        torch.mm(chunk.x, chunk.weight.t(), out=logits)
+    else:
+        torch.addmm(chunk.bias, chunk.x, chunk.weight.t(), out=logits)
+    rows(options, chunk)
+    if chunk.dx is not None:
+        torch.mm(logits, chunk.weight, out=chunk.dx)
+    if chunk.dweight is not None:
+        add_product(chunk.dweight, logits.t(), chunk.x, chunk.first)
+    if chunk.dbias is not None:
+        chunk.dbias.add_(logits.sum(0, dtype=chunk.dbias.dtype))
 
 
 def _sweep(
@@ -121,22 +155,24 @@ def _sweep(
     for start in range(0, tokens, size):
         span = slice(start, start + size)
         rows = span if live is None else live[span]
-        chunk = x[rows]
-        logits = buffer[: chunk.shape[0], :classes]
-        if bias is None:
-            torch.mm(chunk, weight.t(), out=logits)
-        else:
-            torch.addmm(bias, chunk, weight.t(), out=logits)
-        chunk_upstream = [grad[rows] for grad in upstream] if upstream is not None and any(wants) else None
-        steps.rows(loss_options, logits, target[rows], class_weight, [part[span] for part in results], chunk_upstream)
-        if dx is not None and live is None:
-            torch.mm(logits, weight, out=dx[span])
-        elif dx is not None:
-            dx[rows] = torch.mm(logits, weight, out=x.new_empty(chunk.shape))
-        if dweight is not None:
-            _add_product(dweight, logits.t(), chunk, first=start == 0)
-        if dbias is not None:
-            dbias += logits.sum(0, dtype=wide)
+        inputs = x[rows]
+        chunk = Chunk(
+            inputs,
+            target[rows],
+            [grad[rows] for grad in upstream] if upstream is not None and any(wants) else None,
+            class_weight,
+            weight,
+            bias,
+            logits=buffer[: inputs.shape[0], :classes],
+            results=[part[span] for part in results],
+            dx=None if dx is None else dx[span] if live is None else x.new_empty(inputs.shape),
+            dweight=dweight,
+            dbias=dbias,
+            first=start == 0,
+        )
+        steps.chunk(loss_options, chunk)
+        if dx is not None and live is not None:
+            dx[rows] = chunk.dx
 
     if live is not None:
         results = [part.new_zeros(x.shape[0]).index_copy_(0, live, part) for part in results]

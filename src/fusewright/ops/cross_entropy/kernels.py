@@ -8,7 +8,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.cross_entropy.chunking import Steps, chunked_loss
+from fusewright.ops.cross_entropy import exp_kernels
+from fusewright.ops.cross_entropy.chunking import Chunk, Steps, chunked_loss, through_logits
 from fusewright.ops.cross_entropy.reference import LossOptions
 from fusewright.ops.kernel_math import tanh
 from fusewright.runtime.autograd import Tensors, differentiable
@@ -222,16 +223,18 @@ def _backward(
     return out, None, None
 
 
-def _rows(
-    options: LossOptions,
-    logits: Tensor,
-    target: Tensor,
-    class_weight: Tensor | None,
-    results: Sequence[Tensor],
-    upstream: Sequence[Tensor] | None,
-) -> None:
-    out = None if upstream is None else logits
-    _launch(options, logits, target, class_weight, results, None, upstream, out, padded=True)
+def _rows(options: LossOptions, chunk: Chunk) -> None:
+    out = None if chunk.upstream is None else chunk.logits
+    _launch(
+        options, chunk.logits, chunk.target, chunk.class_weight, chunk.results, None, chunk.upstream, out, padded=True
+    )
+
+
+def _chunk(options: LossOptions, chunk: Chunk) -> None:
+    if exp_kernels.takes(options, chunk):
+        exp_kernels.run(options, chunk)
+    else:
+        through_logits(_rows, options, chunk)
 
 
 cross_entropy = differentiable(
@@ -242,4 +245,4 @@ cross_entropy = differentiable(
     save=lambda inputs, outputs, extras: (*inputs, *extras),
     backward=_backward,
 )
-linear_cross_entropy = chunked_loss("linear_cross_entropy", Steps(_rows, _rescale, lambda options, dtype: 0))
+linear_cross_entropy = chunked_loss("linear_cross_entropy", Steps(_chunk, _rescale, lambda options, dtype: 0))

@@ -17,7 +17,7 @@ from fusewright.runtime.launch import Kernel, Launch, ceil_div, next_power_of_2
 
 # Pairs in a tile, warps, pipeline stages and programs for each multiprocessor, measured on an H100.
 _FORWARD = (1024, 4, 1, 0)
-_BACKWARD = (1024, 4, 3, 3)
+_BACKWARD = (2048, 4, 3, 2)
 
 
 @triton.jit
