@@ -1,8 +1,13 @@
 """Patched models under the tools that people train and generate with."""
 
+from functools import partial
+
 import pytest
 import torch
 from peft import LoraConfig, get_peft_model
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
+from torch.utils.flop_counter import FlopCounterMode
 from transformers import Trainer, TrainingArguments
 
 import fusewright as fw
@@ -97,6 +102,34 @@ def test_autocast(backend, device, bf16, model_type):
     with torch.autocast(device.type, bf16), watch_logits() as counts:
         assert_same_step(step(patched, make_batch(device)), step(stock, make_batch(device)), tolerance=0.04)
     assert (counts.fused, counts.built) == (1, 0)
+
+
+@pytest.mark.parametrize("saved", ["mm", "cat", "rsqrt"])
+def test_selective_checkpointing_from_the_first_step(backend, device, saved):
+    stock, patched = twins(device=device)
+    context_fn = partial(create_selective_checkpoint_contexts, [getattr(torch.ops.aten, saved).default])
+    patched.gradient_checkpointing_enable({"use_reentrant": False, "context_fn": context_fn})
+    assert_same_step(step(patched, make_batch(device)), step(stock, make_batch(device)))
+
+
+def test_flop_counter_sees_the_stock_products(device):
+    totals = []
+    for model in twins(device=device):
+        with FlopCounterMode(display=False) as counter:
+            model(make_batch(device)["input_ids"]).logits.sum().backward()
+        totals.append(counter.get_total_flops())
+    assert totals[1] == pytest.approx(totals[0], rel=0.1)
+
+
+def test_forward_mode_derivatives(device):
+    found = []
+    for model in twins(device=device):
+        model.set_attn_implementation("eager")
+        with forward_ad.dual_level():
+            embeds = model.get_input_embeddings()(make_batch(device)["input_ids"])
+            logits = model(inputs_embeds=forward_ad.make_dual(embeds, embeds.detach().cos())).logits
+            found.append(forward_ad.unpack_dual(logits).tangent)
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
 
 def test_generate_with_left_padding(backend, device):

@@ -8,6 +8,7 @@ from unittest import mock
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
 from fusewright.hf.logits_source import LogitsSource
@@ -81,7 +82,39 @@ def read_without_gradients_first(z):
     return entropy(z) + entropy(frozen)
 
 
+def hooked_after_reading(z):
+    scaled, view = z / 2, z[:, 1:]
+    for derived in (scaled, view):
+        derived.argmax(-1)
+        derived.register_hook(lambda grad: 3 * grad)
+        derived.register_hook(lambda grad: 0 * grad).remove()
+    return entropy(scaled) + entropy(view)
+
+
+def written_through_an_alias_then_given_to_a_function(z):
+    view = z.view(-1, z.shape[-1])
+    z[:, :-1].div_(0.5)
+    return Square.apply(z).mean() + Square.apply(view).mean()
+
+
+def reshaped_in_place(z):
+    z = z[:1] * 1
+    z.squeeze_(0)
+    return z.view(z.size(0), -1).logsumexp(-1).mean()
+
+
+def checkpointed_then_read(z):
+    losses = [checkpoint(f, z, use_reentrant=False) for f in (entropy, lambda x: x.tanh().logsumexp(-1).mean())]
+    z.argmax(-1)
+    return sum(losses)
+
+
+def own_loss(z, **options):
+    return fw.cross_entropy(z[0], torch.arange(16, device=z.device), z_loss=0.01, logit_scale=0.5, **options)
+
+
 FUSED = {
+    "fusewright's own loss": lambda z: own_loss(z, return_metrics=True).loss,
     "shift": lambda z: entropy(z[..., :-1, :].contiguous().float()),
     "scale": lambda z: entropy(0.5 * z / -4, label_smoothing=0.1, ignore_index=3),
     "vocabulary slice": lambda z: entropy(z[1, :, 5:200]),
@@ -98,7 +131,9 @@ COMPUTED = {
     "inside a list": lambda z: entropy(torch.cat([z, z])),
     "custom function": lambda z: Square.apply(z / 3).mean(),
     "custom function that returns lazy logits": lambda z: entropy(Reverse.apply(z).float()),
-    "fusewright's own loss": lambda z: fw.cross_entropy(z[0], z.new_ones(16).long()),
+    "fusewright's own loss, capped twice": lambda z: own_loss(z.tanh(), softcap=2.0),
+    **{f.__name__: f for f in (hooked_after_reading, written_through_an_alias_then_given_to_a_function)},
+    **{f.__name__: f for f in (reshaped_in_place, checkpointed_then_read)},
     **{f.__name__: f for f in (hooked, written, written_through_a_view, written_then_given_to_a_function)},
     "read without gradients first": read_without_gradients_first,
 }
@@ -142,6 +177,40 @@ def test_retained_gradient(models, batch):
         outputs.logits.retain_grad()
         outputs.loss.backward()
         found.append(outputs.logits.grad)
+    torch.testing.assert_close(*found)
+
+
+def test_gradient_with_respect_to_the_logits(models, batch):
+    found = []
+    for model in models:
+        outputs = model(**batch)
+        view = outputs.logits[:, 1:]
+        view.argmax(-1)
+        view.retain_grad()
+        of_loss = torch.autograd.grad(outputs.loss, outputs.logits, retain_graph=True)
+        entropy(view).backward()
+        with torch.no_grad():
+            leaf = model(**batch).logits
+        entropy(leaf.requires_grad_()).backward()
+        found.append((of_loss, view.grad, leaf.grad))
+    torch.testing.assert_close(*found)
+
+
+def test_write_through_a_view_in_inference_mode(models, batch):
+    with torch.inference_mode():
+        found = [model(**batch).logits for model in models]
+        for logits in found:
+            logits[:, -1].zero_()
+        torch.testing.assert_close(*found)
+
+
+@pytest.mark.parametrize("training", [True, False])
+def test_head_and_loss_inside_a_checkpoint(models, batch, training):
+    def loss_of(model, labels):
+        hidden = model.train(training).model(labels).last_hidden_state
+        return checkpoint(lambda h: entropy(model.lm_head(h)), hidden, use_reentrant=False)
+
+    found = [torch.autograd.grad(loss_of(model, batch["input_ids"]), model.lm_head.weight) for model in models]
     torch.testing.assert_close(*found)
 
 

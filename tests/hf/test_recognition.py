@@ -105,9 +105,15 @@ def test_changes_to_children_after_patching_are_honoured(path, change):
             child.register_forward_pre_hook(lambda module, args: 2 * args[0])
         elif change == "backward hook":
             child.register_full_backward_hook(lambda module, grads, _: (2 * grads[0],))
-        elif path != "mlp.act_fn":
+        else:
             child.forward = lambda x, forward=child.forward: 2 * forward(x)
     assert_same_step(step(patched, make_batch()), step(stock, make_batch()))
+
+
+def test_activation_with_its_own_forward_is_declined():
+    model = tiny()
+    model.model.layers[1].mlp.act_fn.forward = F.relu
+    assert fw.patch(model).skipped == {"model.layers.1.mlp": "other code has replaced its activation's forward"}
 
 
 def test_global_hooks_see_every_module():

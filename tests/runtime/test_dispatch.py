@@ -63,6 +63,14 @@ def test_an_option_that_a_backend_lacks_is_a_refusal(device):
     assert table.grad.abs().sum() > 0
 
 
+def test_forward_mode_is_refused_not_dropped(device):
+    x = torch.ones(2, 4, device=device)
+    with torch.autograd.forward_ad.dual_level():
+        assert "forward-mode" in fw.explain(fw.rms_norm, x).reasons["triton"]
+        with pytest.raises(NotImplementedError, match="forward mode"):
+            fw.linear_cross_entropy(x, x, torch.arange(2, device=device))
+
+
 def test_backend_that_fails_to_load_warns_once_and_yields(make_op):
     op = make_op(Backend("torch", 0, "math:floor"), Backend("triton", 20, "no_such_module:run"))
     with pytest.warns(UserWarning, match="No module named 'no_such_module'"):

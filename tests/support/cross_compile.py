@@ -76,7 +76,7 @@ def main(name, use="test"):
         fw.use_backend("triton"),
     ):
         cases = [case for case in CASES if case.use == use]
-        for case in [*cases, losses._case(512, 512, 1000, ignored=0, weighted=True, z_loss=0.1, memory_budget=2 ** 19)]:
+        for case in [*cases, losses._case(512, 512, 1000, ignored=0, weighted=True, z_loss=0.1, memory_budget=2**19)]:
             inputs = case.inputs(EmptyDraw(cpu, torch.bfloat16))
             upstream = [torch.empty_like(output) for output in outputs_of(case.function(**inputs, **case.options))]
             evaluate(case.function, inputs, case.options, upstream)

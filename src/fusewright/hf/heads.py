@@ -8,10 +8,10 @@ from torch import nn
 
 from fusewright.hf.callers import labelled_call
 from fusewright.hf.lazy_logits import LazyLogits
-from fusewright.hf.logits_source import LogitsSource
+from fusewright.hf.logits_source import LogitsSource, saved_tensor_hooks
 from fusewright.hf.recipe import Declined, Recipe, is_plain, stock_forward
 from fusewright.runtime.device import autocast_dtype
-from fusewright.runtime.dispatch import trace_constant
+from fusewright.runtime.dispatch import trace_constant, under_transform
 
 _last_trained: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[LogitsSource]]" = weakref.WeakKeyDictionary()
 
@@ -52,11 +52,12 @@ class HeadRecipe(Recipe):
         hidden = args[0]
         fits = hidden.dim() > 1 and hidden.numel() and weight.shape[1:] == hidden.shape[-1:]
         one_dtype = autocast_dtype(hidden) or all(t is None or t.dtype is hidden.dtype for t in (weight, bias))
-        tracing = hidden.is_meta or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active()
+        tracing = hidden.is_meta or under_transform()
         if not fits or not one_dtype or tracing or weight.device != hidden.device:
             return stock_forward(module, hidden)
         learning = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
-        caller = labelled_call()
+        # A checkpoint's second run has other callers, and must choose as its first did.
+        caller = None if learning and not module.training and saved_tensor_hooks() else labelled_call()
         if caller is None and not (learning and module.training):
             return stock_forward(module, hidden)
 

@@ -1,14 +1,16 @@
 """Logits that are not computed until something needs their values.
 
 A patched head returns `LazyLogits`. Casts, views, slices, scalar scaling and tanh give new lazy logits, and
-`F.cross_entropy` on them runs `linear_cross_entropy`. Any other use computes the values, once. So label shifting,
+`cross_entropy` on them runs `linear_cross_entropy`. Any other use computes the values, once. So label shifting,
 `num_items_in_batch` and auxiliary losses all stay in the model's own code.
 
 Each lazy tensor has a real autograd node. The fused loss's gradient goes around those nodes, unless a hook or a custom
 `autograd.Function` is waiting for it there.
 """
 
+import weakref
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -20,34 +22,49 @@ from torch.utils._pytree import tree_map_only
 from fusewright.hf import logits_steps
 from fusewright.hf.logits_source import LogitsSource
 from fusewright.hf.logits_steps import Folded, Step
-from fusewright.ops.cross_entropy.api import linear_cross_entropy
+from fusewright.ops.cross_entropy.api import cross_entropy, linear_cross_entropy
 from fusewright.runtime.autograd import forbid_second_derivative, keeps_graph
 from fusewright.runtime.device import autocast_dtype
 
 _GPU_BUDGET = 2**30
 """The op's largest default. Beside a model's activations it is small, and fewer chunks are faster."""
 
-_METADATA_METHODS = frozenset(
-    "__hash__ __len__ dim element_size get_device is_complex is_contiguous is_floating_point is_inference ndimension "
-    "nelement numel register_hook retain_grad size stride".split()
+# What can be asked of lazy logits without their values: of the tensor, and of its place in the graph.
+_LAYOUT = frozenset(
+    "__len__ device dim dtype element_size get_device is_complex is_contiguous is_cpu is_cuda is_floating_point "
+    "is_inference is_meta is_mps is_nested is_quantized is_sparse is_xpu itemsize layout nbytes ndim ndimension "
+    "nelement numel requires_grad shape size stride".split()
 )
-_METADATA_PROPERTIES = frozenset(
-    "_backward_hooks _base _version device dtype grad grad_fn is_cpu is_cuda is_leaf is_meta is_mps is_nested "
-    "is_quantized is_sparse is_xpu itemsize layout nbytes ndim output_nr requires_grad retains_grad shape".split()
+_GRAPH = frozenset(
+    "_backward_hooks _base _version grad grad_fn is_leaf output_nr register_hook retain_grad retains_grad".split()
 )
+_share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
+_DIFFERENTIATE = (torch.autograd.grad, torch.autograd.backward)
 
 
-def _is_metadata(func: Any) -> bool:
-    name = getattr(func, "__name__", "")
-    if name in ("__get__", "__set__"):
-        attribute = getattr(func.__self__, "__name__", "")
-        return attribute in _METADATA_PROPERTIES if name == "__get__" else attribute == "_backward_hooks"
-    return name in _METADATA_METHODS
+def _name(func: Any) -> str:
+    """A method's name, or a property's. Setting a property has none, except as `register_hook` does it."""
+    name: str = getattr(func, "__name__", "")
+    if name not in ("__get__", "__set__"):
+        return name
+    attribute: str = getattr(func.__self__, "__name__", "")
+    return attribute if name == "__get__" or attribute == "_backward_hooks" else ""
 
 
-def _is_sharding_hook(tensor: Tensor, hook: Any) -> bool:
+def _is_sharding_hook(hook: Any) -> bool:
     """FSDP's hook gathers parameters before the backward pass. It must run, but it needs no gradient."""
     return (getattr(hook, "__module__", None) or "").startswith("torch.distributed")
+
+
+class _Handles(ExitStack):
+    """Removes one hook from two tensors."""
+
+    def __init__(self, *handles: Any) -> None:
+        super().__init__()
+        for handle in handles:
+            self.callback(handle.remove)
+
+    remove = ExitStack.close
 
 
 class LazyLogits(Tensor):
@@ -69,16 +86,21 @@ class LazyLogits(Tensor):
     @classmethod
     @torch._disable_dynamo
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
+        kwargs, name = kwargs or {}, _name(func)
+        first = args[0] if args and isinstance(args[0], LazyLogits) else None
         with torch._C.DisableTorchFunctionSubclass():
-            if func is Tensor.retain_grad or (func is Tensor.register_hook and not _is_sharding_hook(*args, **kwargs)):
-                args[0]._source.watched = True
-            if _is_metadata(func):
+            if first is not None and name in _LAYOUT:
+                return func(first if first._dense is None else first._dense, *args[1:], **kwargs)
+            if first is not None and name in _GRAPH:
+                return first._ask_graph(name, func, args[1:], kwargs)
+            if name == "__hash__":
+                return id(first)
+            if func in _DIFFERENTIATE or func is Tensor.backward:
+                args, kwargs = tree_map_only(LazyLogits, LazyLogits._as_endpoint, (args, kwargs))
                 return func(*args, **kwargs)
-            first = args[0] if args and isinstance(args[0], LazyLogits) else None
-            if first is not None and not first._computed():
-                if func is F.cross_entropy:
-                    if (loss := first._fused_loss(*args[1:], **kwargs)) is not None:
+            if first is not None and not first._computed() and first._source.is_in_its_region():
+                if func is F.cross_entropy or func is cross_entropy:
+                    if (loss := first._fused_loss(func, *args[1:], **kwargs)) is not None:
                         return loss
                 elif step := logits_steps.record(func, first._step.layout, first.device, args[1:], kwargs):
                     return first if step.layout is first._step.layout else _born(_Next.apply(step, first))
@@ -87,7 +109,8 @@ class LazyLogits(Tensor):
         result = func(*args, **kwargs)
         if first is not None and args[0].requires_grad and torch.is_grad_enabled() and args[0]._version != before:
             with torch._C.DisableTorchFunctionSubclass():
-                _Rebase.apply(first, args[0])
+                for alias in first._aliases():
+                    _Rebase.apply(alias, alias._materialise())
         return result
 
     @classmethod
@@ -101,7 +124,34 @@ class LazyLogits(Tensor):
     # Torch functions are off in the methods below, so that reading metadata costs nothing.
 
     def _aliases_parent(self) -> bool:
-        return self._parent is not None and self._step.layout._is_view()
+        return self._parent is not None and _share_memory(self._step.layout, self._parent._step.layout)
+
+    def _aliases(self) -> list["LazyLogits"]:
+        """The living lazy tensors that share this one's memory, itself included."""
+        family = [lazy for reference in self._source.family if (lazy := reference()) is not None]
+        return [lazy for lazy in family if _share_memory(lazy._step.layout, self._step.layout)]
+
+    def _ask_graph(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
+        if self._dense is not None and not self.requires_grad:  # the caller may have made the values a leaf
+            return func(self._dense, *args, **kwargs)
+        if name == "retain_grad" or (name == "register_hook" and not _is_sharding_hook(*args, **kwargs)):
+            self._source.watched = True
+        result = func(self, *args, **kwargs)
+        # A view's values hang from its parent's node, so the gradient of their uses does not pass through its own.
+        if self._dense is None or not self._dense._is_view():
+            return result
+        if name == "register_hook":
+            return _Handles(result, func(self._dense, *args, **kwargs))
+        if name == "retain_grad":
+            self._dense.retain_grad()
+        if name == "grad" and self._dense.retains_grad and self._dense.grad is not None:
+            return self._dense.grad if result is None else result + self._dense.grad
+        return result
+
+    def _as_endpoint(self) -> Tensor:
+        """What stands for it among the outputs or inputs of `autograd.grad` and `backward`."""
+        self._source.watched = True
+        return self._dense if self._dense is not None and (self._dense._is_view() or not self.requires_grad) else self
 
     def _computed(self) -> bool:
         """Whether its memory exists, and so may have been written to."""
@@ -130,55 +180,48 @@ class LazyLogits(Tensor):
                 if self._parent is not None and self._aliases_parent() and not self._is_watched():
                     self._dense = self._step.apply(self._parent._materialise())
                 else:
-                    self._dense = self._compute()
+                    self._dense = _Attach.apply(self)
         return self._dense
 
-    def _compute(self) -> Tensor:
-        """A new tensor with a graph. The steps before this one are not kept."""
-        parent = self._parent
-        if parent is None or self._is_watched() or parent._computed():
-            return _Attach.apply(self)  # type: ignore[no-any-return]
-        with torch.autocast(self.device.type, enabled=False):
-            return self._step.apply(parent._compute())
-
-    def _fused_loss(self, target: Tensor, weight: Tensor | None = None, **options: Any) -> Tensor | None:
-        """`F.cross_entropy` without the logits, or None if it must see them."""
+    def _fused_loss(self, func: Any, target: Tensor, weight: Tensor | None = None, **options: Any) -> Any:
+        """PyTorch's `cross_entropy` or ours, without the logits; or None if it must see them."""
         legacy = options.pop("size_average", None), options.pop("reduce", None)
-        if legacy != (None, None) or self.dim() != 2 or type(target) is not Tensor or target.dtype is not torch.int64:
+        if legacy != (None, None) or self.dim() != 2 or type(target) is not Tensor or target.is_floating_point():
             return None
         chain = [self]
         while chain[0]._parent is not None:
             chain.insert(0, chain[0]._parent)
-        if (
-            self._source.watched
-            or any(link.grad_fn is not link._node for link in chain)
-            or not self._source.is_current()
-        ):
+        source = self._source
+        if source.watched or any(link.grad_fn is not link._node for link in chain) or not source.is_current():
             return None
 
-        dtype = torch.float32 if autocast_dtype(self) else self.dtype
+        unfused = partial(
+            func, target=target, weight=weight, **options | ({"return_metrics": False} if func is cross_entropy else {})
+        )
+        dtype = torch.float32 if func is cross_entropy or autocast_dtype(self) else self.dtype
         with (
             torch.set_grad_enabled(self.requires_grad and torch.is_grad_enabled()),
             torch.autocast(self.device.type, enabled=False),
         ):
-            folded = Folded(*self._source.tensors())
-            for link in chain:
-                if (following := link._step.fold(folded)) is None:
-                    return None
-                folded = following
-            loss = linear_cross_entropy(
+            folded = logits_steps.fold_all(Folded(*source.tensors()), (link._step for link in chain))
+            if folded is None:
+                return None
+            outer = folded.outer * options.pop("logit_scale", 1.0)
+            if folded.capped and (options.get("softcap") is not None or outer == 0):
+                return None
+            result = linear_cross_entropy(
                 folded.hidden,
                 folded.weight,
                 target,
                 linear_bias=folded.bias,
                 weight=weight,
-                softcap=abs(folded.outer) if folded.capped else None,
+                logit_scale=outer * folded.inner,
                 memory_budget=_GPU_BUDGET if self.is_cuda else None,
-                logit_scale=folded.outer * folded.inner,
-                **options,
-            ).to(dtype)
-            unfused = partial(F.cross_entropy, target=target, weight=weight, **options)
-            return _Route.apply(loss, self, unfused) if loss.requires_grad else loss  # type: ignore[no-any-return]
+                **options | ({"softcap": abs(outer)} if folded.capped else {}),
+            )
+            loss = (result if isinstance(result, Tensor) else result.loss).to(dtype)
+            loss = _Route.apply(loss, self, unfused) if loss.requires_grad else loss
+            return loss if isinstance(result, Tensor) else result._replace(loss=loss)
 
 
 def _wrap(source: LogitsSource, parent: LazyLogits | None, step: Step) -> LazyLogits:
@@ -193,6 +236,7 @@ def _wrap(source: LogitsSource, parent: LazyLogits | None, step: Step) -> LazyLo
 def _born(lazy: LazyLogits) -> LazyLogits:
     with torch._C.DisableTorchFunctionSubclass():
         lazy._node = lazy.grad_fn
+    lazy._source.family.append(weakref.ref(lazy))
     return lazy
 
 
@@ -205,14 +249,6 @@ def _release(ctx: Any, grad: Tensor | None) -> Any:
     if not keeps_graph():
         ctx.held = None
     return held
-
-
-def _pull_back(function: Callable[[Tensor], Tensor], lazy: LazyLogits, grad: Tensor) -> Tensor:
-    forbid_second_derivative("a hook or a custom function on lazy logits")
-    with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
-        values = lazy._values().detach().requires_grad_()
-        result = function(values)
-        return torch.autograd.grad(result, values, grad.to(result.dtype))[0]
 
 
 class _Head(torch.autograd.Function):
@@ -237,7 +273,7 @@ class _Head(torch.autograd.Function):
 
 
 class _Next(torch.autograd.Function):
-    """The node of a recorded step. It computes the step's input again, a cost that only watched logits pay."""
+    """The node of a recorded step."""
 
     @staticmethod
     def forward(ctx: Any, step: Step, parent: LazyLogits) -> LazyLogits:
@@ -248,7 +284,7 @@ class _Next(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[None, Tensor | None]:  # type: ignore[override]
         parent = _release(ctx, grad)
-        return None, None if grad is None else _pull_back(ctx.step.apply, parent, grad)
+        return None, None if grad is None else ctx.step.pull(grad, lambda: _Attach.apply(parent))
 
 
 class _Route(torch.autograd.Function):
@@ -263,9 +299,12 @@ class _Route(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
         lazy = _release(ctx, grad)
-        if lazy._source.watched:
-            return None, _pull_back(lambda logits: ctx.unfused(logits.float()), lazy, grad), None
-        return grad, None, None
+        if not lazy._source.watched:
+            return grad, None, None
+        forbid_second_derivative("linear_cross_entropy")
+        with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
+            values = lazy._values().detach().requires_grad_()
+            return None, torch.autograd.grad(ctx.unfused(values.float()), values, grad.float())[0], None
 
 
 class _Attach(torch.autograd.Function):

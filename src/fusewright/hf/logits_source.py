@@ -1,6 +1,7 @@
 """The tensors that define a head's logits, and the guard against their changing before the logits are read."""
 
 import weakref
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -9,6 +10,11 @@ from torch import Tensor
 from fusewright.hf.callers import LabelledCall
 from fusewright.runtime.device import autocast_dtype, is_capturing
 from fusewright.runtime.errors import StaleLogitsError
+
+
+def saved_tensor_hooks() -> Any:
+    """The innermost hooks that are in force, such as activation checkpointing's, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def _version(tensor: Tensor) -> int:
@@ -30,6 +36,9 @@ class LogitsSource:
         self.weight = weight.to(dtype, copy=transient)
         self.bias = None if bias is None else bias.to(dtype, copy=transient)
         self.snapshot: tuple[Tensor, Tensor | None] | None = None
+        self.family: list[weakref.ref[Any]] = []
+        """The lazy tensors made from it."""
+        self._region = saved_tensor_hooks()
         self.watched = False
         """Whether the caller has put a hook on these logits, or on any derived from them."""
         if not torch.is_grad_enabled():
@@ -63,6 +72,11 @@ class LogitsSource:
         """Runs in the backward pass, only if the caller still holds the logits, since an optimizer step comes next."""
         if self.snapshot is None and not is_capturing(self.weight) and self._versions == self._current_versions():
             self.snapshot = self.weight.detach().clone(), None if self.bias is None else self.bias.detach().clone()
+
+    def is_in_its_region(self) -> bool:
+        """False inside a checkpoint that began after the head ran. Its second run must do what its first did, and
+        would not if the logits were read in between."""
+        return saved_tensor_hooks() == self._region
 
     def is_current(self) -> bool:
         if self._versions != self._current_versions():

@@ -1,7 +1,7 @@
 """The operations that lazy logits record, and how each folds into the arguments of `linear_cross_entropy`."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -27,6 +27,16 @@ class Step(NamedTuple):
     """None if the loss cannot be fused after all."""
     layout: Tensor
     """The result, on the meta device."""
+    pull: Callable[[Tensor, Callable[[], Tensor]], Tensor] = lambda grad, before: grad
+    """The input's gradient, from the result's and, should it need them, the input's values."""
+
+
+def fold_all(folded: Folded, steps: Iterable[Step]) -> Folded | None:
+    for step in steps:
+        if (following := step.fold(folded)) is None:
+            return None
+        folded = following
+    return folded
 
 
 def _dense_like(layout: Tensor) -> Tensor:
@@ -36,7 +46,7 @@ def _dense_like(layout: Tensor) -> Tensor:
 def _scale(layout: Tensor, apply: Any, factor: float) -> Step | None:
     if factor == 0 or not math.isfinite(factor):
         return None
-    return Step(apply, lambda f: f._replace(outer=f.outer * factor), _dense_like(layout))
+    return Step(apply, lambda f: f._replace(outer=f.outer * factor), _dense_like(layout), lambda grad, _: grad * factor)
 
 
 def _tanh(f: Folded) -> Folded | None:
@@ -47,7 +57,11 @@ def _reshape(layout: Tensor, apply: Any) -> Step | None:
     result = apply(layout)
     if result.dtype is not layout.dtype or result.dim() == 0 or result.shape[-1] != layout.shape[-1]:
         return None
-    return Step(apply, lambda f: f._replace(hidden=f.hidden.reshape(*result.shape[:-1], f.hidden.shape[-1])), result)
+
+    def fold(f: Folded) -> Folded:
+        return f._replace(hidden=f.hidden.reshape(*result.shape[:-1], f.hidden.shape[-1]))
+
+    return Step(apply, fold, result, lambda grad, _: grad.reshape(layout.shape))
 
 
 def _index(layout: Tensor, apply: Any, index: Any) -> Step | None:
@@ -70,7 +84,12 @@ def _index(layout: Tensor, apply: Any, index: Any) -> Step | None:
             return f
         return f._replace(weight=f.weight[classes], bias=None if f.bias is None else f.bias[classes])
 
-    return Step(apply, fold, result)
+    def pull(grad: Tensor, before: Any) -> Tensor:
+        whole = grad.new_zeros(layout.shape)
+        whole[index] = grad
+        return whole
+
+    return Step(apply, fold, result, pull)
 
 
 def _cast(layout: Tensor, device: torch.device, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step | None:
@@ -107,7 +126,9 @@ def record(
         if func in _DIVIDE and args[0]:
             return _scale(layout, apply, 1 / args[0])
     if func in _TANH:
-        return Step(apply, _tanh, _dense_like(layout))
+        return Step(
+            apply, _tanh, _dense_like(layout), lambda grad, before: torch.ops.aten.tanh_backward(grad, before().tanh())
+        )
     if func in _RESHAPE or (func in _COPY and not kwargs):
         return _reshape(layout, apply)
     if func is Tensor.__getitem__:

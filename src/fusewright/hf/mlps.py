@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusewright.hf import probe
-from fusewright.hf.recipe import Declined, Recipe, has_hooks, is_bare_linear, is_plain, stock_forward
+from fusewright.hf.recipe import Declined, Recipe, has_hooks, is_bare_linear, is_plain, is_replaced, stock_forward
 from fusewright.ops.activation import reference
 from fusewright.ops.activation.api import gated_mlp, geglu, swiglu
 
@@ -26,7 +26,7 @@ class MlpRecipe(Recipe):
     activation: str
     tail: tuple[str, ...]
     bypassed: tuple[tuple[str, type], ...]
-    """The activation modules. While one is replaced or has hooks, the stock code runs."""
+    """The activation modules. While one is replaced, wrapped or hooked, the stock code runs."""
 
     def __str__(self) -> str:
         return _DESCRIPTIONS[self.activation] + (", one gate-up projection" if len(self.projections) == 1 else "")
@@ -35,8 +35,11 @@ class MlpRecipe(Recipe):
         children: dict[str, Any] = module._modules
         if kwargs or len(args) != 1 or not is_plain(args[0]) or args[0].dim() < 2:
             return stock_forward(module, *args, **kwargs)
+        if not all(name in children for name in (*self.projections, *self.tail)):
+            return stock_forward(module, *args)
         for name, kind in self.bypassed:
-            if type(children[name]) is not kind or has_hooks(children[name]):
+            child: Any = children.get(name)
+            if type(child) is not kind or is_replaced(child) or has_hooks(child):
                 return stock_forward(module, *args)
 
         if len(self.tail) == 1 and not (self.up_first and len(self.projections) == 1):
@@ -126,6 +129,8 @@ def recognise(module: nn.Module) -> MlpRecipe | None:
         raise Declined("it calls different children in training and in evaluation")
     (projection_names, tail_names), (activation, up_first) = flows.pop(), candidates[0]
     bypassed = tuple((name, type(child)) for name, child in children.items() if not _is_kept(child))
+    if any(is_replaced(children[name]) for name, _ in bypassed):
+        raise Declined("other code has replaced its activation's forward")
     return MlpRecipe(projection_names, up_first, activation, tail_names, bypassed)
 
 

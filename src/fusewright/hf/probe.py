@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from fusewright.hf.recipe import Declined
+from fusewright.hf.recipe import Declined, is_replaced
 
 SCALES = (1.0, 1e-3, 1e-6, 100.0, 1e4)
 """A wrong epsilon shows only at small inputs, and a clamp only at large ones."""
@@ -88,7 +88,7 @@ def fingerprint(module: nn.Module) -> Hashable:
     settings = [(k, setting(v)) for k, v in module.__dict__.items() if k not in _BASE_STATE and k not in _WRAPPERS]
     tensors = [(k, None if t is None else t.shape) for k, t in (module._parameters | module._buffers).items()]
     children = [(k, None if child is None else fingerprint(child)) for k, child in module._modules.items()]
-    return type(module), *settings, *tensors, *children
+    return type(module), is_replaced(module), *settings, *tensors, *children
 
 
 def parameter_names(function: Callable[..., Any]) -> tuple[list[str], int]:

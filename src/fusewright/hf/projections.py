@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fusewright.hf import probe
 from fusewright.hf.recipe import is_bare_linear, is_plain
 from fusewright.ops.common import autocast_operands
+from fusewright.runtime.dispatch import under_transform
 
 
 class _Projections(torch.autograd.Function):
@@ -79,7 +80,7 @@ def run_joined(children: Sequence[Any], x: Any, call: Callable[[], Any]) -> Any:
     """Runs `call`, during which each child answers `x` with its part of the joint result."""
     if not (torch.is_grad_enabled() and is_plain(x) and x.requires_grad and all(map(is_bare_linear, children))):
         return call()
-    if x.dim() < 2 or torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
+    if x.dim() < 2 or under_transform():
         return call()
     parameters = [tensor for child in children for tensor in (child.weight, child.bias)]
     try:

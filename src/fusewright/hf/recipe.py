@@ -2,11 +2,13 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
+from torch.utils._python_dispatch import _disable_current_modes
 
 
 class Declined(Exception):
@@ -47,6 +49,15 @@ def has_hooks(module: nn.Module) -> bool:
     return bool(own or _has_any_global_hook())
 
 
+def is_replaced(module: nn.Module) -> bool:
+    """Whether the instance has a forward of its own. Accelerate's device hook around the class's forward is none."""
+    state = module.__dict__
+    return "forward" in state and MethodType(type(module).forward, module) not in (
+        state["forward"],
+        state.get("_old_forward"),
+    )
+
+
 def is_bare_linear(module: Any) -> bool:
     """Whether calling the module is exactly `F.linear` on its own plain parameters."""
     if type(module) is not nn.Linear or "forward" in module.__dict__ or has_hooks(module):
@@ -61,6 +72,7 @@ class DtypeMemo(dict[tuple[Any, ...], torch.dtype]):
     """The stock code's result dtype for each mix of dtypes and autocast, learnt by running it once on one row."""
 
     def learn(self, key: tuple[Any, ...], run_stock: Callable[[], Tensor]) -> torch.dtype:
-        with torch.no_grad():
+        # Unseen by dispatch modes, since selective checkpointing matches a pass's operators with its second run's.
+        with torch.no_grad(), _disable_current_modes():
             self[key] = run_stock().dtype
         return self[key]

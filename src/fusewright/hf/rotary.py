@@ -98,7 +98,7 @@ class _FusedRotary:
     def _result_dtype(self, dtype: torch.dtype, cos: Tensor, sin: Tensor, axis: int) -> torch.dtype:
         def run_stock() -> Tensor:
             x = cos.new_ones((1, 1, 1, cos.shape[-1] * (1 + (self.formulas[axis].tables == "half"))), dtype=dtype)
-            return self._call_stock([x] * self.count, cos[:1, :1], sin[:1, :1], axis)[0]
+            return self._call_stock([x] * self.count, cos[:1, :1].detach(), sin[:1, :1].detach(), axis)[0]
 
         key = (dtype, cos.dtype, sin.dtype, autocast_dtype(cos))
         return self.dtypes.get(key) or self.dtypes.learn(key, run_stock)

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import torch
+from torch.autograd import forward_ad
 
 from fusewright.runtime import settings
 from fusewright.runtime.errors import BackendError
@@ -22,6 +23,11 @@ def trace_constant(function: _F) -> _F:
     """`torch.compiler.assume_constant_result`, without its import of Dynamo and Triton."""
     function._dynamo_marked_constant = True  # type: ignore[attr-defined]
     return function
+
+
+def under_transform() -> bool:
+    """Whether something other than plain autograd must see every operator: torch.func, forward mode or jit.trace."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
 
 def accept_all(*args: Any) -> None:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusewright.runtime import settings, toolchain
 from fusewright.runtime.device import read_facts
-from fusewright.runtime.dispatch import forced_backend, trace_constant
+from fusewright.runtime.dispatch import forced_backend, trace_constant, under_transform
 
 MINIMUM_TRITON = (3, 6)
 
@@ -29,8 +29,8 @@ def triton_refusal(first: Tensor, *others: Tensor | None) -> str | None:
             bf16 = True
         elif dtype not in _DTYPES:
             return f"it takes float32, bfloat16 and float16, not {dtype}"
-    if torch._C._are_functorch_transforms_active() or torch.jit.is_tracing():
-        return "it does not support torch.func transforms or torch.jit.trace"
+    if under_transform():
+        return "it does not support torch.func transforms, forward-mode derivatives or torch.jit.trace"
     return _device_refusal(first.device, bf16, forced_backend() == "triton")
 
 

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.overrides import handle_torch_function, has_torch_function_unary
 
 from fusewright.ops.common import (
     autocast_operands,
@@ -109,7 +110,7 @@ def _labels(
 
     targets.check_target(target, input)
     expected = logits_shape if target.is_floating_point() else shape
-    if target.shape != expected:
+    if target.shape != expected and not (expected == () and target.shape == (1,)):
         raise ValueError(
             f"target has shape {tuple(target.shape)} and dtype {target.dtype}; logits of shape {logits_shape} with the "
             f"classes in dimension {class_dim} need indices of shape {shape}, or probabilities shaped like the logits"
@@ -172,6 +173,15 @@ def cross_entropy(
         denominator: what "mean" divides by instead, such as the token count over all accumulation steps.
         return_metrics: return a `CrossEntropyOutput`, with the z term and the token accuracy, instead of the loss.
     """
+    if type(input) is not Tensor and has_torch_function_unary(input):  # a patched model's lazy logits fuse the head in
+        options: dict[str, Any] = {
+            "weight": weight,
+            "reduction": reduction,
+            "ignore_index": ignore_index,
+            "label_smoothing": label_smoothing,
+        }
+        options |= {"z_loss": z_loss, "softcap": softcap, "logit_scale": logit_scale, "denominator": denominator}
+        return handle_torch_function(cross_entropy, (input,), input, target, return_metrics=return_metrics, **options)
     check_float("input", input)
     chosen = _options(ignore_index, label_smoothing, z_loss, softcap, logit_scale, return_metrics)
     class_dim = 0 if input.dim() == 1 else 1
@@ -235,7 +245,7 @@ def linear_cross_entropy(
     classes = linear_weight.shape[0]
     if memory_budget is None and options is not None and options.batch_chunk_size:
         memory_budget = options.batch_chunk_size * classes * input.element_size()
-    budget = int(memory_budget or 0)
+    budget = int(min(memory_budget or 0, 2**62))
 
     shape = (*input.shape[:-1], *linear_weight.shape[:-1])
     labels = _labels(input, target, shape, input.dim() - 1, weight, chosen.ignore_index, reduction, z_loss, denominator)

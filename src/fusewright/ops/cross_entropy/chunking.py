@@ -16,6 +16,7 @@ from fusewright.ops.common import compute_dtype
 from fusewright.ops.cross_entropy.reference import LossOptions
 from fusewright.runtime.autograd import Tensors, differentiable, keeps_graph
 from fusewright.runtime.device import is_capturing, read_facts
+from fusewright.runtime.dispatch import under_transform
 
 _MIB = 2**20
 _ALIGNMENT = 16
@@ -232,6 +233,10 @@ def chunked_loss(name: str, steps: Steps) -> Callable[..., tuple[Tensor, ...]]:
         factors: Tensor | None,
         budget: int,
     ) -> tuple[Tensor, ...]:
+        if under_transform():
+            raise NotImplementedError(
+                "linear_cross_entropy supports neither torch.func, forward mode nor torch.jit.trace; use cross_entropy"
+            )
         wants = [torch.is_grad_enabled() and t is not None and t.requires_grad for t in (x, weight, bias)]
         chosen = _Options(*options, budget, x.dtype, torch.compiler.is_compiling(), wants[0], wants[1], wants[2])
         return op(chosen, x, target, class_weight, weight, bias, factors)
