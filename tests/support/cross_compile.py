@@ -15,6 +15,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusewright as fw
+from fusewright.ops.activation import cases as activations
+from fusewright.ops.activation import product_kernel
 from fusewright.ops.case import Draw
 from fusewright.ops.cases import CASES
 from fusewright.ops.cross_entropy import cases as losses
@@ -59,7 +61,7 @@ def main(name, use="test"):
             seen.add(variant)
             binary = kernel.compile(target, args, warps, constants)
             print(kernel.name, constants, f"warps:{warps} shared:{binary.metadata.shared}", registers(binary))
-            used_here = name == "sm_90" or kernel is not exp_kernels.exp_product
+            used_here = name == "sm_90" or kernel not in (exp_kernels.exp_product, product_kernel.glu_backward_product)
             assert binary.metadata.shared <= shared_memory or not used_here, (
                 f"{kernel.name} needs too much shared memory"
             )
@@ -70,12 +72,14 @@ def main(name, use="test"):
         mock.patch.object(launch.Kernel, "_launch_slowly", compile_instead),
         mock.patch.object(triton_support, "_cached_device_refusal", return_value=None),
         mock.patch.dict(device._READERS, cpu=lambda _: facts),
-        mock.patch.object(torch, "mm", lambda *args, out: out),
+        mock.patch.object(torch, "mm", lambda a, b, out=None: a.new_empty(len(a), b.shape[1])),
         mock.patch.object(torch.Tensor, "add_", lambda self, other: self),
         mock.patch.object(exp_kernels, "_pays", lambda chunk: chunk.x.shape[1] >= 512),
+        mock.patch.object(product_kernel, "_pays", lambda dy: dy.shape[1] >= 512),
         fw.use_backend("triton"),
     ):
         cases = [case for case in CASES if case.use == use]
+        cases.append(activations._mlp_case(64, 512, inner=1008))
         for case in [*cases, losses._case(512, 512, 1000, ignored=0, weighted=True, z_loss=0.1, memory_budget=2**19)]:
             inputs = case.inputs(EmptyDraw(cpu, torch.bfloat16))
             upstream = [torch.empty_like(output) for output in outputs_of(case.function(**inputs, **case.options))]

@@ -8,7 +8,7 @@ NAMES = {"fusewright": "fusewright", "pytorch": "PyTorch", "compile": "torch.com
 _TITLES = {
     "step": "Training step: wall ms / peak MiB",
     "memory": "Memory-bound ops, forward and backward: {clock} ms / peak MiB",
-    "compute": "Linear cross entropy, forward and backward: wall ms / peak MiB",
+    "compute": "Ops with matrix products, forward and backward: wall ms / peak MiB",
     "host": "Host time of one forward call: µs",
 }
 
@@ -49,7 +49,7 @@ def tables(results: dict[str, Any]) -> list[Table]:
         contestants, limited = contestants_of(rows), bound in ("memory", "compute")
         lines = []
         for row in rows:
-            line = [row["case"] if bound in ("step", "compute") else f"{row['op']} {row['case']}"]
+            line = [row["case"] if bound == "step" else f"{row['op']} {row['case']}"]
             line += [_cell(row, name) for name in contestants]
             ours = headline(row, "fusewright")
             lines.append([*line, f"{row['limit_ms'] / ours:.0%}" if ours else ""] if limited else line)

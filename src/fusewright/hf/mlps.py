@@ -25,7 +25,7 @@ class MlpRecipe(Recipe):
     up_first: bool
     activation: str
     tail: tuple[str, ...]
-    bypassed: tuple[tuple[str, type], ...]
+    bypassed: tuple[tuple[str, type[nn.Module]], ...]
     """The activation modules. While one is replaced, wrapped or hooked, the stock code runs."""
 
     def __str__(self) -> str:

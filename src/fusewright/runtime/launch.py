@@ -3,7 +3,7 @@
 A kernel's parameters come in a fixed order: pointers (in capitals; any but the first may be None), scalars, constants.
 A scalar is a 64-bit integer, so that no offset computed from it wraps, unless it is annotated `tl.float32`. A binary is
 chosen by the constants, by the dtypes, and by which pointers and integers are multiples of 16. Token counts go in
-`do_not_specialize`, and so are in no key.
+`do_not_specialize`, and so are in no key. A constant named NUM_STAGES is also Triton's `num_stages` option.
 """
 
 import inspect
@@ -161,4 +161,5 @@ class Kernel:
             if self._is_alignable(name) and value % 16 == 0:
                 attributes[position,] = [["tt.divisibility", 16]]
         options = {"num_warps": min(warps, _MAX_THREADS // target.warp_size)}
+        options |= {"num_stages": constants["NUM_STAGES"]} if "NUM_STAGES" in constants else {}
         return triton.compile(ASTSource(self.function, signature, fixed, attributes), target=target, options=options)

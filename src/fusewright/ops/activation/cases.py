@@ -73,6 +73,7 @@ CASES = [
     _case(swiglu, 16384, 14336, use="gpu"),
     _case(swiglu, 16384, 8192, use="gpu", packed=True),
     _case(geglu, 16384, 14336, use="gpu"),
+    _mlp_case(16384, 2048, inner=8192, use="gpu"),
     _case(swiglu, 1024, 2048, use="cpu"),
     _case(geglu, 1024, 2048, use="cpu"),
 ]

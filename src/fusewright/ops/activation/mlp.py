@@ -1,7 +1,6 @@
 """The triton backend of `gated_mlp`: three products around the GLU kernel, as one autograd node.
 
-It moves the same bytes as the separate ops, less one pass to add the two input gradients, and spares the host a dozen
-nodes.
+Beside the separate ops it saves the pass that adds the two input gradients, and spares the host a dozen nodes.
 """
 
 from collections.abc import Sequence
@@ -11,7 +10,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.activation import kernels
+from fusewright.ops.activation import kernels, product_kernel
 from fusewright.ops.activation.reference import GluOptions
 from fusewright.runtime.autograd import Tensors, differentiable
 
@@ -45,7 +44,11 @@ def _backward(
 
     rows = dy.shape[0]
     gate, up = gate.view(rows, gate.shape[-1]), None if up is None else up.view(rows, up.shape[-1])
-    parts: Any = kernels.backward(options, [torch.mm(dy, down_weight)], (gate, up), wanted, dry)
+    parts: Any
+    if not dry and up is not None and all(wanted) and product_kernel.takes(dy, down_weight, gate, up):
+        parts = product_kernel.run(options.activation, dy, down_weight, gate, up)
+    else:
+        parts = kernels.backward(options, [torch.mm(dy, down_weight)], (gate, up), wanted, dry)
     dx = None
     if needs[0]:
         dx = torch.mm(parts[0], gate_weight)

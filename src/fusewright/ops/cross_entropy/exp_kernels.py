@@ -13,19 +13,18 @@ exceeds it by _HEADROOM. If one does, the product runs again with the row's maxi
 does not wait.
 """
 
-import contextvars
 from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 
+from fusewright.ops import hopper
 from fusewright.ops.cross_entropy.chunking import Chunk, add_product
 from fusewright.ops.cross_entropy.reference import LossOptions
-from fusewright.runtime.device import read_facts
+from fusewright.ops.hopper import split_columns, tile_position
 from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
 
-_TILE_ROWS, _TILE_CLASSES = 128, 256
 _HEADROOM = 50.0
 
 
@@ -75,10 +74,8 @@ def exp_product(
     down = tl.cdiv(rows, ROWS)
 
     for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=True):
-        # Sixteen row tiles walk the classes together, so that their inputs stay in L2 and share each weight tile.
-        band = tile // (16 * ACROSS) * 16
-        height = tl.minimum(down - band, 16)
-        top, across = (band + tile % height) * ROWS, tile % (16 * ACROSS) // height
+        top, across = tile_position(tile, down, ACROSS)
+        top *= ROWS
         logits = tl.zeros([ROWS, COLS], tl.float32)
         for start in range(0, HIDDEN, 64):
             logits = tl.dot(inputs.load([top, start]), weights.load([across * COLS, start]).T, logits)
@@ -95,7 +92,7 @@ def exp_product(
         tl.store(PEAKS + partial, tl.max(exponent, axis=1), row < rows)
         e = tl.exp2(exponent)
         tl.store(SUMS + partial, tl.sum(e, axis=1), row < rows)
-        left, right = tl.split(tl.permute(tl.reshape(e.to(E.dtype.element_ty), [ROWS, 2, COLS // 2]), [0, 2, 1]))
+        left, right = split_columns(e.to(E.dtype.element_ty))
         results.store([top, across * COLS], left)
         results.store([top, across * COLS + COLS // 2], right)
 
@@ -207,9 +204,8 @@ def exp_add_targets(
 
 def _pays(chunk: Chunk) -> bool:
     """Measured on an H100. A small chunk waits on the host, which this path asks for more launches."""
-    capability = read_facts(chunk.x.device).capability
     large = chunk.x.shape[0] >= 1024 and chunk.weight.shape[0] >= 16384 and 512 <= chunk.weight.shape[1] <= 4096
-    return large and chunk.x.dtype is torch.bfloat16 and capability == (9, 0)
+    return large and hopper.is_hopper_bf16(chunk.x)
 
 
 def takes(options: LossOptions, chunk: Chunk) -> bool:
@@ -223,31 +219,23 @@ def takes(options: LossOptions, chunk: Chunk) -> bool:
         return False
     if chunk.dweight is not None and chunk.dweight.dtype is not torch.float32:
         return False
-    aligned = all(t.is_contiguous() and t.data_ptr() % 16 == 0 for t in (chunk.x, chunk.weight))
-    return aligned and chunk.x.shape[1] % 16 == 0 and _pays(chunk)
+    return hopper.can_describe(chunk.x, chunk.weight) and _pays(chunk)
 
 
 def run(options: LossOptions, chunk: Chunk) -> None:
     x, weight, e, scale = chunk.x, chunk.weight, chunk.logits, options.logit_scale
     tokens, (classes, hidden) = x.shape[0], weight.shape
-    tiles, row = ceil_div(classes, _TILE_CLASSES), {"HIDDEN": hidden, "BLOCK": min(2048, next_power_of_2(hidden))}
+    tiles, row = ceil_div(classes, hopper.TILE["COLS"]), {"HIDDEN": hidden, "BLOCK": min(2048, next_power_of_2(hidden))}
     picked, reference, share, own = (x.new_empty(tokens, dtype=torch.float32) for _ in range(4))
     sums, peaks = (x.new_empty(tiles * tokens, dtype=torch.float32) for _ in range(2))
     label, redo = x.new_empty(tokens, dtype=torch.int32), x.new_empty(1, dtype=torch.int32)
-    product = exp_product.configure(
-        8, CLASSES=classes, HIDDEN=hidden, STRIDE=e.stride(0), ROWS=_TILE_ROWS, COLS=_TILE_CLASSES
-    )
-    programs = min(read_facts(x.device).multiprocessors, tiles * ceil_div(tokens, _TILE_ROWS))
-
-    # The kernel builds its descriptors in memory from Triton's allocator. A context keeps ours from the caller's code.
-    context = contextvars.copy_context()
-    context.run(triton.set_allocator, lambda size, *_: x.new_empty(size, dtype=torch.int8))
+    product = exp_product.configure(8, CLASSES=classes, HIDDEN=hidden, STRIDE=e.stride(0), **hopper.TILE)
 
     pick = exp_pick.configure(4, CLASSES=classes, **row)
     pick(tokens, x, weight, chunk.target.contiguous(), label, picked, reference, redo, options.ignore_index, scale)
-    context.run(product, programs, x, weight, label, reference, None, e, sums, peaks, tokens, scale)
+    hopper.launch_persistent(product, tokens, classes, x, weight, label, reference, None, e, sums, peaks, tokens, scale)
     exp_check.configure(4, TILES=tiles, ROWS=8, HEADROOM=_HEADROOM)(ceil_div(tokens, 8), peaks, reference, redo, tokens)
-    context.run(product, programs, x, weight, label, reference, redo, e, sums, peaks, tokens, scale)
+    hopper.launch_persistent(product, tokens, classes, x, weight, label, reference, redo, e, sums, peaks, tokens, scale)
 
     upstream: Any = chunk.upstream
     class_weight = None if chunk.class_weight is None else chunk.class_weight.contiguous()

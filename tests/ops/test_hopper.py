@@ -1,6 +1,6 @@
-"""The Hopper path of `linear_cross_entropy`, whose first product exponentiates the logits.
+"""The kernels that work inside a matrix product on Hopper: the loss's exponentials, and the GLU's backward pass.
 
-Small shapes are sent down it by force: in bfloat16 on a Hopper GPU, and in float32 in the interpreter.
+Small shapes are sent to them by force: in bfloat16 on a Hopper GPU, and in float32 in the interpreter.
 """
 
 from unittest import mock
@@ -10,11 +10,14 @@ import torch
 import torch.nn.functional as F
 
 import fusewright as fw
+from fusewright.ops.activation.cases import _mlp_case
 from fusewright.ops.case import Draw
 from fusewright.ops.cross_entropy.cases import _case
 from fusewright.testing.oracle import check, evaluate
 
 exp_kernels = pytest.importorskip("fusewright.ops.cross_entropy.exp_kernels")
+product_kernel = pytest.importorskip("fusewright.ops.activation.product_kernel")
+hopper = pytest.importorskip("fusewright.ops.hopper")
 BUDGET = 2**15
 
 
@@ -24,7 +27,8 @@ def draw(device, triton_backend):
         pytest.skip("needs a Hopper GPU")
     with (
         mock.patch.object(exp_kernels, "_pays", return_value=True),
-        mock.patch.object(exp_kernels, "run", side_effect=exp_kernels.run) as run,
+        mock.patch.object(product_kernel, "_pays", return_value=True),
+        mock.patch.object(hopper, "launch_persistent", side_effect=hopper.launch_persistent) as run,
     ):
         yield Draw(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
     assert run.called
@@ -68,6 +72,13 @@ def test_tokens_that_are_almost_certain(draw):
     inputs = case.inputs(draw)
     inputs["input"] = (14 * inputs["linear_weight"][inputs["target"]]).detach().requires_grad_()
     check(case, draw, inputs=inputs)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "width", "inner", "activation"), [(130, 80, 304, "silu"), (2200, 16, 32, "gelu_tanh")]
+)
+def test_gated_mlp(draw, tokens, width, inner, activation):
+    check(_mlp_case(tokens, width, inner=inner, activation=activation), draw)
 
 
 def test_nan_reaches_the_loss(draw):
