@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from fusewright.hf import probe
 from fusewright.hf.recipe import is_bare_linear, is_plain
-from fusewright.ops.common import autocast_operands
+from fusewright.ops.common import add_product_, autocast_operands
 from fusewright.runtime.dispatch import under_transform
 
 
@@ -41,7 +41,7 @@ class _Projections(torch.autograd.Function):
             if grad is None:
                 continue
             shape, grad = grad.shape[:-1], grad.flatten(0, -2)
-            dx = torch.mm(grad, weight) if dx is None else dx.addmm_(grad.to(dx.dtype), weight.to(dx.dtype))
+            dx = torch.mm(grad, weight) if dx is None else add_product_(dx, grad, weight)
             if rows is not None and needs[2 * index + 1]:
                 results[2 * index + 1] = torch.mm(grad.t(), rows)
             if needs[2 * index + 2]:

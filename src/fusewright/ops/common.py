@@ -24,6 +24,11 @@ def autocast_operands(x: Tensor, *parameters: Tensor | None) -> Sequence[Any]:
     return [t if t is None or t.dtype is torch.float64 else t.to(dtype) for t in (x, *parameters)]
 
 
+def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
+    """`total += a @ b` inside the product. `total` is the narrower if only the backward pass runs under autocast."""
+    return total.addmm_(a, b) if total.dtype is a.dtype else total.add_(torch.mm(a, b))
+
+
 def check_float(name: str, tensor: Any, min_dims: int = 1) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; pass a torch.Tensor")

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fusewright.ops.activation import kernels, product_kernel
 from fusewright.ops.activation.reference import GluOptions
+from fusewright.ops.common import add_product_
 from fusewright.runtime.autograd import Tensors, differentiable
 
 
@@ -53,7 +54,7 @@ def _backward(
     if needs[0]:
         dx = torch.mm(parts[0], gate_weight)
         if up is not None:
-            dx.addmm_(parts[1].to(dx.dtype), up_weight.to(dx.dtype))  # backward may be called under autocast
+            add_product_(dx, parts[1], up_weight)
         dx = dx.view(*grads[0].shape[:-1], gate_weight.shape[1])
     if x is not None:
         x = x.reshape(rows, x.shape[-1])

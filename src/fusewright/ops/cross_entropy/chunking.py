@@ -93,7 +93,7 @@ def _counted_rows(options: _Options, target: Tensor) -> Tensor | None:
     return counted.nonzero()[:, 0] if int(counted.sum()) < 0.97 * target.shape[0] else None
 
 
-def add_product(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+def accumulate(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
     """`total = a @ b` if `first`, else `total += a @ b`. `total` may be wider than a and b."""
     if total.dtype is a.dtype:
         total.addmm_(a, b, beta=0 if first else 1)
@@ -120,7 +120,7 @@ def through_logits(rows: Callable[[LossOptions, Chunk], None], options: LossOpti
     if chunk.dx is not None:
         torch.mm(logits, chunk.weight, out=chunk.dx)
     if chunk.dweight is not None:
-        add_product(chunk.dweight, logits.t(), chunk.x, chunk.first)
+        accumulate(chunk.dweight, logits.t(), chunk.x, chunk.first)
     if chunk.dbias is not None:
         chunk.dbias.add_(logits.sum(0, dtype=chunk.dbias.dtype))
 

@@ -20,7 +20,7 @@ import triton
 import triton.language as tl
 
 from fusewright.ops import hopper
-from fusewright.ops.cross_entropy.chunking import Chunk, add_product
+from fusewright.ops.cross_entropy.chunking import Chunk, accumulate
 from fusewright.ops.cross_entropy.reference import LossOptions
 from fusewright.ops.hopper import split_columns, tile_position
 from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
@@ -247,11 +247,11 @@ def run(options: LossOptions, chunk: Chunk) -> None:
     if chunk.dweight is not None:
         scaled = torch.empty_like(x)
         scale_rows(tokens, x, share, None, None, None, scaled)
-        add_product(chunk.dweight, e.t(), scaled, chunk.first)
+        accumulate(chunk.dweight, e.t(), scaled, chunk.first)
         del scaled
         add_targets = exp_add_targets.configure(4, HIDDEN=hidden, BLOCK=1024, ROWS=8)
         add_targets(tokens * ceil_div(hidden, 1024), x, own, *label.sort(stable=True), chunk.dweight, tokens)
     if chunk.dx is not None:
         unscaled = torch.empty_like(x, dtype=torch.float32)
-        add_product(unscaled, e, weight, first=True)
+        accumulate(unscaled, e, weight, first=True)
         scale_rows(tokens, unscaled, share, weight, label, own, chunk.dx)
