@@ -82,6 +82,12 @@ def read_without_gradients_first(z):
     return entropy(z) + entropy(frozen)
 
 
+def hooked_view(z):
+    view = z[:, 1:]
+    view.register_hook(lambda grad: grad.clamp(-1e-3, 1e-3))
+    return entropy(view) + view.square().mean()
+
+
 def hooked_after_reading(z):
     scaled, view = z / 2, z[:, 1:]
     for derived in (scaled, view):
@@ -95,6 +101,13 @@ def written_through_an_alias_then_given_to_a_function(z):
     view = z.view(-1, z.shape[-1])
     z[:, :-1].div_(0.5)
     return Square.apply(z).mean() + Square.apply(view).mean()
+
+
+def watched_view_of_written_logits(z):
+    view = z.view(-1, z.shape[-1])
+    view.retain_grad()
+    z.mul_(3)
+    return entropy(view)
 
 
 def reshaped_in_place(z):
@@ -133,8 +146,8 @@ COMPUTED = {
     "custom function that returns lazy logits": lambda z: entropy(Reverse.apply(z).float()),
     "fusewright's own loss, capped twice": lambda z: own_loss(z.tanh(), softcap=2.0),
     **{f.__name__: f for f in (hooked_after_reading, written_through_an_alias_then_given_to_a_function)},
-    **{f.__name__: f for f in (reshaped_in_place, checkpointed_then_read)},
-    **{f.__name__: f for f in (hooked, written, written_through_a_view, written_then_given_to_a_function)},
+    **{f.__name__: f for f in (watched_view_of_written_logits, reshaped_in_place, checkpointed_then_read)},
+    **{f.__name__: f for f in (hooked, hooked_view, written, written_through_a_view, written_then_given_to_a_function)},
     "read without gradients first": read_without_gradients_first,
 }
 

@@ -42,7 +42,9 @@ def assert_unchanged_by_patch(module, *inputs):
     for subject in (module, stock):
         torch.manual_seed(0)
         output = subject(*inputs)
-        results.append((output, torch.autograd.grad(output.square().sum(), list(subject.parameters()))))
+        results.append(
+            (output, torch.autograd.grad(output.square().sum(), list(subject.parameters()), allow_unused=True))
+        )
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-5)
     return report
 
@@ -226,7 +228,8 @@ class Projecting(nn.Module):
 
     def forward(self, x, cos, sin, twist=None):
         q = self.q(x).clamp_(-1, 1)
-        k = self.k(2 * x if twist == "another input" else x)
+        with torch.autocast("cpu", enabled=twist == "autocast"):
+            k = self.k(2 * x if twist == "another input" else x)
         v = 0 if twist == "unused" else self.v(x)
         if twist == "twice":
             v = v.mul_(2) * self.v(x)
@@ -235,7 +238,7 @@ class Projecting(nn.Module):
         return sum(spin(q[:, None], k[:, None], cos, sin))[:, 0] + v
 
 
-@pytest.mark.parametrize("twist", [None, "another input", "unused", "twice"])
+@pytest.mark.parametrize("twist", [None, "another input", "unused", "twice", "autocast"])
 @pytest.mark.parametrize("frozen", [False, True])
 def test_joined_projections_whatever_the_call_does(twist, frozen):
     stock = Projecting()
@@ -261,7 +264,12 @@ class Normalising(nn.Module):
 
     def forward(self, x, position_embeddings, twist=None):
         q = self.q_norm(self.q(x).unflatten(-1, (2, 8))).transpose(1, 2)
-        k = self.k_norm(self.k(x).unflatten(-1, (2, 8)).transpose(1, 2))
+        k = self.k(x).unflatten(-1, (2, 8)).transpose(1, 2)
+        with torch.set_grad_enabled(twist != "no gradient"):
+            k = self.k_norm(k)
+        if twist == "written":
+            q.mul_(3)
+            k[:, :, 0] = 0
         if twist == "scaled":
             q = 2 * q
         if twist == "no rotation":
@@ -270,7 +278,9 @@ class Normalising(nn.Module):
         return rotated + q[:1] if twist == "read again" else rotated
 
 
-@pytest.mark.parametrize("twist", [None, "scaled", "no rotation", "read again", "hook", "broadcast tables"])
+@pytest.mark.parametrize(
+    "twist", [None, "scaled", "no rotation", "read again", "hook", "broadcast tables", "written", "no gradient"]
+)
 def test_norms_put_off_until_the_rotation_whatever_the_call_does(twist, backend, device):
     module = Normalising().to(device)
     x, tables = (

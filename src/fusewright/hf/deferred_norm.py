@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
@@ -25,24 +26,40 @@ local = _Local()
 
 
 class DeferredNorm:
-    """`finish(x)`, which is `rms_norm(x, weight)` under `settings`, not yet computed."""
+    """`finish()`, which is `rms_norm(x, weight)` under `settings`, not yet computed."""
 
-    __slots__ = ("finish", "settings", "weight", "x")
+    __slots__ = ("finish", "grad_enabled", "parent", "settings", "value", "weight", "x")
 
     def __init__(
-        self, x: Tensor, weight: Tensor, settings: tuple[Any, ...], finish: Callable[[Tensor], Tensor]
+        self,
+        x: Tensor,
+        weight: Tensor,
+        settings: tuple[Any, ...],
+        finish: Callable[[], Tensor],
+        parent: "DeferredNorm | None" = None,
     ) -> None:
-        self.x, self.weight, self.finish = x, weight, finish
+        self.x, self.weight, self.finish, self.parent = x, weight, finish, parent
         self.settings = settings
         """eps, offset, whether the cast comes before the weight, and the result's dtype."""
+        self.grad_enabled = torch.is_grad_enabled()
+        self.value: Tensor | None = None
+
+    def is_pending(self) -> bool:
+        """Whether computing it now, elsewhere, gives the same: it has not been written to, and the grad mode holds."""
+        unchanged = self.value is None and self.grad_enabled == torch.is_grad_enabled()
+        return unchanged and (self.parent is None or self.parent.is_pending())
 
     def transpose(self, first: int, second: int) -> Any:
-        if 0 <= min(first, second) and max(first, second) < self.x.dim() - 1:
-            return DeferredNorm(self.x.transpose(first, second), self.weight, self.settings, self.finish)
-        return self.compute().transpose(first, second)
+        if min(first, second) < 0 or max(first, second) >= self.x.dim() - 1:
+            return self.compute().transpose(first, second)
+        x = self.x.transpose(first, second)
+        return DeferredNorm(x, self.weight, self.settings, lambda: self.compute().transpose(first, second), self)
 
     def compute(self) -> Tensor:
-        return self.finish(self.x)
+        if self.value is None:
+            with torch.set_grad_enabled(self.grad_enabled):
+                self.value = self.finish()
+        return self.value
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.compute(), name)
@@ -61,10 +78,11 @@ def _add_operators() -> None:
     def method(function: Callable[..., Any], order: int) -> Callable[..., Any]:
         return lambda *args: function(*computed(args[::order]))
 
-    for name in ("add", "sub", "mul", "truediv", "matmul"):
+    for name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
         setattr(DeferredNorm, f"__{name}__", method(getattr(operator, name), 1))
+        setattr(DeferredNorm, f"__i{name}__", method(getattr(operator, f"i{name}"), 1))
         setattr(DeferredNorm, f"__r{name}__", method(getattr(operator, name), -1))
-    for name in ("getitem", "neg"):
+    for name in ("getitem", "setitem", "neg", "abs", "lt", "le", "gt", "ge"):
         setattr(DeferredNorm, f"__{name}__", method(getattr(operator, name), 1))
 
 

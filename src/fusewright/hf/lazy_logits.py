@@ -10,7 +10,6 @@ Each lazy tensor has a real autograd node. The fused loss's gradient goes around
 
 import weakref
 from collections.abc import Callable
-from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -56,15 +55,10 @@ def _is_sharding_hook(hook: Any) -> bool:
     return (getattr(hook, "__module__", None) or "").startswith("torch.distributed")
 
 
-class _Handles(ExitStack):
-    """Removes one hook from two tensors."""
-
-    def __init__(self, *handles: Any) -> None:
-        super().__init__()
-        for handle in handles:
-            self.callback(handle.remove)
-
-    remove = ExitStack.close
+def _run_hooks(hooks: dict[int, Any], grad: Tensor) -> Tensor:
+    for hook in list(hooks.values()):
+        grad = changed if (changed := hook(grad)) is not None else grad
+    return grad
 
 
 class LazyLogits(Tensor):
@@ -98,7 +92,7 @@ class LazyLogits(Tensor):
             if func in _DIFFERENTIATE or func is Tensor.backward:
                 args, kwargs = tree_map_only(LazyLogits, LazyLogits._as_endpoint, (args, kwargs))
                 return func(*args, **kwargs)
-            if first is not None and not first._computed() and first._source.is_in_its_region():
+            if first is not None and first._may_stay_lazy():
                 if func is F.cross_entropy or func is cross_entropy:
                     if (loss := first._fused_loss(func, *args[1:], **kwargs)) is not None:
                         return loss
@@ -137,31 +131,33 @@ class LazyLogits(Tensor):
         if name == "retain_grad" or (name == "register_hook" and not _is_sharding_hook(*args, **kwargs)):
             self._source.watched = True
         result = func(self, *args, **kwargs)
-        # A view's values hang from its parent's node, so the gradient of their uses does not pass through its own.
         if self._dense is None or not self._dense._is_view():
             return result
-        if name == "register_hook":
-            return _Handles(result, func(self._dense, *args, **kwargs))
-        if name == "retain_grad":
-            self._dense.retain_grad()
+        self._share_watchers(self._dense)
         if name == "grad" and self._dense.retains_grad and self._dense.grad is not None:
             return self._dense.grad if result is None else result + self._dense.grad
         return result
+
+    def _share_watchers(self, view: Tensor) -> None:
+        """A view's values hang from its parent's node, so the gradient of their uses does not pass through its own."""
+        if self.retains_grad:
+            view.retain_grad()
+        if self._backward_hooks is not None and not view._backward_hooks:
+            view.register_hook(partial(_run_hooks, self._backward_hooks))
 
     def _as_endpoint(self) -> Tensor:
         """What stands for it among the outputs or inputs of `autograd.grad` and `backward`."""
         self._source.watched = True
         return self._dense if self._dense is not None and (self._dense._is_view() or not self.requires_grad) else self
 
+    def _may_stay_lazy(self) -> bool:
+        return not self._computed() and not self._source.watched and self._source.is_in_its_region()
+
     def _computed(self) -> bool:
         """Whether its memory exists, and so may have been written to."""
         return self._dense is not None or (
             self._parent is not None and self._aliases_parent() and self._parent._computed()
         )
-
-    def _is_watched(self) -> bool:
-        """Whether someone else's code expects the gradient to pass through this tensor."""
-        return self.grad_fn is not self._node or self.retains_grad or bool(self._backward_hooks)
 
     def _values(self) -> Tensor:
         """The values it was born with, without a graph."""
@@ -177,8 +173,9 @@ class LazyLogits(Tensor):
         if self._dense is None:
             # The result is kept, so it needs its graph even if this first reader does not.
             with torch.inference_mode(self.is_inference()), torch.set_grad_enabled(self.requires_grad):
-                if self._parent is not None and self._aliases_parent() and not self._is_watched():
+                if self._parent is not None and self._aliases_parent() and self.grad_fn is self._node:
                     self._dense = self._step.apply(self._parent._materialise())
+                    self._share_watchers(self._dense)
                 else:
                     self._dense = _Attach.apply(self)
         return self._dense
@@ -192,7 +189,7 @@ class LazyLogits(Tensor):
         while chain[0]._parent is not None:
             chain.insert(0, chain[0]._parent)
         source = self._source
-        if source.watched or any(link.grad_fn is not link._node for link in chain) or not source.is_current():
+        if any(link.grad_fn is not link._node for link in chain) or not source.is_current():
             return None
 
         unfused = partial(

@@ -92,7 +92,7 @@ class NormRecipe(Recipe):
         if weight is not None and gate is None and not formula.center and module in deferred_norm.local.norms:
             settings = (formula.eps, formula.offset, formula.cast == "before_weight", dtype)
             finish = partial(
-                rms_norm, weight=weight, eps=formula.eps, offset=formula.offset, cast=formula.cast, out_dtype=dtype
+                rms_norm, x, weight, eps=formula.eps, offset=formula.offset, cast=formula.cast, out_dtype=dtype
             )
             return deferred_norm.DeferredNorm(x, weight, settings, finish)
         if small and x.is_cuda and gate is None and not formula.center and not formula.offset:

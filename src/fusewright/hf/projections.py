@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from fusewright.hf import probe
 from fusewright.hf.recipe import is_bare_linear, is_plain
 from fusewright.ops.common import add_product_, autocast_operands
+from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import under_transform
 
 
@@ -70,8 +71,13 @@ def find(module: nn.Module) -> tuple[str, tuple[str, ...]] | None:
     return (names[1], fed) if len(fed) > 1 else None
 
 
-def _serve(x: Tensor, version: int, ready: list[Tensor], child: nn.Module, input: Tensor) -> Tensor:
-    if input is x and x._version == version and ready and torch.is_grad_enabled():
+def _state(x: Tensor) -> tuple[Any, ...]:
+    """What a linear layer's result depends on, beside which tensor it is given."""
+    return x._version, torch.is_grad_enabled(), autocast_dtype(x)
+
+
+def _serve(x: Tensor, state: tuple[Any, ...], ready: list[Tensor], child: nn.Module, input: Tensor) -> Tensor:
+    if input is x and ready and _state(x) == state:
         return ready.pop()
     return nn.Linear.forward(child, input)  # type: ignore[arg-type]
 
@@ -86,8 +92,9 @@ def run_joined(children: Sequence[Any], x: Any, call: Callable[[], Any]) -> Any:
     try:
         # Popped one by one, so that nothing here keeps a result alive after the module has dropped it.
         results = list(_Projections.apply(*autocast_operands(x, *parameters)))
+        state = _state(x)
         for child in reversed(children):
-            child.__dict__["forward"] = partial(_serve, x, x._version, [results.pop()], child)
+            child.__dict__["forward"] = partial(_serve, x, state, [results.pop()], child)
         return call()
     finally:
         for child in children:

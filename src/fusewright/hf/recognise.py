@@ -37,7 +37,7 @@ class Recogniser:
             return self._ask(heads.recognise, module, id(module)) if "loss" in self._kinds else None
         if "rope" in self._kinds and (verdict := self._ask(rotary.recognise, module, id(type(module)))):
             if isinstance(verdict, rotary.RotaryRecipe):
-                return self._ask(partial(rotary.for_instance, verdict), module, id(module))
+                return self._ask(partial(rotary.for_instance, verdict, "norms" in self._kinds), module, id(module))
             return verdict
         key = probe.fingerprint(module)
         for kind, recognise in _BY_BEHAVIOUR:

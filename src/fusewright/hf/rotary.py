@@ -106,7 +106,7 @@ class _FusedRotary:
     def _with_norms(self, q: Any, k: Any, *tables: Any) -> tuple[Tensor, Tensor] | None:
         if type(q) is not DeferredNorm or type(k) is not DeferredNorm or q.settings != k.settings:
             return None
-        if self.default_axis != 1 or self.formulas.get(1) != _FORMULAS[0]:
+        if not (q.is_pending() and k.is_pending()) or self.default_axis != 1 or self.formulas.get(1) != _FORMULAS[0]:
             return None
         cos, sin = tables if self.cos < self.sin else tables[::-1]
         if not (is_plain(cos) and is_plain(sin) and cos.dim() == 3):
@@ -217,6 +217,7 @@ def recognise(module: nn.Module) -> RotaryRecipe | None:
     return None
 
 
-def for_instance(recipe: RotaryRecipe, module: nn.Module) -> RotaryRecipe:
+def for_instance(recipe: RotaryRecipe, with_norms: bool, module: nn.Module) -> RotaryRecipe:
     """The class's recipe, completed for one instance."""
-    return replace(recipe, joined=projections.find(module), norms=deferred_norm.find(module, tuple(recipe.functions)))
+    norms = deferred_norm.find(module, tuple(recipe.functions)) if with_norms else ()
+    return replace(recipe, joined=projections.find(module), norms=norms)
