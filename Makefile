@@ -4,13 +4,16 @@ BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
-.PHONY: demo test sweep lint docs
+.PHONY: demo test builds sweep lint docs
 
 demo: .venv/.installed
 	$(BIN)/fusewright demo
 
 test: .venv/.installed-dev
-	$(PYTEST) -m "not sweep"
+	$(PYTEST) -m "not sweep and not builds"
+
+builds: .venv/.installed-dev
+	$(PYTEST) -m builds
 
 sweep: .venv/.installed-dev
 	$(PYTEST) -m sweep

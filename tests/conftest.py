@@ -2,6 +2,7 @@
 
 import os
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,7 +10,9 @@ import torch
 GPU = torch.cuda.is_available()
 if not GPU:
     os.environ["TRITON_INTERPRET"] = "1"
-os.environ.pop("FUSEWRIGHT_BACKEND", None)
+for name in ("FUSEWRIGHT_BACKEND", "FUSEWRIGHT_JIT", "FUSEWRIGHT_CUDA_ARCH", "TORCH_CUDA_ARCH_LIST"):
+    os.environ.pop(name, None)
+os.environ["FUSEWRIGHT_CACHE"] = str(Path(__file__).parents[1] / ".extension_cache")
 # With FLA importable, transformers sends CPU tensors to Triton.
 sys.modules.setdefault("fla", None)
 if "PYTEST_XDIST_WORKER" in os.environ:
@@ -21,6 +24,7 @@ torch.backends.cudnn.allow_tf32 = False
 from hypothesis import HealthCheck, settings  # noqa: E402
 
 import fusewright as fw  # noqa: E402
+from fusewright.extensions.compilers import probe  # noqa: E402
 from fusewright.runtime.toolchain import triton_version  # noqa: E402
 
 settings.register_profile(
@@ -46,6 +50,15 @@ def triton_backend():
         pytest.skip("Triton is not installed")
     with fw.use_backend("triton"):
         yield
+
+
+@pytest.fixture
+def compiler():
+    """Skips where no extension can be built."""
+    try:
+        probe(cuda=False)
+    except fw.ExtensionError as error:
+        pytest.skip(str(error))
 
 
 @pytest.fixture(params=["torch", "triton"])

@@ -23,8 +23,11 @@ def invoke(*args):
     return result.output
 
 
-def test_doctor_gives_each_ops_backend_and_reasons():
-    found = json.loads(run_python("-m", "fusewright", "doctor", "--json").stdout)
+def test_doctor_gives_each_ops_backend_and_reasons(tmp_path):
+    found = json.loads(run_python("-m", "fusewright", "doctor", "--json", FUSEWRIGHT_CACHE=str(tmp_path)).stdout)
+    advice = found["extensions"]["fusewright_int8_cpu"]
+    assert advice["state"] == "not built" and "`fusewright build" in advice["detail"] and "float32" in advice["detail"]
+    assert not list(tmp_path.iterdir())
     assert found["problems"] == [] and found["versions"]["torch"] == torch.__version__
     first, cpu = found["devices"][0], found["devices"][-1]
     assert cpu["ops"].keys() == OPS
@@ -63,6 +66,8 @@ def test_demo_offline_says_so_and_trains_random_weights():
         (["demo", "--device", "tpu"], "tpu is not here"),
         (["bench", "softmax"], "softmax is not one of"),
         (["bench", "--against", "jax"], "jax is not one of"),
+        (["build", "int4"], "int4 is not one of"),
+        (["build", "--arch", "hopper"], "'hopper' is not a CUDA architecture"),
     ],
 )
 def test_bad_arguments_get_one_clear_message(args, message):
@@ -84,6 +89,16 @@ def test_bench_prints_a_table_and_writes_json_and_a_plot(tmp_path, device):
     for row in results.load(tmp_path / "ops.json")["rows"]:
         assert row["results"].keys() == {"fusewright", "pytorch"} and row["errors"]
         assert all(result["wall_ms"] > 0 and result["peak_mib"] > 0 for result in row["results"].values())
+
+
+def test_bench_races_int8_against_floats(tmp_path, device):
+    rows = [next(case for case in CASES if case.op == op) for op in ("int8_linear", "int8_rms_norm")]
+    rows = [replace(case, use="cpu" if device.type == "cpu" else "gpu") for case in rows]
+    with mock.patch("fusewright.cli.bench.CASES", rows):
+        output = invoke("bench", "int8", "--against", "pytorch", "--out", tmp_path)
+    assert "speed-up" in output and "Ops that emit int8" in output
+    for row in results.load(tmp_path / "int8.json")["rows"]:
+        assert 0 < row["errors"]["fusewright"] <= 1 and row["results"]["pytorch"]["wall_ms"] > 0
 
 
 def test_bench_times_nothing_that_is_wrong(tmp_path, device):

@@ -1,4 +1,4 @@
-"""Every row of every case table, on every backend and dtype, against float64."""
+"""Every differentiable row of every case table, on every backend and dtype, against float64."""
 
 import pytest
 
@@ -7,7 +7,7 @@ from fusewright.ops.cases import CASES
 from fusewright.testing.oracle import check
 
 
-@pytest.mark.parametrize("case", [case for case in CASES if case.use == "test"], ids=str)
+@pytest.mark.parametrize("case", [case for case in CASES if case.use == "test" and not case.inference], ids=str)
 def test_error_is_within_twice_pytorchs(case, backend, dtype, device):
     errors = check(case, Draw(device, dtype))
     assert any(name.startswith("gradient") for name in errors)

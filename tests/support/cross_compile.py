@@ -21,6 +21,10 @@ from fusewright.ops.case import Draw
 from fusewright.ops.cases import CASES
 from fusewright.ops.cross_entropy import cases as losses
 from fusewright.ops.cross_entropy import exp_kernels
+from fusewright.ops.int8 import cases as int8
+from fusewright.ops.int8 import tuning, tuning_table
+from fusewright.ops.int8.kernels.linear import int8_persistent_product
+from fusewright.ops.int8.tiles import Native, Plan, Tile
 from fusewright.runtime import device, launch, triton_support
 from fusewright.testing.oracle import evaluate, outputs_of
 
@@ -30,6 +34,8 @@ TARGETS = {  # with the shared memory that a block may use
     "sm_100": (GPUTarget("cuda", 100, 32), 232448),
     "gfx942": (GPUTarget("hip", "gfx942", 64), 65536),
 }
+
+HOPPER_ONLY = (exp_kernels.exp_product, product_kernel.glu_backward_product, int8_persistent_product)
 
 
 class EmptyDraw(Draw):
@@ -57,11 +63,12 @@ def main(name, use="test"):
         switches = tuple(v for v in constants.values() if use != "test" or isinstance(v, (bool, str)))
         wide = constants.get("WIDTH", 0) > constants.get("BLOCK", 0)
         variant = (kernel.name, tuple(arg is None for arg in args), switches, wide)
+        variant += tuple(constants.get(name) for name in ("ROWS", "COLS", "DEPTH")) if "DEPTH" in constants else ()
         if variant not in seen:
             seen.add(variant)
             binary = kernel.compile(target, args, warps, constants)
             print(kernel.name, constants, f"warps:{warps} shared:{binary.metadata.shared}", registers(binary))
-            used_here = name == "sm_90" or kernel not in (exp_kernels.exp_product, product_kernel.glu_backward_product)
+            used_here = name == "sm_90" or kernel not in HOPPER_ONLY
             assert binary.metadata.shared <= shared_memory or not used_here, (
                 f"{kernel.name} needs too much shared memory"
             )
@@ -82,8 +89,16 @@ def main(name, use="test"):
         cases.append(activations._mlp_case(64, 512, inner=1008))
         for case in [*cases, losses._case(512, 512, 1000, ignored=0, weighted=True, z_loss=0.1, memory_budget=2**19)]:
             inputs = case.inputs(EmptyDraw(cpu, torch.bfloat16))
+            if case.inference:
+                case.function(**inputs, **case.options)
+                continue
             upstream = [torch.empty_like(output) for output in outputs_of(case.function(**inputs, **case.options))]
             evaluate(case.function, inputs, case.options, upstream)
+        plans = {row[2] for row in (tuning_table.HOPPER if name == "sm_90" else tuning.ELSEWHERE)}
+        plans.add(Plan("triton", Native(), Tile(128, 256, 128, 8, 3, "persistent")))
+        for plan in plans:
+            with mock.patch.object(tuning, "plan", return_value=plan):
+                fw.int8_linear(**int8.linear_case(3, 4096, 512).inputs(EmptyDraw(cpu, torch.bfloat16)))
 
     missed = {kernel.name for kernel in launch.KERNELS} - {variant[0] for variant in seen}
     assert use != "test" or not missed, f"no case launches {missed}"

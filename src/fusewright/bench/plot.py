@@ -8,7 +8,14 @@ from matplotlib.figure import Figure
 from fusewright.bench.results import headline, write_atomically
 from fusewright.bench.tables import NAMES, contestants_of
 
-_COLOURS = {"fusewright": "#d55e00", "pytorch": "#999999", "compile": "#0072b2", "liger": "#009e73", "cce": "#cc79a7"}
+_COLOURS = {
+    "fusewright": "#d55e00",
+    "triton": "#e69f00",
+    "pytorch": "#999999",
+    "compile": "#0072b2",
+    "liger": "#009e73",
+    "cce": "#cc79a7",
+}
 
 
 def plot(path: Path, results: dict[str, Any]) -> None:

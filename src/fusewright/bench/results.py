@@ -37,5 +37,5 @@ def load(path: Path) -> dict[str, Any]:
 def headline(row: dict[str, Any], contestant: str) -> float | None:
     """The figure a row is judged by: host µs for a tiny op, kernel ms for a memory-bound one on a GPU, else wall ms."""
     result = row["results"].get(contestant, {})
-    preferred = {"host": "host_us", "memory": "kernel_ms"}.get(row["bound"], "wall_ms")
+    preferred = {"host": "host_us", "memory": "kernel_ms", "int8_memory": "kernel_ms"}.get(row["bound"], "wall_ms")
     return result.get(preferred) or result.get("wall_ms")  # type: ignore[no-any-return]

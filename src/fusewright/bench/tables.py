@@ -4,12 +4,21 @@ from typing import Any, NamedTuple
 
 from fusewright.bench.results import headline
 
-NAMES = {"fusewright": "fusewright", "pytorch": "PyTorch", "compile": "torch.compile", "liger": "Liger", "cce": "CCE"}
+NAMES = {
+    "fusewright": "fusewright",
+    "triton": "its Triton backend",
+    "pytorch": "PyTorch",
+    "compile": "torch.compile",
+    "liger": "Liger",
+    "cce": "CCE",
+}
 _TITLES = {
     "step": "Training step: wall ms / peak MiB",
     "memory": "Memory-bound ops, forward and backward: {clock} ms / peak MiB",
     "compute": "Ops with matrix products, forward and backward: wall ms / peak MiB",
     "host": "Host time of one forward call: µs",
+    "int8_product": "Int8 products, with PyTorch's in floats and torch.compile's in int8: wall ms",
+    "int8_memory": "Ops that emit int8: {clock} ms",
 }
 
 
@@ -32,12 +41,22 @@ def _cell(row: dict[str, Any], contestant: str) -> str:
     time, result = headline(row, contestant), row["results"].get(contestant, {})
     if time is None:
         return "failed" if "failed" in result else ""
-    peak = None if row["bound"] == "host" else result.get("peak_mib")
+    peak = None if row["bound"] == "host" or row["bound"].startswith("int8") else result.get("peak_mib")
     return _figure(time) if peak is None else f"{_figure(time)} / {peak:.0f}"
 
 
 def contestants_of(rows: list[dict[str, Any]]) -> list[str]:
     return [name for name in NAMES if any(name in row["results"] for row in rows)]
+
+
+def _summary(row: dict[str, Any]) -> dict[str, str]:
+    """The columns after the contestants'."""
+    ours, stock = headline(row, "fusewright"), headline(row, "pytorch")
+    if row["bound"] == "int8_product":
+        return {"backend": row["backend"], "speed-up": f"{stock / ours:.2f}×" if ours and stock else ""}
+    if row["bound"] in ("memory", "compute", "int8_memory"):
+        return {"share of limit": f"{row['limit_ms'] / ours:.0%}" if ours else ""}
+    return {}
 
 
 def tables(results: dict[str, Any]) -> list[Table]:
@@ -46,14 +65,11 @@ def tables(results: dict[str, Any]) -> list[Table]:
         rows = [row for row in results["rows"] if row["bound"] == bound]
         if not rows:
             continue
-        contestants, limited = contestants_of(rows), bound in ("memory", "compute")
-        lines = []
+        contestants, lines = contestants_of(rows), []
         for row in rows:
-            line = [row["case"] if bound == "step" else f"{row['op']} {row['case']}"]
-            line += [_cell(row, name) for name in contestants]
-            ours = headline(row, "fusewright")
-            lines.append([*line, f"{row['limit_ms'] / ours:.0%}" if ours else ""] if limited else line)
+            label = row["case"] if bound == "step" else f"{row['op']} {row['case']}"
+            lines.append([label, *(_cell(row, name) for name in contestants), *_summary(row).values()])
         clock = "kernel" if any(r.get("kernel_ms") for r in rows[0]["results"].values()) else "wall"
-        header = ["case", *(NAMES[name] for name in contestants), *(["share of limit"] if limited else [])]
+        header = ["case", *(NAMES[name] for name in contestants), *_summary(rows[0])]
         found.append(Table(bound, title.format(clock=clock), header, lines))
     return found

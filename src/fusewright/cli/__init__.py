@@ -6,6 +6,7 @@ import sys
 import typer
 
 from fusewright.cli.bench import bench
+from fusewright.cli.build import build
 from fusewright.cli.demo import demo
 from fusewright.cli.doctor import doctor
 from fusewright.runtime.errors import FusewrightError
@@ -16,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, bench, doctor):
+for command in (demo, bench, doctor, build):
     app.command()(command)
 
 

@@ -6,11 +6,12 @@ from typing import Annotated, Any
 
 import typer
 
-from fusewright.bench import ops, results, timing, training
+from fusewright.bench import inference, ops, results, timing, training
 from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
 from fusewright.ops.cases import CASES
+from fusewright.ops.extensions import BUILT_IN
 from fusewright.runtime.device import device_facts
 from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
@@ -25,7 +26,8 @@ def _check_names(names: list[str], known: list[str], hint: str) -> None:
 
 def bench(
     names: Annotated[
-        list[str] | None, typer.Argument(metavar="[OP... | train]", help=f"By default every op: {', '.join(_OPS)}.")
+        list[str] | None,
+        typer.Argument(metavar="[OP... | int8 | train]", help=f"By default every op: {', '.join(_OPS)}."),
     ] = None,
     against: Annotated[
         str | None,
@@ -40,7 +42,7 @@ def bench(
     console, chosen = make_console(), choose_device(device)
     available = ["pytorch", "compile", *installed_peers(chosen)]
     rivals = available if against is None else [name.strip() for name in against.split(",") if name.strip()]
-    _check_names(names or [], [*_OPS, "train"], "OP")
+    _check_names(names or [], [*_OPS, "int8", "train"], "OP")
     _check_names(rivals, available, "--against")
     out.mkdir(parents=True, exist_ok=True)
     stem = "-".join(dict.fromkeys(names)) if names else "ops"
@@ -60,12 +62,15 @@ def bench(
                 training.CPU_ROWS if use == "cpu" else training.GPU_ROWS, contestants, chosen, status.update
             ):
                 keep(row)
-        if cases := [case for case in CASES if case.use == use and case.op in names]:
+        named = [case for case in CASES if case.op in names or (case.inference and "int8" in names)]
+        if cases := [case for case in named if case.use == use]:
             found["limits"] = timing.measure_limits(chosen, dtype)
         for case in cases:
             status.update(str(case))
-            keep(ops.race(case, contestants, chosen, dtype, found["limits"]))
+            keep((inference.race if case.inference else ops.race)(case, contestants, chosen, dtype, found["limits"]))
 
+    if not found["rows"]:
+        raise typer.BadParameter(f"{', '.join(names)} has no benchmark on {chosen}", param_hint="OP")
     console.print(f"{environment['device']}, {environment['dtype']}")
     if limits := found["limits"]:
         console.print(
@@ -77,5 +82,9 @@ def bench(
         for name, result in row["results"].items():
             if "failed" in result:
                 console.print(f"{name} failed on {row['op']} {row['case']}: {result['failed']}")
+    if any(row["op"] == "int8_linear" for row in found["rows"]):
+        for extension in BUILT_IN:
+            if extension.device_type == chosen.type and extension.is_available() and not extension.find():
+                console.print(f"{extension.name} is not built, so it did not race; run `fusewright build`")
     plot(out / f"{stem}.png", found)
     console.print(f"Wrote {out / stem}.json and {out / stem}.png")

@@ -55,4 +55,5 @@ def demo(
     peaks = ["peak MiB above weights and optimizer"]
     peaks += ["not reported" if run.peak_bytes is None else f"{run.peak_bytes / 2**20:,.0f}" for run in runs]
     console.print(table(None, ("", "stock", "patched"), [speeds, peaks], numbers=True))
-    console.print("Backends: " + ", ".join(f"{e.op} {e.backend}" for e in explain_ops(chosen, stock.dtype)))
+    choices = explain_ops(chosen, stock.dtype, inference=False)
+    console.print("Backends: " + ", ".join(f"{choice.op} {choice.backend}" for choice in choices))

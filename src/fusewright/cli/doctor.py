@@ -10,7 +10,7 @@ from fusewright.testing.environment import diagnose
 
 
 def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False) -> None:
-    """Show versions, devices, the toolchain, and the backend that each op gets and why."""
+    """Show versions, devices, the toolchain, the extensions, and the backend that each op gets and why."""
     found = diagnose()
     if as_json:
         print(json.dumps(found, indent=1))
@@ -19,6 +19,8 @@ def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON inst
     for section, missing in (("versions", "not installed"), ("toolchain", "none"), ("settings", "not set")):
         rows = [(name, str(value or missing)) for name, value in found[section].items()]
         console.print(table(None, (section.capitalize(), ""), rows))
+    states = [(name, extension["state"], extension["detail"]) for name, extension in found["extensions"].items()]
+    console.print(table(None, ("Extensions", "", ""), states))
     for device in found["devices"]:
         features = [name for name in ("bf16", "tf32", "tma", "fp8") if device[name]]
         units = "threads" if device["vendor"] == "cpu" else "multiprocessors"

@@ -31,6 +31,18 @@ class Draw:
 
 
 @dataclass(frozen=True)
+class Inference:
+    """What a case adds when its op has no gradient, and rounds to int8."""
+
+    check: Callable[..., float]
+    """Takes the result, then the arguments, and raises `AssertionError`. It is the oracle in place of the baseline."""
+    float_product: Callable[[dict[str, Any], Draw], Callable[[], Tensor]] | None = None
+    """For a product: prepares the one in floats that it replaces."""
+    int8_bytes: int = 0
+    """Moved beside the case's float `elements`."""
+
+
+@dataclass(frozen=True)
 class Case:
     function: Callable[..., Any]
     baseline: Callable[..., Any]
@@ -44,6 +56,7 @@ class Case:
     """The fewest elements that the forward and backward passes move through memory."""
     flops: int = 0
     forward_only: bool = False
+    inference: Inference | None = None
 
     @property
     def op(self) -> str:

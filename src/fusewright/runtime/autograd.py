@@ -22,6 +22,12 @@ _SCHEMA_TYPES: dict[Any, str] = {
 }
 
 
+def schema_of(inputs: int, options: Any) -> str:
+    """A custom op's parameters: optional tensors, then the fields of a NamedTuple type."""
+    fields = [f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in get_type_hints(options).items()]
+    return ", ".join([*(f"Tensor? tensor{i}" for i in range(inputs)), *fields])
+
+
 def keeps_graph() -> bool:
     """Inside a backward pass: whether it was called with `retain_graph`."""
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
@@ -95,9 +101,6 @@ def _register(
     save: Callable[..., Tensors],
     backward: Callable[..., Tensors],
 ) -> Any:
-    fields = ", ".join(f"{_SCHEMA_TYPES[kind]} {field}" for field, kind in get_type_hints(options).items())
-    tensor_fields = ", ".join(f"Tensor? tensor{i}" for i in range(inputs))
-
     def run_forward(args: Sequence[Any], dry: bool) -> Any:
         return forward(options(*args[inputs:]), *args[:inputs], dry=dry)
 
@@ -116,9 +119,11 @@ def _register(
         op.register_fake(lambda *args: run(args, True))
         return op
 
-    forward_op = define(name, f"({tensor_fields}, {fields}) -> (Tensor[], Tensor[])", run_forward)
+    forward_op = define(name, f"({schema_of(inputs, options)}) -> (Tensor[], Tensor[])", run_forward)
     backward_op = define(
-        f"{name}_backward", f"(Tensor[] grads, Tensor?[] saved, bool[] needs, {fields}) -> Tensor[]", run_backward
+        f"{name}_backward",
+        f"(Tensor[] grads, Tensor?[] saved, bool[] needs, {schema_of(0, options)}) -> Tensor[]",
+        run_backward,
     )
 
     count = inputs

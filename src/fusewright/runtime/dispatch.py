@@ -6,7 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -14,7 +14,8 @@ from torch.autograd import forward_ad
 from fusewright.runtime import settings
 from fusewright.runtime.errors import BackendError
 
-BACKEND_NAMES = ("native", "triton", "torch")
+BACKEND_NAMES = ["native", "triton", "torch"]
+"""`register_backend` adds to them."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -47,6 +48,15 @@ class Backend:
         self.failure: str | None = None
 
 
+class Guest(NamedTuple):
+    """A third party's backend. Its functions take the public function's arguments, in a dict, as those never change."""
+
+    name: str
+    priority: int
+    function: Callable[[dict[str, Any]], Any]
+    refusal: Callable[[dict[str, Any]], str | None]
+
+
 class _Local(threading.local):
     def __init__(self) -> None:
         self.forced = settings.current.backend
@@ -59,6 +69,10 @@ OPS: dict[str, "Op"] = {}
 
 def forced_backend() -> str | None:
     return _local.forced
+
+
+def is_explaining() -> bool:
+    return _local.explaining
 
 
 @trace_constant
@@ -100,6 +114,7 @@ class Op:
         self.name = name
         self.backends = sorted(backends, key=lambda backend: -backend.priority)
         self.names = tuple(backend.name for backend in self.backends)
+        self.guests: tuple[Guest, ...] = ()
         OPS[name] = self
 
     def __call__(self, *args: Any) -> Any:
@@ -115,22 +130,37 @@ class Op:
                 return backend.function(*args)
         raise BackendError(str(self.explain(*args)))
 
-    def explain(self, *args: Any) -> Explanation:
+    def offer(self, public: dict[str, Any], *args: Any) -> Any:
+        """Runs a guest if one is the choice for this call. Otherwise it returns None, and the caller calls the op."""
+        explanation = self.explain(*args, public=public)
+        if _local.explaining:
+            raise _Explained(explanation)
+        if explanation.backend is None:
+            raise BackendError(str(explanation))
+        for guest in self.guests:
+            if guest.name == explanation.backend:
+                return guest.function(public)
+        return None
+
+    def explain(self, *args: Any, public: dict[str, Any] | None = None) -> Explanation:
         forced = _local.forced
         if forced is not None:
             _check_name(forced, "FUSEWRIGHT_BACKEND")
+        rows: list[Any] = [*self.backends, *(self.guests if public else ())]
+        names = [row.name for row in rows]
         chosen, reasons = None, {}
-        for position, backend in enumerate(self.backends):
-            if forced in self.names and forced != backend.name:
-                reasons[backend.name] = f"the {forced} backend is forced"
-            elif reason := backend.refusal(*args):
-                reasons[backend.name] = reason
+        for position in sorted(range(len(rows)), key=lambda position: -rows[position].priority):
+            row, ours = rows[position], position < len(self.backends)
+            if forced in names and forced != row.name:
+                reasons[row.name] = f"the {forced} backend is forced"
+            elif reason := row.refusal(*args) if ours else row.refusal(public):
+                reasons[row.name] = reason
             elif chosen:
-                reasons[backend.name] = f"{chosen} has the higher priority"
-            elif reason := _load(self.name, position):
-                reasons[backend.name] = reason
+                reasons[row.name] = f"{chosen} has the higher priority"
+            elif ours and (reason := _load(self.name, position)):
+                reasons[row.name] = reason
             else:
-                chosen = backend.name
+                chosen = row.name
         return Explanation(self.name, chosen, reasons)
 
 

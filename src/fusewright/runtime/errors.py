@@ -9,6 +9,10 @@ class BackendError(FusewrightError):
     """A forced backend cannot take a call, or no backend can."""
 
 
+class ExtensionError(FusewrightError):
+    """A native extension cannot be built or loaded."""
+
+
 class PatchError(FusewrightError):
     """`patch(strict=True)` had to skip a module."""
 

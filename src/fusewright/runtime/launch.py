@@ -27,6 +27,8 @@ _POINTER_TYPES = {
     torch.float16: "*fp16",
     torch.int64: "*i64",
     torch.int32: "*i32",
+    torch.int8: "*i8",
+    torch.uint8: "*u8",
 }
 
 KERNELS: list["Kernel"] = []

@@ -12,25 +12,35 @@ from fusewright.runtime.dispatch import forced_backend, trace_constant, under_tr
 
 MINIMUM_TRITON = (3, 6)
 
-_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
+_DTYPES = (torch.bfloat16, torch.float32, torch.float16, torch.int8, torch.uint8)
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
+def opaque_refusal(*tensors: Tensor | None) -> str | None:
+    """Why a kernel that PyTorch cannot see into must not run on these tensors, or None."""
+    for tensor in tensors:
+        if tensor is not None and type(tensor) not in _PLAIN_TYPES:
+            return f"it takes plain tensors, not {type(tensor).__name__}"
+    if under_transform():
+        return "it does not support torch.func transforms, forward-mode derivatives or torch.jit.trace"
+    return None
+
+
 def triton_refusal(first: Tensor, *others: Tensor | None) -> str | None:
-    """Why Triton kernels cannot run on these floating-point tensors of one device, or None."""
+    """Why Triton kernels cannot run on these tensors of one device, or None."""
     bf16 = False
     for tensor in (first, *others):
         if tensor is None:
             continue
         if type(tensor) not in _PLAIN_TYPES:
-            return f"it takes plain tensors, not {type(tensor).__name__}"
+            return opaque_refusal(tensor)
         dtype = tensor.dtype
         if dtype is torch.bfloat16:
             bf16 = True
         elif dtype not in _DTYPES:
             return f"it takes float32, bfloat16 and float16, not {dtype}"
     if under_transform():
-        return "it does not support torch.func transforms, forward-mode derivatives or torch.jit.trace"
+        return opaque_refusal()
     return _device_refusal(first.device, bf16, forced_backend() == "triton")
 
 

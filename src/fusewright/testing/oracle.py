@@ -71,6 +71,18 @@ def widened(inputs: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
     }
 
 
+def check_inference(
+    case: Case, draw: Draw, *, inputs: dict[str, Any] | None = None, function: Callable[..., Any] | None = None
+) -> float:
+    """`check` for an op without gradients. Returns the worst error as a share of what is allowed."""
+    assert case.inference is not None
+    arguments = {**(case.inputs(draw) if inputs is None else inputs), **case.options}
+    try:
+        return case.inference.check((function or case.function)(**arguments), **arguments)
+    except AssertionError as error:
+        raise AssertionError(f"{case}: {error}") from None
+
+
 def check(
     case: Case,
     draw: Draw,

@@ -42,14 +42,20 @@ def _check(gate: Tensor, up: Tensor | None) -> None:
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`. Without `up`, the last dimension of `gate` holds both: the gate half, then the up half."""
     _check(gate, up)
-    return SWIGLU(GluOptions("silu"), gate, up)
+    options = GluOptions("silu")
+    if SWIGLU.guests and (result := SWIGLU.offer(locals(), options, gate, up)) is not None:
+        return result
+    return SWIGLU(options, gate, up)
 
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Literal["tanh", "none"] = "tanh") -> Tensor:
     """`gelu(gate, approximate) * up`. Without `up`, `gate` holds both halves, as in `swiglu`."""
     _check(gate, up)
     check_choice("approximate", approximate, ("tanh", "none"))
-    return GEGLU(GluOptions("gelu_tanh" if approximate == "tanh" else "gelu"), gate, up)
+    options = GluOptions("gelu_tanh" if approximate == "tanh" else "gelu")
+    if GEGLU.guests and (result := GEGLU.offer(locals(), options, gate, up)) is not None:
+        return result
+    return GEGLU(options, gate, up)
 
 
 def gated_mlp(

@@ -189,7 +189,10 @@ def cross_entropy(
         input, target, tuple(input.shape), class_dim, weight, chosen.ignore_index, reduction, z_loss, denominator
     )
     logits = input if input.dim() == 2 else input.movedim(class_dim, -1).reshape(-1, input.shape[class_dim])
-    return _reduce(chosen, labels, reduction, CROSS_ENTROPY(chosen, logits, labels.target, labels.class_weight))
+    args = (chosen, logits, labels.target, labels.class_weight)
+    if CROSS_ENTROPY.guests and (result := CROSS_ENTROPY.offer(locals(), *args)) is not None:
+        return result
+    return _reduce(chosen, labels, reduction, CROSS_ENTROPY(*args))
 
 
 def linear_cross_entropy(
@@ -250,6 +253,9 @@ def linear_cross_entropy(
     shape = (*input.shape[:-1], *linear_weight.shape[:-1])
     labels = _labels(input, target, shape, input.dim() - 1, weight, chosen.ignore_index, reduction, z_loss, denominator)
     x = input.reshape(math.prod(input.shape[:-1]), hidden)
+    args = (chosen, x, labels.target, labels.class_weight, linear_weight, linear_bias)
+    if LINEAR_CROSS_ENTROPY.guests and (result := LINEAR_CROSS_ENTROPY.offer(locals(), *args)) is not None:
+        return result
     if linear_weight.dim() > 2:
         return _reduce(chosen, labels, reduction, _each_position(chosen, x, labels, linear_weight, linear_bias, budget))
 
@@ -257,10 +263,7 @@ def linear_cross_entropy(
     # Not in float16: they would underflow before the loss scale arrives.
     total = reduction != "none" and x.dtype is not torch.float16 and not labels.target.is_floating_point()
     factors = torch.stack([labels.loss_factor, labels.z_factor]) if total else None
-    rows = LINEAR_CROSS_ENTROPY(
-        chosen, x, labels.target, labels.class_weight, linear_weight, linear_bias, factors, budget
-    )
-    return _reduce(chosen, labels, reduction, rows, total)
+    return _reduce(chosen, labels, reduction, LINEAR_CROSS_ENTROPY(*args, factors, budget), total)
 
 
 def _each_position(

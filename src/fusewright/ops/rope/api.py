@@ -48,17 +48,17 @@ NORM_ROPE = Op(
 )
 
 
-def _shape_problem(q: Tensor, k: Tensor | None, cos: Tensor, half_tables: bool) -> str | None:
-    """What is wrong with these shapes, if anything."""
+def shape_problem(q: Tensor, k: Tensor | None, cos: Tensor, half_tables: bool, name: str = "q") -> str | None:
+    """What is wrong with these shapes, if anything. `name` is what the caller calls q."""
     if q.dim() != 4:
-        return f"q has shape {tuple(q.shape)}; it must be [batch, heads, tokens, head size]"
+        return f"{name} has shape {tuple(q.shape)}; it must be [batch, heads, tokens, head size]"
     batch, _, tokens, size = q.shape
     if k is not None and (k.dim() != 4 or k.shape[0] != batch or k.shape[2] != tokens or k.shape[3] != size):
         return f"k has shape {tuple(k.shape)}; it may differ from q's {tuple(q.shape)} only in the number of heads"
     table = cos.shape
     if not (len(table) == 2 or (len(table) == 3 and (table[0] == 1 or table[0] == batch))) or table[-2] != tokens:
         return (
-            f"cos has shape {tuple(table)}; for q of shape {tuple(q.shape)} it must be "
+            f"cos has shape {tuple(table)}; for {name} of shape {tuple(q.shape)} it must be "
             f"[{tokens}, width], [1, {tokens}, width] or [{batch}, {tokens}, width]"
         )
     rotated = table[-1] * 2 if half_tables else table[-1]
@@ -120,12 +120,14 @@ def rope(
         check_device("k", k, "q", q)
     check_device("cos", cos, "q", q)
     check_companion("sin", sin, cos.shape, "cos", cos)
-    if problem := _shape_problem(q, k, cos, half_tables):
+    if problem := shape_problem(q, k, cos, half_tables):
         raise ValueError(problem)
     if out_dtype is not None:
         check_choice("out_dtype", out_dtype, FLOATS)
     k_dtype = q.dtype if k is None else k.dtype
     options = RopeOptions(bool(interleaved), bool(half_tables), out_dtype or q.dtype, out_dtype or k_dtype)
+    if ROPE.guests and (result := ROPE.offer(locals(), options, q, k, cos, sin)) is not None:
+        return result
     results = ROPE(options, q, k, cos, sin)
     return results[0], None if k is None else results[1]
 
@@ -144,7 +146,7 @@ def norm_rope(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """`rope` of each head's `rms_norm`, half-split and over the whole head. It serves `patch`, and is not public."""
-    problem = _shape_problem(q, k, cos, False)
+    problem = shape_problem(q, k, cos, False)
     if (
         problem
         or cos.dim() != 3

@@ -17,7 +17,7 @@ _PAIRS_PER_TILE, _WARPS = 1024, 2
 
 
 @triton.jit
-def _load_pairs(
+def load_pairs(
     base: tl.tensor, mask: tl.tensor, PAIRS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr
 ) -> tl.tensor:
     """The first and the second member of each pair, from pointers of shape [tokens, heads, 1]."""
@@ -33,7 +33,7 @@ def _load_pairs(
 
 
 @triton.jit
-def _load_table(
+def load_table(
     base: tl.tensor, mask: tl.tensor,
     PAIRS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr, HALF_TABLES: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
@@ -42,7 +42,7 @@ def _load_table(
         first = tl.load(base + col, mask & (col < PAIRS)).to(tl.float32)
         second = first
     else:
-        first, second = _load_pairs(base, mask, PAIRS, BLOCK, INTERLEAVED)
+        first, second = load_pairs(base, mask, PAIRS, BLOCK, INTERLEAVED)
     return first, second
 
 
@@ -54,7 +54,7 @@ def _rotate_heads(
 ) -> None:  # fmt: skip
     source += head * source_stride
     target += head * target_stride
-    x1, x2 = _load_pairs(source, mask, PAIRS, BLOCK, INTERLEAVED)
+    x1, x2 = load_pairs(source, mask, PAIRS, BLOCK, INTERLEAVED)
     y1 = x1 * cos1 - x2 * sin1
     y2 = x2 * cos2 + x1 * sin2
     if INTERLEAVED:
@@ -96,8 +96,8 @@ def rope_rotate(
     live = row < rows
 
     table = b * table_b + t * table_t
-    cos1, cos2 = _load_table(COS + table, live, PAIRS, BLOCK, INTERLEAVED, HALF_TABLES)
-    sin1, sin2 = _load_table(SIN + table, live, PAIRS, BLOCK, INTERLEAVED, HALF_TABLES)
+    cos1, cos2 = load_table(COS + table, live, PAIRS, BLOCK, INTERLEAVED, HALF_TABLES)
+    sin1, sin2 = load_table(SIN + table, live, PAIRS, BLOCK, INTERLEAVED, HALF_TABLES)
     if TRANSPOSE:
         sin1, sin2 = -sin2, -sin1
 

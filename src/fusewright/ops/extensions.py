@@ -1,0 +1,26 @@
+"""Every extension that `fusewright build` and `fusewright doctor` know."""
+
+import importlib.metadata
+import warnings
+
+from fusewright.extensions import Extension
+from fusewright.ops.int8 import extensions as int8
+
+BUILT_IN = {
+    int8.CPU: "int8_linear on a CPU beats the float32 product, which it otherwise trails",
+    int8.CUDA: "int8_linear on an NVIDIA GPU gains kernels for decoding, and on Hopper for large batches",
+}
+"""With what building each one gains."""
+
+
+def known_extensions() -> list[Extension]:
+    """Ours, then those that installed packages name in the entry-point group `fusewright.extensions`."""
+    found = list(BUILT_IN)
+    for entry in importlib.metadata.entry_points(group="fusewright.extensions"):
+        try:
+            if not isinstance(extension := entry.load(), Extension):
+                raise TypeError(f"it is a {type(extension).__name__}, not an Extension")
+            found.append(extension)
+        except Exception as error:
+            warnings.warn(f"fusewright skips the extension {entry.value}: {error}", stacklevel=2)
+    return found

@@ -1,0 +1,26 @@
+// The CUDA kernels' entry points. Each returns its launch's status.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "linear.h"
+
+namespace fusewright {
+
+struct Queue {
+  cudaStream_t stream;
+  bool overlap;  // the kernel in front is our own quantiser, so this one may start early
+};
+
+// Writes Q(call.x) to `values`, and without a `call.x_scale` each row's scale to `scales`.
+cudaError_t quantize_rows(const Linear& call, const Array& values, float* scales, cudaStream_t stream);
+
+// The products take int8 `call.x` and its `call.x_scale`. tuning.py describes their other arguments.
+cudaError_t streaming_product(const Linear& call, int row_tiles, int warps, int lead, Queue queue);
+cudaError_t hopper_product(const Linear& call, int cluster, int multiprocessors, Queue queue);
+
+inline bool is_aligned(const Array& array, int64_t element_size = 1) {
+  return (reinterpret_cast<uintptr_t>(array.data) | array.stride * element_size) % 16 == 0;
+}
+
+}  // namespace fusewright

@@ -1,0 +1,1 @@
+"""The int8 ops' triton backend."""

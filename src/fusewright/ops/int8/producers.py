@@ -1,0 +1,159 @@
+"""The public ops that emit int8: validation, then dispatch. They compute in float32 and round once, to int8."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.common import check_choice, check_companion, check_device
+from fusewright.ops.int8.reference import RopeOptions, RowOptions
+from fusewright.ops.int8.scales import NARROW_FLOATS, Dynamic, Scale, check_scale, check_tensor
+from fusewright.ops.rope.api import shape_problem
+from fusewright.runtime.dispatch import Backend, Op
+from fusewright.runtime.inference import inference_only
+from fusewright.runtime.triton_support import triton_refusal
+
+PerToken = Scale | Literal["token"]
+
+
+def _triton_refusal(options: Any, *tensors: Any) -> str | None:
+    return triton_refusal(*tensors)
+
+
+def _rope_triton_refusal(options: RopeOptions, x: Tensor, *others: Tensor) -> str | None:
+    return "it takes head sizes up to 8192" if x.shape[-1] > 8192 else triton_refusal(x, *others)
+
+
+def _allocate_rows(options: RowOptions, x: Tensor, up: Any, weight: Any, bias: Any, scale: Any) -> list[Tensor]:
+    width = x.shape[-1] // 2 if options.kind == "swiglu" and up is None else x.shape[-1]
+    values = x.new_empty((*x.shape[:-1], width), dtype=torch.int8)
+    count = 1 if options.per_tensor else math.prod(x.shape[:-1])
+    return [values] if scale is not None else [values, x.new_empty(count, dtype=torch.float32)]
+
+
+def _row_op(name: str) -> Op:
+    return Op(
+        name,
+        Backend("triton", 20, "fusewright.ops.int8.kernels.rows:rows", _triton_refusal),
+        Backend("torch", 0, "fusewright.ops.int8.reference:rows"),
+    )
+
+
+_ROW_OPS = {
+    kind: (op := _row_op(name), inference_only(op, inputs=5, options=RowOptions, allocate=_allocate_rows))
+    for kind, name in {
+        "plain": "int8_quantize",
+        "rms_norm": "int8_rms_norm",
+        "layer_norm": "int8_layer_norm",
+        "swiglu": "int8_swiglu",
+    }.items()
+}
+ROPE = Op(
+    "int8_rope",
+    Backend("triton", 20, "fusewright.ops.int8.kernels.rope:rope", _rope_triton_refusal),
+    Backend("torch", 0, "fusewright.ops.int8.reference:rope"),
+)
+_rope = inference_only(ROPE, inputs=5, options=RopeOptions, allocate=lambda _, x, *others: [x.new_empty(x.shape)])
+
+
+def _produce(public: dict[str, Any], options: RowOptions, x: Tensor, *others: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`public` holds the caller's arguments, and `others` are `up`, the weight and the bias."""
+    scale, given = public["scale"], None
+    if not isinstance(scale, str):
+        given = check_scale("scale", scale, x.shape[:-1], "x", x)
+    elif scale == "tensor" and options.kind != "plain":
+        raise ValueError("scale is 'tensor', which takes a second pass; use the float op, then int8_quantize")
+    else:
+        check_choice("scale", scale, ("token", "tensor") if options.kind == "plain" else ("token",))
+    op, run = _ROW_OPS[options.kind]
+    if op.guests and (result := op.offer(public, options, x, *others, given)) is not None:
+        return result
+    results = run(options, x, *others, given)
+    found = results[1] if given is None else given
+    per_row = not options.per_tensor and (given is None or given.shape[0] != 1)
+    return results[0], found.reshape(x.shape[:-1] if per_row else ())
+
+
+def _check_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:
+    check_tensor("x", x, NARROW_FLOATS)
+    for name, vector in (("weight", weight), ("bias", bias)):
+        if vector is not None:
+            check_tensor(name, vector, NARROW_FLOATS)
+            check_companion(name, vector, (x.shape[-1],), "x", x)
+    if not eps >= 0:
+        raise ValueError(f"eps is {eps}; it must be zero or positive")
+
+
+def int8_quantize(x: Tensor, *, scale: Scale | Dynamic = "token") -> tuple[Tensor, Tensor]:
+    """Returns `(values, scale)`, where `values = clamp(round(x / scale), -128, 127)` in int8. Ties go to even.
+
+    Args:
+        x: `[..., width]`. For a linear layer's weight, "token" gives each output channel its scale.
+        scale: "token" is `max(absmax, 1e-5) / 127` of each row, shaped `[...]`, and "tensor" the same of all x.
+            Otherwise it is given: one number, or a tensor with one for each row.
+    """
+    check_tensor("x", x, NARROW_FLOATS)
+    options = RowOptions("plain", per_tensor=isinstance(scale, str) and scale == "tensor")
+    return _produce({"x": x, "scale": scale}, options, x, None, None, None)
+
+
+def int8_rms_norm(
+    x: Tensor, weight: Tensor | None = None, *, eps: float = 1e-6, offset: float = 0.0, scale: PerToken = "token"
+) -> tuple[Tensor, Tensor]:
+    """`int8_quantize(rms_norm(x, weight, ...), scale=scale)` in one pass."""
+    _check_norm(x, weight, None, eps)
+    if offset and weight is None:
+        raise ValueError(f"offset is {offset} but there is no weight to add it to; pass a weight, or offset=0")
+    public = {"x": x, "weight": weight, "eps": eps, "offset": offset, "scale": scale}
+    return _produce(public, RowOptions("rms_norm", float(eps), float(offset)), x, None, weight, None)
+
+
+def int8_layer_norm(
+    x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5, scale: PerToken = "token"
+) -> tuple[Tensor, Tensor]:
+    """`int8_quantize(layer_norm(x, weight, bias, eps=eps), scale=scale)` in one pass."""
+    _check_norm(x, weight, bias, eps)
+    public = {"x": x, "weight": weight, "bias": bias, "eps": eps, "scale": scale}
+    return _produce(public, RowOptions("layer_norm", float(eps)), x, None, weight, bias)
+
+
+def int8_swiglu(gate: Tensor, up: Tensor | None = None, *, scale: PerToken = "token") -> tuple[Tensor, Tensor]:
+    """`int8_quantize(swiglu(gate, up), scale=scale)` in one pass. Without `up`, `gate` holds both halves."""
+    check_tensor("gate", gate, NARROW_FLOATS)
+    if up is not None:
+        check_tensor("up", up, NARROW_FLOATS)
+        check_companion("up", up, gate.shape, "gate", gate)
+    elif gate.shape[-1] % 2:
+        raise ValueError(
+            f"gate has shape {tuple(gate.shape)} and up is None; pass up, or one tensor of even width holding both"
+        )
+    return _produce({"gate": gate, "up": up, "scale": scale}, RowOptions("swiglu"), gate, up, None, None)
+
+
+def int8_rope(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    input_scale: Scale,
+    output_scale: Scale,
+    *,
+    interleaved: bool = False,
+    half_tables: bool = False,
+) -> Tensor:
+    """`rope` of `x * input_scale`, quantised again with `output_scale`. Each scale is one number.
+
+    x is int8 `[batch, heads, tokens, head size]`. The tables and the options are `rope`'s.
+    """
+    check_tensor("x", x, (torch.int8,))
+    check_tensor("cos", cos, NARROW_FLOATS)
+    check_tensor("sin", sin, NARROW_FLOATS)
+    check_device("cos", cos, "x", x)
+    check_companion("sin", sin, cos.shape, "cos", cos)
+    if problem := shape_problem(x, None, cos, half_tables, "x"):
+        raise ValueError(problem)
+    scales = check_scale("input_scale", input_scale, (), "x", x), check_scale("output_scale", output_scale, (), "x", x)
+    args = (RopeOptions(bool(interleaved), bool(half_tables)), x, cos, sin, *scales)
+    if ROPE.guests and (result := ROPE.offer(locals(), *args)) is not None:
+        return result
+    return _rope(*args)[0]
