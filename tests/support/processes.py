@@ -6,11 +6,15 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 
-def run_python(*args, check=True, timeout=600, **environment):
-    """Runs Python in the repository's root, without the interpreter switch that conftest sets."""
-    inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+def environment(**changes):
+    """This process's, without the interpreter switch that conftest sets."""
+    return {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"} | changes
+
+
+def run_python(*args, check=True, timeout=600, prefix=(), cwd=ROOT, **changes):
+    command = [*prefix, sys.executable, *args]
     result = subprocess.run(
-        [sys.executable, *args], cwd=ROOT, env=inherited | environment, capture_output=True, text=True, timeout=timeout
+        command, cwd=cwd, env=environment(**changes), capture_output=True, text=True, timeout=timeout
     )
     assert not check or result.returncode == 0, result.stdout[-3000:] + result.stderr[-6000:]
     return result

@@ -9,8 +9,9 @@ using torch::stable::Tensor;
 Tensor rms_norm(Tensor x, Tensor weight, double eps) {
   Tensor y = torch::stable::empty_like(x);
   const int64_t width = weight.numel();
-  const float *from = x.const_data_ptr<float>(), *scale = weight.const_data_ptr<float>();
-  float* to = y.mutable_data_ptr<float>();
+  const auto* from = static_cast<const float*>(x.data_ptr());
+  const auto* scale = static_cast<const float*>(weight.data_ptr());
+  auto* to = static_cast<float*>(y.data_ptr());
   for (int64_t start = 0; start < x.numel(); start += width) {
     double squares = 0;
     for (int64_t i = start; i < start + width; ++i) squares += static_cast<double>(from[i]) * from[i];
