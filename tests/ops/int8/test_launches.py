@@ -42,6 +42,17 @@ def test_each_cpu_instruction_set(path, shape, compiler):
             assert check_inference(linear_case(*shape, **options), Draw(torch.device("cpu"), dtype)) <= 1
 
 
+@pytest.mark.parametrize("large", [0, 1, 3, 100], ids="{} large pairs".format)
+@pytest.mark.parametrize("width", [202, 203])
+@pytest.mark.parametrize("copies", [1, 7])
+def test_avx2s_saturating_instruction_never_saturates(large, width, copies, compiler):
+    x = torch.tensor([[64], [-64], [1]], dtype=torch.int8).repeat(copies, width)
+    x[:, width - 2 * large :] = torch.tensor([[65], [-128], [127]], dtype=torch.int8).repeat(copies, 1)
+    weight = torch.tensor([[127], [-128], [126], [0]], dtype=torch.int8).repeat(1, width)
+    with fw.use_backend("native"), mock.patch.object(native, "highest_path", return_value=1):
+        assert torch.equal(fw.int8_linear(x, weight, 1.0, input_scale=1.0), (x.long() @ weight.long().T).float())
+
+
 @pytest.mark.parametrize("threads", [2, 3, 7])
 def test_cpu_threads_change_no_bit(threads, compiler):
     inputs, before = (

@@ -7,6 +7,7 @@
 #include <cmath>
 #include <cstring>
 #include <memory>
+#include <utility>
 #include <vector>
 
 #include "arguments.h"
@@ -17,90 +18,132 @@
 
 // Each instruction set gives:
 //   Packed        what a quantised activation is stored as
-//   kStep         elements of a row in one vector
+//   kStep         elements of a row that one step of the inner loop takes
 //   kRows, kCols  the most tokens, and the outputs, in a tile
 //   kOffset       what it adds to each weight
-//   tile<R>()     adds the dot products of R packed rows and kCols weight rows, over [begin, end), to `sums`
-// A row that is not whole steps long ends with a step that overlaps the one before; there the activations are zero.
+//   kPairLimit    if not 0, the largest size that two neighbouring activations may add up to
+// The packed rows of a tile are interleaved a step at a time, so that one pointer walks them all. A row that is not
+// whole steps long ends with a step that overlaps the one before; there the activations are zero.
 // Sums are unsigned so that they may wrap on the way to a result that fits.
+
+#define UNROLL _Pragma("GCC unroll 8")
 
 namespace fusewright {
 namespace {
 
-constexpr int64_t kBlockRows = 60, kBlockCols = 48, kBlockDepth = 4096;
+constexpr int64_t kBlockRows = 120, kBlockCols = 48;  // multiples of every tile
+constexpr int64_t kPanelRows = 10;  // the tokens from which transposing the weights pays
+constexpr int64_t kTileBytes = 1 << 14;  // of activations: half of a small L1
+
+struct alignas(64) Line {
+  char bytes[64];
+};
 
 namespace portable {
 #define TARGET
 using Packed = int16_t;
-constexpr int kStep = 1, kRows = 1, kCols = 4, kOffset = 0;
+constexpr int kStep = 1, kRows = 1, kCols = 4, kOffset = 0, kPairLimit = 0;
 
 template <int R>
-void tile(const Packed* x, int64_t, const int8_t* const* w, int64_t begin, int64_t end, int64_t, uint32_t* sums) {
+void tile(const Packed* x, const int8_t* const* w, int64_t length, int64_t, uint32_t* sums) {
   int32_t totals[kCols] = {};
-  for (int64_t i = begin; i < end; ++i)
+  for (int64_t i = 0; i < length; ++i)
     for (int c = 0; c < kCols; ++c) totals[c] += x[i] * static_cast<int16_t>(w[c][i]);
   for (int c = 0; c < kCols; ++c) sums[c] += totals[c];
 }
 
 #include "cpu_kernel.h"
+#include "cpu_dots.h"
 #undef TARGET
 }  // namespace portable
 
 #if defined(__x86_64__)
-namespace avx2 {
 #define TARGET __attribute__((target("avx2")))
-// The byte instruction, vpmaddubsw, saturates. Widening to 16 bits is exact, and takes as many instructions.
-using Packed = int16_t;
-constexpr int kStep = 16, kRows = 5, kCols = 2, kOffset = 0;
-
-template <int R>
-TARGET void tile(const Packed* x, int64_t stride, const int8_t* const* w, int64_t begin, int64_t end, int64_t last,
-                 uint32_t* sums) {
-  __v8su totals[R][kCols] = {};
-  for (int64_t i = begin; i < end; i += kStep) {
-    __m256i weights[kCols];
-    for (int c = 0; c < kCols; ++c)
-      weights[c] = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(w[c] + std::min(i, last))));
-    for (int r = 0; r < R; ++r) {
-      const __m256i row = _mm256_load_si256(reinterpret_cast<const __m256i*>(x + r * stride + i));
-      for (int c = 0; c < kCols; ++c) totals[r][c] += (__v8su)_mm256_madd_epi16(row, weights[c]);
+// Nearly all sixteen registers hold sums or weights, so x has to stay a memory operand. Left alone, compilers spill.
+template <bool kBytes, int R, int kRows, typename Packed>
+TARGET __attribute__((noinline)) void avx2_tile(const Packed* x, const int8_t* const* w, int64_t length, int64_t ahead,
+                                                uint32_t* sums) {
+  constexpr int kStep = 32 / sizeof(Packed);
+  __m256i totals[R][3] = {};
+  for (int64_t i = 0; i < length; i += kStep, x += kRows * kStep) {
+    __m256i weights[3];
+    UNROLL for (int c = 0; c < 3; ++c) {
+      weights[c] = kBytes ? _mm256_loadu_si256(reinterpret_cast<const __m256i*>(w[c] + i)) ^ _mm256_set1_epi8(-128)
+                          : _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(w[c] + i)));
+      if (R == 1) __builtin_prefetch(w[c] + i + ahead, 0, 2);
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      const auto* row = reinterpret_cast<const __m256i*>(x + r * kStep);
+      UNROLL for (int c = 0; c < 3; ++c) {
+        __m256i products, total = totals[r][c];
+        if (kBytes) asm("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(weights[c]), "m"(*row));
+        else asm("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(weights[c]), "m"(*row));
+        if (kBytes) products = _mm256_madd_epi16(products, _mm256_set1_epi16(1));
+        asm("vpaddd %1, %0, %0" : "+x"(total) : "x"(products));
+        totals[r][c] = total;
+      }
     }
   }
-#pragma GCC unroll 8
-  for (int r = 0; r < R; ++r) {
-    __m256i both = _mm256_hadd_epi32((__m256i)totals[r][0], (__m256i)totals[r][1]);
-    both = _mm256_hadd_epi32(both, both);
-    const __m128i pair = _mm_add_epi32(_mm256_castsi256_si128(both), _mm256_extracti128_si256(both, 1));
-    sums[r * kBlockCols] += _mm_cvtsi128_si32(pair);
-    sums[r * kBlockCols + 1] += _mm_extract_epi32(pair, 1);
+  UNROLL for (int r = 0; r < R; ++r) {
+    const __m256i pair = _mm256_hadd_epi32(totals[r][0], totals[r][1]);
+    const __m256i all = _mm256_hadd_epi32(pair, _mm256_hadd_epi32(totals[r][2], totals[r][2]));
+    const __m128i three = _mm_add_epi32(_mm256_castsi256_si128(all), _mm256_extracti128_si256(all, 1));
+    sums[r * kBlockCols] += _mm_cvtsi128_si32(three);
+    sums[r * kBlockCols + 1] += _mm_extract_epi32(three, 1);
+    sums[r * kBlockCols + 2] += _mm_extract_epi32(three, 2);
   }
 }
 
+// vpmaddubsw multiplies 32 unsigned weights by 32 activations, but saturates each pair's sum at 16 bits. That cannot
+// happen while two neighbouring activations add up to at most 128 in size, as 99% of normally distributed ones do.
+namespace avx2_bytes {
+using Packed = int8_t;
+constexpr int kStep = 32, kRows = 3, kCols = 3, kOffset = 128, kPairLimit = 128;
+template <int R>
+constexpr auto tile = avx2_tile<true, R, kRows, Packed>;
 #include "cpu_kernel.h"
+#include "cpu_dots.h"
+}  // namespace avx2_bytes
+
+namespace avx2_panels {
+using Packed = int8_t;
+constexpr int kStep = 4, kRows = 5, kCols = 16, kOffset = 128, kPairLimit = 128;
+#include "cpu_kernel.h"
+#include "cpu_panels.h"
+}  // namespace avx2_panels
+
+// For activations with too many large pairs. It takes a third more instructions.
+namespace avx2_words {
+using Packed = int16_t;
+constexpr int kStep = 16, kRows = 4, kCols = 3, kOffset = 0, kPairLimit = 0;
+template <int R>
+constexpr auto tile = avx2_tile<false, R, kRows, Packed>;
+#include "cpu_kernel.h"
+#include "cpu_dots.h"
+}  // namespace avx2_words
 #undef TARGET
-}  // namespace avx2
 
 namespace vnni {
 #define TARGET __attribute__((target("avx512f,avx512bw,avx512vl,avx512vnni")))
 // vpdpbusd wants one side unsigned, so the weights are moved up by 128.
 using Packed = int8_t;
-constexpr int kStep = 64, kRows = 6, kCols = 4, kOffset = 128;
+constexpr int kStep = 64, kRows = 6, kCols = 4, kOffset = 128, kPairLimit = 0;
 
 template <int R>
-TARGET void tile(const Packed* x, int64_t stride, const int8_t* const* w, int64_t begin, int64_t end, int64_t last,
-                 uint32_t* sums) {
+TARGET void tile(const Packed* x, const int8_t* const* w, int64_t length, int64_t ahead, uint32_t* sums) {
   __v16si totals[R][kCols] = {};
-  for (int64_t i = begin; i < end; i += kStep) {
+  for (int64_t i = 0; i < length; i += kStep, x += kRows * kStep) {
     __m512i weights[kCols];
-    for (int c = 0; c < kCols; ++c) weights[c] = _mm512_loadu_si512(w[c] + std::min(i, last)) ^ _mm512_set1_epi8(-128);
-#pragma GCC unroll 8
-    for (int r = 0; r < R; ++r) {
-      const __m512i row = _mm512_load_si512(x + r * stride + i);
+    for (int c = 0; c < kCols; ++c) {
+      weights[c] = _mm512_loadu_si512(w[c] + i) ^ _mm512_set1_epi8(-128);
+      if (R < kRows) __builtin_prefetch(w[c] + i + ahead, 0, 2);
+    }
+    UNROLL for (int r = 0; r < R; ++r) {
+      const __m512i row = _mm512_load_si512(x + r * kStep);
       for (int c = 0; c < kCols; ++c) totals[r][c] = (__v16si)_mm512_dpbusd_epi32((__m512i)totals[r][c], weights[c], row);
     }
   }
-#pragma GCC unroll 8
-  for (int r = 0; r < R; ++r) {  // four horizontal sums at once, by transposing
+  UNROLL for (int r = 0; r < R; ++r) {  // four horizontal sums at once, by transposing
     const __m512i a = (__m512i)totals[r][0], b = (__m512i)totals[r][1];
     const __m512i c = (__m512i)totals[r][2], d = (__m512i)totals[r][3];
     const __m512i ab = _mm512_add_epi32(_mm512_unpacklo_epi32(a, b), _mm512_unpackhi_epi32(a, b));
@@ -114,6 +157,7 @@ TARGET void tile(const Packed* x, int64_t stride, const int8_t* const* w, int64_
 }
 
 #include "cpu_kernel.h"
+#include "cpu_dots.h"
 #undef TARGET
 }  // namespace vnni
 #endif
@@ -135,7 +179,10 @@ int64_t linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, O
   [[maybe_unused]] const int64_t path = std::min(highest, best_path());
 #if defined(__x86_64__)
   if (path >= 2 && call.k >= vnni::kStep) return vnni::run(call), 2;
-  if (path >= 1 && call.k >= avx2::kStep) return avx2::run(call), 1;
+  if (path >= 1 && call.k >= avx2_bytes::kStep) {
+    if (!(call.m < kPanelRows ? avx2_bytes::run(call) : avx2_panels::run(call))) avx2_words::run(call);
+    return 1;
+  }
 #endif
   return portable::run(call), 0;
 }

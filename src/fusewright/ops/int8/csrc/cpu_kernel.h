@@ -1,4 +1,5 @@
-// The CPU kernel around `tile`. cpu.cpp includes it once for each instruction set, whose vectors these loops then use.
+// The CPU kernel, all but its integer sums. cpu.cpp includes it once for each instruction set, whose vectors these
+// loops then use.
 
 using torch::headeronly::BFloat16;
 using torch::headeronly::Half;
@@ -50,16 +51,21 @@ TARGET inline float silu(float y) {
   return y > -87.0f ? y / (1.0f + exp) : y * 0.0f;
 }
 
-struct Activations {
-  Packed* values;
-  int64_t length, stride;  // of a row: in whole steps, and with the gap to the next
-  float* scales;
-  uint32_t* offsets;  // what kOffset adds to each sum of a row
+// An activation that was taken out of a pair above kPairLimit, and is multiplied on its own.
+struct Stray {
+  int32_t index, value;
 };
 
-TARGET void pack(const Linear& call, const Activations& packed, int64_t row, float* floats) {
+struct Activations {
+  Packed* values;
+  int64_t length;  // of a row, in whole steps
+  float* scales;
+  uint32_t* offsets;  // what kOffset adds to each sum of a row
+  std::vector<Stray>* strays;
+};
+
+TARGET void pack(const Linear& call, const Activations& packed, int64_t row, float* floats, Packed* to) {
   const int64_t k = call.k, whole = k / kStep * kStep;
-  Packed* to = packed.values + row * packed.stride;
   float scale;
   read(call.x_scale, row * call.x_scale.stride, 0, 1, &scale);
   if (call.x.type == Type::kInt8) {
@@ -69,20 +75,21 @@ TARGET void pack(const Linear& call, const Activations& packed, int64_t row, flo
     if (!call.x_scale.data) scale = scale_of(floats, k);
     for (int64_t i = 0; i < k; ++i) to[i] = static_cast<Packed>(quantize(floats[i], scale));
   }
-  uint32_t total = 0;
-  for (int64_t i = 0; i < k; ++i) total += to[i];
   if (whole < k) {
     std::copy_backward(to + whole, to + k, to + packed.length);
     std::fill_n(to + whole, packed.length - k, 0);
   }
+  for (int64_t i = 1; kPairLimit && i < packed.length; i += 2)
+    if (std::abs(to[i - 1] + to[i]) > kPairLimit) {
+      const int64_t index = i < whole ? i : i - (packed.length - k);
+      packed.strays[row].push_back({static_cast<int32_t>(index), std::exchange(to[i], 0)});
+    }
+  uint32_t total = 0;
+  for (int64_t i = 0; i < packed.length; ++i) total += to[i];
+  Packed* first = packed.values + row / kRows * kRows * packed.length + row % kRows * kStep;
+  for (int64_t i = 0; i < packed.length; i += kStep) std::memcpy(first + i * kRows, to + i, kStep * sizeof(Packed));
   packed.scales[row] = scale;
   packed.offsets[row] = total * kOffset;
-}
-
-template <int R, typename... Arguments>
-TARGET void tile_of(int64_t rows, Arguments... arguments) {
-  if (rows >= R) tile<R>(arguments...);
-  else if constexpr (R > 1) tile_of<R - 1>(rows, arguments...);
 }
 
 template <typename T>
@@ -90,22 +97,15 @@ TARGET void narrow(const float* y, int64_t count, void* out, int64_t first) {
   for (int64_t c = 0; c < count; ++c) static_cast<T*>(out)[first + c] = static_cast<T>(y[c]);
 }
 
-// A tile's weights stay in L1 while the block's tokens pass by from L2.
-TARGET void block(const Linear& call, const Activations& packed, int64_t top, int64_t left) {
+// Puts a block's integer sums in `sums`, which starts at zero. cpu_dots.h or cpu_panels.h defines it.
+TARGET void multiply(const Linear& call, const Activations& packed, int64_t top, int64_t left, int64_t rows,
+                     int64_t cols, uint32_t* sums, std::vector<Line>& panel);
+
+TARGET void block(const Linear& call, const Activations& packed, int64_t top, int64_t left, std::vector<Line>& panel) {
   const int64_t rows = std::min(kBlockRows, call.m - top), cols = std::min(kBlockCols, call.n - left);
   uint32_t sums[kBlockRows * kBlockCols];
   std::fill_n(sums, rows * kBlockCols, 0);
-  for (int64_t begin = 0; begin < packed.length; begin += kBlockDepth) {
-    const int64_t end = std::min(begin + kBlockDepth, packed.length);
-    for (int64_t col = 0; col < cols; col += kCols) {
-      const int8_t* w[kCols];
-      for (int c = 0; c < kCols; ++c)
-        w[c] = static_cast<const int8_t*>(call.weight.data) + (left + std::min(col + c, cols - 1)) * call.weight.stride;
-      for (int64_t row = 0; row < rows; row += kRows)
-        tile_of<kRows>(rows - row, packed.values + (top + row) * packed.stride, packed.stride, w, begin, end,
-                       call.k - kStep, sums + row * kBlockCols + col);
-    }
-  }
+  multiply(call, packed, top, left, rows, cols, sums, panel);
 
   float scales[kBlockCols], bias[kBlockCols], y[kBlockCols], out_scale;
   read(call.weight_scale, left * call.weight_scale.stride, call.weight_scale.stride, cols, scales);
@@ -129,29 +129,36 @@ TARGET void block(const Linear& call, const Activations& packed, int64_t top, in
   }
 }
 
-void run(const Linear& call) {
-  // An odd number of cache lines between rows keeps a tile's rows in different cache sets.
-  const int64_t length = ceil_div(call.k, kStep) * kStep, lines = ceil_div(length * sizeof(Packed), 64) | 1;
-  struct alignas(64) Line {
-    Packed values[64 / sizeof(Packed)];
-  };
-  const std::unique_ptr<Line[]> values(new Line[call.m * lines]);
+// Returns false, with no result written, if the strays are too many to pay.
+bool run(const Linear& call) {
+  const int64_t length = ceil_div(call.k, kStep) * kStep;
+  const int64_t tile_size = kRows * length, tiles = ceil_div(call.m, kRows);
+  const std::unique_ptr<Line[]> lines(new Line[ceil_div(tiles * tile_size * sizeof(Packed), sizeof(Line))]);
+  Packed* values = reinterpret_cast<Packed*>(lines.get());
+  std::fill_n(values + (tiles - 1) * tile_size, tile_size, 0);
   std::vector<float> scales(call.m);
   std::vector<uint32_t> offsets(call.m);
-  const int64_t stride = lines * 64 / sizeof(Packed);
-  const Activations packed{reinterpret_cast<Packed*>(values.get()), length, stride, scales.data(), offsets.data()};
+  std::vector<std::vector<Stray>> strays(kPairLimit ? call.m : 0);
+  const Activations packed{values, length, scales.data(), offsets.data(), strays.data()};
 
   // The grain sizes leave a call that takes microseconds on one thread.
   torch::stable::parallel_for(0, call.m, ceil_div(1 << 14, call.k + 1), [&](int64_t first, int64_t last) {
     std::vector<float> floats(call.k);
-    for (int64_t row = first; row < last; ++row) pack(call, packed, row, floats.data());
+    std::vector<Packed> integers(length);
+    for (int64_t row = first; row < last; ++row) pack(call, packed, row, floats.data(), integers.data());
   });
+  int64_t count = 0;
+  for (const auto& row : strays) count += row.size();
+  if (count > call.m * (call.k / (call.m < kPanelRows ? 96 : 32) + 2)) return false;
+
   // Each thread gets a range of outputs for a run of tokens, which shares out a short last block of tokens too.
   const int64_t across = ceil_div(call.n, kBlockCols), down = ceil_div(call.m, kBlockRows);
   const int64_t grain = ceil_div(1 << 12, std::min(call.m, kBlockRows) * (call.k + 1));
   torch::stable::parallel_for(0, across * down, grain, [&](int64_t first, int64_t last) {
+    std::vector<Line> panel;
     for (int64_t row = 0; row < down; ++row)
       for (int64_t task = first + (row - first % down + down) % down; task < last; task += down)
-        block(call, packed, row * kBlockRows, task / down * kBlockCols);
+        block(call, packed, row * kBlockRows, task / down * kBlockCols, panel);
   });
+  return true;
 }
