@@ -1,13 +1,15 @@
 """Races one case of an op that has no gradient."""
 
+import statistics
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from fusewright.bench import timing
 from fusewright.ops.case import Case, Draw
-from fusewright.runtime.dispatch import explain, forced_backend, use_backend
+from fusewright.runtime.dispatch import explain, use_backend
 from fusewright.runtime.memory import peak_memory
 from fusewright.testing.oracle import check_inference
 
@@ -24,6 +26,10 @@ def _step(name: str, case: Case, inputs: dict[str, Any], draw: Draw) -> timing.T
     else:
         return None
     return lambda: function(**inputs, **case.options)
+
+
+def _backend_of(name: str) -> AbstractContextManager[None]:
+    return use_backend("triton") if name == "triton" else nullcontext()
 
 
 def race(
@@ -45,23 +51,31 @@ def race(
         "results": {},
     }
     replaced = ["triton"] if choice.reasons.get("triton") == "native has the higher priority" else []
+    steps = {}
     for name in [*contestants, *replaced]:
         ours = name in ("fusewright", "triton")
-        with use_backend("triton" if name == "triton" else forced_backend()):
+        with _backend_of(name):
             if ours:
                 row["errors"][name] = check_inference(case, draw, inputs=inputs)
             try:
                 if step := _step(name, case, inputs, draw):
                     step()
                     peak = peak_memory(step, device)
-                    timing.rest(device)
+                    steps[name] = step
                     row["results"][name] = {
-                        "wall_ms": timing.wall_ms(step, device),
                         "kernel_ms": sum(timing.kernel_times(step, device).values()) or None,
                         "peak_mib": None if peak is None else peak / 2**20,
+                        "turns_ms": [],
                     }
             except Exception as error:
                 if ours:
                     raise
                 row["results"][name] = {"failed": f"{type(error).__name__}: {error}"[:200]}
+    # Taking turns shares out a GPU's power limit, and a CPU's other work, among the contestants.
+    for _ in range(15 if device.type == "cpu" else 3):
+        for name, step in steps.items():
+            with _backend_of(name):
+                row["results"][name]["turns_ms"].append(timing.wall_ms(step, device, budget=0.1))
+    for name in steps:
+        row["results"][name]["wall_ms"] = statistics.median(row["results"][name]["turns_ms"])
     return row

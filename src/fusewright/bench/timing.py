@@ -28,13 +28,6 @@ def _seconds(run: Timed, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def rest(device: torch.device) -> None:
-    """Lets a GPU's power limit recover, so that no contestant pays for the one before."""
-    if device.type != "cpu":
-        synchronize(device)
-        time.sleep(0.1)
-
-
 def _repeats(run: Timed, device: torch.device, budget: float) -> int:
     return max(3, min(50, int(budget / _seconds(run, device))))
 

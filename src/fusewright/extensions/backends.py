@@ -25,10 +25,12 @@ _failures: weakref.WeakKeyDictionary[Extension, dict[bool, str]] = weakref.WeakK
 
 def extension_refusal(extension: Extension, backend: str) -> Callable[[Tensor], str | None]:
     """Makes the function that says why `backend` cannot run `extension` on a tensor's device. It loads it if it can."""
-    position = len(_watched)
+    position, on_cpu = len(_watched), extension.device_type == "cpu"
     _watched.append(extension)
 
     def refusal(tensor: Tensor) -> str | None:
+        if tensor.is_cpu and on_cpu and extension._ops is not None:
+            return None
         return _refusal(position, tensor.device, dispatch.forced_backend() == backend, dispatch.is_explaining())
 
     return refusal

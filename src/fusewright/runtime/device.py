@@ -142,7 +142,7 @@ def synchronize(device: torch.device) -> None:
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
     """The dtype of the autocast region that is active on the tensor's device, if any."""
-    kind = "cuda" if tensor.is_cuda else tensor.device.type  # the shortcut builds no device object
+    kind = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else tensor.device.type  # builds no device object
     if kind != "meta" and torch.is_autocast_enabled(kind):
         return torch.get_autocast_dtype(kind)
     return None

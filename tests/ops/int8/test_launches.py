@@ -34,8 +34,7 @@ def needs_hopper(device):
 @pytest.mark.parametrize("path", range(3), ids=native.PATHS)
 @pytest.mark.parametrize("shape", [(1, 64, 1), (7, 79, 5), (61, 200, 49), (125, 4177, 99), (4, 8192, 7)], ids=str)
 def test_each_cpu_instruction_set(path, shape, compiler):
-    ops, one = extensions.CPU.load(), torch.ones(1, 64, dtype=torch.int8)
-    if ops.linear(one, torch.ones(1), one, torch.ones(1), None, None, torch.ones(1, 1), False, path) != path:
+    if extensions.CPU.load().best_path() < path:
         pytest.skip(f"this CPU has no {native.PATHS[path]}")
     with fw.use_backend("native"), mock.patch.object(native, "highest_path", return_value=path):
         for dtype, options in EPILOGUES:

@@ -109,16 +109,18 @@ def int8_linear(
     """
     check_tensor("x", x, _INPUT_DTYPES)
     check_tensor("weight", weight, (torch.int8,), ", as int8_quantize(weight) returns it")
-    if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+    shape = weight.shape
+    if len(shape) != 2 or shape[1] != x.shape[-1]:
         raise ValueError(
             f"weight has shape {tuple(weight.shape)}; for x of shape {tuple(x.shape)} it must be [out, {x.shape[-1]}]"
         )
     check_device("weight", weight, "x", x)
-    outputs = (weight.shape[0],)
+    outputs = (shape[0],)
     if bias is not None:
         check_tensor("bias", bias, NARROW_FLOATS)
         check_companion("bias", bias, outputs, "weight", weight)
-    check_choice("activation", activation, (None, "silu"))
+    if activation is not None:
+        check_choice("activation", activation, (None, "silu"))
     if isinstance(input_scale, str):
         check_choice("input_scale", input_scale, ("token", "tensor"))
         if x.dtype is torch.int8:

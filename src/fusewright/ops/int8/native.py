@@ -1,6 +1,5 @@
 """`int8_linear`'s native backend: the calls into csrc/."""
 
-import math
 from functools import cache
 
 import torch
@@ -11,6 +10,7 @@ from fusewright.ops.int8.reference import LinearOptions, tensor_scale
 from fusewright.ops.int8.tiles import Native
 
 PATHS = ("portable", "AVX2", "AVX-512 VNNI")
+_TYPES = {torch.int8: 0, torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
 
 
 @cache
@@ -19,8 +19,8 @@ def highest_path() -> int:
     return {"AVX512": 2, "AVX2": 1}.get(torch.backends.cpu.get_cpu_capability(), 0)
 
 
-def _adjacent(matrix: Tensor) -> Tensor:
-    return matrix if matrix.stride(1) == 1 else matrix.contiguous()
+def _readable(rows: Tensor) -> Tensor:
+    return rows if rows.is_contiguous() or (rows.dim() == 2 and rows.stride(1) == 1) else rows.contiguous()
 
 
 def linear(
@@ -32,25 +32,18 @@ def linear(
     bias: Tensor | None,
     out_scale: Tensor | None,
 ) -> list[Tensor]:
-    (n, k), leading = weight.shape, x.shape[:-1]
-    m = math.prod(leading)
-    out = x.new_empty((*leading, n), dtype=options.out_dtype)
-    if not (m and n):
-        return [out]
-    x, weight = _adjacent(x if x.dim() == 2 else x.reshape(m, k)), _adjacent(weight)
-    if options.per_tensor:
+    out_dtype, silu, per_tensor = options
+    x, weight, out_type = _readable(x), _readable(weight), _TYPES[out_dtype]
+    if per_tensor:
         x_scale = tensor_scale(x)
-    if not x.is_cuda:
+    if x.is_cpu:
         run = extensions.CPU.load().linear.default
-        run(x, x_scale, weight, weight_scale, bias, out_scale, out, options.silu, highest_path())
-        return [out]
+        return [run(x, x_scale, weight, weight_scale, bias, out_scale, out_type, silu, highest_path())]
 
-    launch = tuning.plan(m, n, x.device).native
+    launch = tuning.plan(x.shape[:-1].numel(), weight.shape[0], x.device).native
     if launch.cluster and not tuning.suits_hopper(x, weight):
         launch = Native()
     if launch.cluster:
         weight_scale, bias = weight_scale.float(), None if bias is None else bias.float()
-    scratch = None if x.dtype is torch.int8 else weight.new_empty(m * (k + -k % 16 + 4))
     run = extensions.CUDA.load().linear.default
-    run(x, x_scale, weight, weight_scale, bias, out_scale, out, options.silu, scratch, *launch)
-    return [out]
+    return [run(x, x_scale, weight, weight_scale, bias, out_scale, out_type, silu, *launch)]

@@ -60,30 +60,41 @@ void tile(const Packed* x, const int8_t* const* w, int64_t length, int64_t, uint
 #if defined(__x86_64__)
 #define TARGET __attribute__((target("avx2")))
 // Nearly all sixteen registers hold sums or weights, so x has to stay a memory operand. Left alone, compilers spill.
+template <bool kBytes, int R>
+TARGET inline __attribute__((always_inline)) void avx2_step(__m256i (&totals)[R][3], const __m256i* x,
+                                                            const int8_t* const (&w)[3], int at) {
+  __m256i weights[3];
+  UNROLL for (int c = 0; c < 3; ++c)
+    weights[c] = kBytes ? _mm256_loadu_si256(reinterpret_cast<const __m256i*>(w[c] + at)) ^ _mm256_set1_epi8(-128)
+                        : _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(w[c] + at)));
+  UNROLL for (int r = 0; r < R; ++r)
+    UNROLL for (int c = 0; c < 3; ++c) {
+      __m256i products, total = totals[r][c];
+      if (kBytes) asm("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(weights[c]), "m"(x[r]));
+      else asm("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(weights[c]), "m"(x[r]));
+      if (kBytes) products = _mm256_madd_epi16(products, _mm256_set1_epi16(1));
+      asm("vpaddd %1, %0, %0" : "+x"(total) : "x"(products));
+      totals[r][c] = total;
+    }
+}
+
 template <bool kBytes, int R, int kRows, typename Packed>
-TARGET __attribute__((noinline)) void avx2_tile(const Packed* x, const int8_t* const* w, int64_t length, int64_t ahead,
-                                                uint32_t* sums) {
+TARGET __attribute__((noinline)) void avx2_tile(const Packed* packed, const int8_t* const* rows, int64_t length,
+                                                int64_t ahead, uint32_t* sums) {
   constexpr int kStep = 32 / sizeof(Packed);
   __m256i totals[R][3] = {};
-  for (int64_t i = 0; i < length; i += kStep, x += kRows * kStep) {
-    __m256i weights[3];
+  const auto* x = reinterpret_cast<const __m256i*>(packed);
+  const int8_t* w[3] = {rows[0], rows[1], rows[2]};
+  for (; R == 1 && length >= 128; length -= 128) {  // one token has no arithmetic to hide the loop's own cost
+    UNROLL for (int at = 0; at < 128; at += kStep, x += kRows) avx2_step<kBytes>(totals, x, w, at);
     UNROLL for (int c = 0; c < 3; ++c) {
-      weights[c] = kBytes ? _mm256_loadu_si256(reinterpret_cast<const __m256i*>(w[c] + i)) ^ _mm256_set1_epi8(-128)
-                          : _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(w[c] + i)));
-      if (R == 1) __builtin_prefetch(w[c] + i + ahead, 0, 2);
-    }
-    UNROLL for (int r = 0; r < R; ++r) {
-      const auto* row = reinterpret_cast<const __m256i*>(x + r * kStep);
-      UNROLL for (int c = 0; c < 3; ++c) {
-        __m256i products, total = totals[r][c];
-        if (kBytes) asm("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(weights[c]), "m"(*row));
-        else asm("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(weights[c]), "m"(*row));
-        if (kBytes) products = _mm256_madd_epi16(products, _mm256_set1_epi16(1));
-        asm("vpaddd %1, %0, %0" : "+x"(total) : "x"(products));
-        totals[r][c] = total;
-      }
+      __builtin_prefetch(w[c] + ahead);
+      __builtin_prefetch(w[c] + ahead + 64);
+      w[c] += 128;
+      asm("" : "+r"(w[c]));  // an indexed address would cost each load a second micro-op
     }
   }
+  for (int at = 0; at < length; at += kStep, x += kRows) avx2_step<kBytes>(totals, x, w, at);
   UNROLL for (int r = 0; r < R; ++r) {
     const __m256i pair = _mm256_hadd_epi32(totals[r][0], totals[r][1]);
     const __m256i all = _mm256_hadd_epi32(pair, _mm256_hadd_epi32(totals[r][2], totals[r][2]));
@@ -136,7 +147,7 @@ TARGET void tile(const Packed* x, const int8_t* const* w, int64_t length, int64_
     __m512i weights[kCols];
     for (int c = 0; c < kCols; ++c) {
       weights[c] = _mm512_loadu_si512(w[c] + i) ^ _mm512_set1_epi8(-128);
-      if (R < kRows) __builtin_prefetch(w[c] + i + ahead, 0, 2);
+      if (R < kRows) __builtin_prefetch(w[c] + i + ahead);
     }
     UNROLL for (int r = 0; r < R; ++r) {
       const __m512i row = _mm512_load_si512(x + r * kStep);
@@ -172,24 +183,36 @@ int64_t best_path() {
   return 0;
 }
 
-// Takes no path above `highest`, and returns the one it took.
-int64_t linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Optional bias, Optional out_scale,
-               Tensor out, bool silu, int64_t highest) {
-  const Linear call = linear_of(x, x_scale, weight, weight_scale, bias, out_scale, out, silu);
+// Takes no path above `highest`.
+Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Optional bias, Optional out_scale,
+              int64_t out_type, bool silu, int64_t highest) {
+  Linear call;
+  Tensor out = prepare(call, x, x_scale, weight, weight_scale, bias, out_scale, out_type, silu);
+  if (call.m == 0 || call.n == 0) return out;
   [[maybe_unused]] const int64_t path = std::min(highest, best_path());
 #if defined(__x86_64__)
-  if (path >= 2 && call.k >= vnni::kStep) return vnni::run(call), 2;
+  if (path >= 2 && call.k >= vnni::kStep) {
+    vnni::run(call);
+    return out;
+  }
   if (path >= 1 && call.k >= avx2_bytes::kStep) {
     if (!(call.m < kPanelRows ? avx2_bytes::run(call) : avx2_panels::run(call))) avx2_words::run(call);
-    return 1;
+    return out;
   }
 #endif
-  return portable::run(call), 0;
+  portable::run(call);
+  return out;
 }
 
 }  // namespace
 
-STABLE_TORCH_LIBRARY(fusewright_int8_cpu, m) { m.def("linear(" FUSEWRIGHT_LINEAR_ARGUMENTS ", int highest) -> int"); }
+STABLE_TORCH_LIBRARY(fusewright_int8_cpu, m) {
+  m.def("linear(" FUSEWRIGHT_LINEAR_ARGUMENTS ", int highest) -> Tensor");
+  m.def("best_path() -> int");
+}
 STABLE_TORCH_LIBRARY_IMPL(fusewright_int8_cpu, CPU, m) { m.impl("linear", TORCH_BOX(&linear)); }
+STABLE_TORCH_LIBRARY_IMPL(fusewright_int8_cpu, CompositeExplicitAutograd, m) {
+  m.impl("best_path", TORCH_BOX(&best_path));
+}
 
 }  // namespace fusewright

@@ -149,7 +149,8 @@ bool run(const Linear& call) {
   });
   int64_t count = 0;
   for (const auto& row : strays) count += row.size();
-  if (count > call.m * (call.k / (call.m < kPanelRows ? 96 : 32) + 2)) return false;
+  const int64_t spacing = call.m == 1 || call.m >= kPanelRows ? 36 : 96;  // at which 16-bit products cost the same
+  if (count > call.m * (call.k / spacing + 2)) return false;
 
   // Each thread gets a range of outputs for a run of tokens, which shares out a short last block of tokens too.
   const int64_t across = ceil_div(call.n, kBlockCols), down = ceil_div(call.m, kBlockRows);

@@ -1,6 +1,4 @@
 // int8_linear on NVIDIA GPUs: one call from Python starts the quantiser and the product.
-#include <torch/csrc/inductor/aoti_torch/c/shim.h>
-
 #include "arguments.h"
 #include "launchers.h"
 
@@ -31,19 +29,21 @@ int attribute(cudaDeviceAttr which, int device) {
   return value;
 }
 
-// `scratch`, for float x, holds m rows of k bytes rounded up to 16, then m floats.
-// The integers are tuning.py's `Native`.
-void linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Optional bias, Optional out_scale,
-            Tensor out, bool silu, Optional scratch, int64_t cluster, int64_t row_tiles, int64_t warps, int64_t lead) {
-  Linear call = linear_of(x, x_scale, weight, weight_scale, bias, out_scale, out, silu);
+// The last four are tiles.py's `Native`.
+Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Optional bias, Optional out_scale,
+              int64_t out_type, bool silu, int64_t cluster, int64_t row_tiles, int64_t warps, int64_t lead) {
+  Linear call;
+  Tensor out = prepare(call, x, x_scale, weight, weight_scale, bias, out_scale, out_type, silu);
+  if (call.m == 0 || call.n == 0) return out;
   const OnDevice device(x.get_device_index());
   void* stream;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &stream));
   Queue queue = {static_cast<cudaStream_t>(stream), false};
 
+  Optional scratch;  // the quantised rows, then their scales
   if (call.x.type != Type::kInt8) {
     const int64_t stride = 16 * ceil_div(call.k, 16);
-    STD_TORCH_CHECK(scratch && scratch->numel() >= call.m * (stride + 4), "int8_linear: the scratch is too small");
+    scratch = empty({call.m * (stride + 4)}, Type::kInt8, x);
     const Array values = {scratch->data_ptr(), Type::kInt8, stride};
     float* scales = reinterpret_cast<float*>(static_cast<int8_t*>(values.data) + call.m * stride);
     check(quantize_rows(call, values, scales, queue.stream));
@@ -53,13 +53,13 @@ void linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Opti
   }
   check(cluster ? hopper_product(call, cluster, attribute(cudaDevAttrMultiProcessorCount, device.index), queue)
                 : streaming_product(call, row_tiles, warps, lead, queue));
+  return out;
 }
 
 }  // namespace
 
 STABLE_TORCH_LIBRARY(fusewright_int8_cuda, m) {
-  m.def("linear(" FUSEWRIGHT_LINEAR_ARGUMENTS
-        ", Tensor(b!)? scratch, int cluster, int row_tiles, int warps, int lead) -> ()");
+  m.def("linear(" FUSEWRIGHT_LINEAR_ARGUMENTS ", int cluster, int row_tiles, int warps, int lead) -> Tensor");
 }
 STABLE_TORCH_LIBRARY_IMPL(fusewright_int8_cuda, CUDA, m) { m.impl("linear", TORCH_BOX(&linear)); }
 

@@ -192,7 +192,7 @@ bool describe(CUtensorMap& map, const Array& matrix, int64_t rows, int64_t k) {
   static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
       dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
   const cuuint64_t shape[2] = {static_cast<cuuint64_t>(k), static_cast<cuuint64_t>(rows)};
-  const cuuint64_t strides[1] = {static_cast<cuuint64_t>(rows > 1 ? matrix.stride : k)};
+  const cuuint64_t strides[1] = {static_cast<cuuint64_t>(matrix.stride)};
   const cuuint32_t box[2] = {kDepth, kRows}, steps[2] = {1, 1};
   return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, matrix.data, shape, strides, box, steps,
                           CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,

@@ -15,7 +15,7 @@ struct Queue {
 // Writes Q(call.x) to `values`, and without a `call.x_scale` each row's scale to `scales`.
 cudaError_t quantize_rows(const Linear& call, const Array& values, float* scales, cudaStream_t stream);
 
-// The products take int8 `call.x` and its `call.x_scale`. tuning.py describes their other arguments.
+// The products take int8 `call.x` and its `call.x_scale`. tiles.py describes their other arguments.
 cudaError_t streaming_product(const Linear& call, int row_tiles, int warps, int lead, Queue queue);
 cudaError_t hopper_product(const Linear& call, int cluster, int multiprocessors, Queue queue);
 
