@@ -1,4 +1,4 @@
-"""Fused kernels for training language models. `fusewright.patch(model)` speeds up any Hugging Face model."""
+"""Fused kernels for language models. `fusewright.patch(model)` speeds up any Hugging Face model."""
 
 from fusewright import extensions, nn
 from fusewright.hf.patch import patch, unpatch

@@ -28,13 +28,13 @@ def _seconds(run: Timed, device: torch.device) -> float:
     return time.perf_counter() - start
 
 
-def _repeats(run: Timed, device: torch.device, budget: float) -> int:
-    return max(3, min(50, int(budget / _seconds(run, device))))
+def _repeats(run: Timed, device: torch.device, budget: float, least: int = 3) -> int:
+    return max(least, min(50, int(budget / _seconds(run, device))))
 
 
-def wall_ms(run: Timed, device: torch.device, budget: float = 0.5) -> float:
+def wall_ms(run: Timed, device: torch.device, budget: float = 0.5, least: int = 3) -> float:
     """The median over about `budget` seconds. On a GPU: between events, with L2 flushed first."""
-    repeats = _repeats(run, device, budget)
+    repeats = _repeats(run, device, budget, least)
     if device.type != "cuda":
         return 1000 * statistics.median(_seconds(run, device) for _ in range(repeats))
     pairs = [(torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)) for _ in range(repeats)]

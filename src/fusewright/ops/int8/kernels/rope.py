@@ -5,16 +5,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.int8.kernels.rounding import quantize
+from fusewright.ops.int8.kernels.rounding import quantize, saturate
 from fusewright.ops.int8.reference import RopeOptions
 from fusewright.ops.rope.kernels import load_pairs, load_table
 from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
 
-
-@triton.jit
-def _round(y: tl.tensor) -> tl.tensor:
-    """`quantize` for values that are already in steps, and finite."""
-    return (tl.minimum(tl.maximum(y, -128.0), 127.0) + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+_TOKENS, _HEADS, _WARPS = 4, 16, 4
+"""The tile for heads of 128."""
 
 
 @Kernel
@@ -26,11 +23,12 @@ def int8_rotate(
     TOKENS: tl.constexpr, HEADS: tl.constexpr, BLOCK: tl.constexpr, REST: tl.constexpr,
     INTERLEAVED: tl.constexpr, HALF_TABLES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rotates TOKENS tokens of `[B, COUNT, T, SIZE]`, HEADS heads at a time: one byte read and one written.
+    """Rotates TOKENS tokens of HEADS heads of `[B, COUNT, T, SIZE]`: one byte read and one written for each element.
 
     At two bytes an element arithmetic is scarce, so the scales go into the tables, which all heads share.
     """
-    row = tl.program_id(0).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
+    GROUPS: tl.constexpr = (COUNT + HEADS - 1) // HEADS
+    row = (tl.program_id(0) // GROUPS).to(tl.int64) * TOKENS + tl.arange(0, TOKENS)[:, None, None]
     b = row // tokens
     t = row - b * tokens
     live = row < rows
@@ -40,23 +38,22 @@ def int8_rotate(
     sin1, sin2 = load_table(SIN + b * table_b + t * WIDTH, live, PAIRS, BLOCK, INTERLEAVED, HALF_TABLES)
     cos1, cos2, sin1, sin2 = cos1 * ratio, cos2 * ratio, sin1 * ratio, sin2 * ratio
 
-    for first in range(0, COUNT, HEADS):
-        head = (first + tl.arange(0, HEADS)[None, :, None]).to(tl.int64)
-        mask = live & (head < COUNT)
-        source, target = X + b * x_b + t * x_t + head * x_h, OUT + ((b * COUNT + head) * tokens + t) * SIZE
-        x1, x2 = load_pairs(source, mask, PAIRS, BLOCK, INTERLEAVED)
-        y1, y2 = _round(x1 * cos1 - x2 * sin1), _round(x2 * cos2 + x1 * sin2)
-        if INTERLEAVED:
-            col = tl.arange(0, 2 * BLOCK)[None, None, :]
-            tl.store(target + col, tl.reshape(tl.join(y1, y2), [TOKENS, HEADS, 2 * BLOCK]), mask & (col < 2 * PAIRS))
-        else:
-            col = tl.arange(0, BLOCK)[None, None, :]
-            tl.store(target + col, y1, mask & (col < PAIRS))
-            tl.store(target + PAIRS + col, y2, mask & (col < PAIRS))
-        if SIZE > 2 * PAIRS:
-            rest = 2 * PAIRS + tl.arange(0, REST)[None, None, :]
-            kept = tl.load(source + rest, mask & (rest < SIZE)).to(tl.float32)
-            tl.store(target + rest, quantize(kept * x_scale, out_scale), mask & (rest < SIZE))
+    head = (tl.program_id(0) % GROUPS).to(tl.int64) * HEADS + tl.arange(0, HEADS)[None, :, None]
+    mask = live & (head < COUNT)
+    source, target = X + b * x_b + t * x_t + head * x_h, OUT + ((b * COUNT + head) * tokens + t) * SIZE
+    x1, x2 = load_pairs(source, mask, PAIRS, BLOCK, INTERLEAVED)
+    y1, y2 = saturate(x1 * cos1 - x2 * sin1), saturate(x2 * cos2 + x1 * sin2)
+    if INTERLEAVED:
+        col = tl.arange(0, 2 * BLOCK)[None, None, :]
+        tl.store(target + col, tl.reshape(tl.join(y1, y2), [TOKENS, HEADS, 2 * BLOCK]), mask & (col < 2 * PAIRS))
+    else:
+        col = tl.arange(0, BLOCK)[None, None, :]
+        tl.store(target + col, y1, mask & (col < PAIRS))
+        tl.store(target + PAIRS + col, y2, mask & (col < PAIRS))
+    if SIZE > 2 * PAIRS:
+        rest = 2 * PAIRS + tl.arange(0, REST)[None, None, :]
+        kept = tl.load(source + rest, mask & (rest < SIZE)).to(tl.float32)
+        tl.store(target + rest, quantize(kept * x_scale, out_scale), mask & (rest < SIZE))
 
 
 def rope(options: RopeOptions, x: Tensor, cos: Tensor, sin: Tensor, x_scale: Tensor, out_scale: Tensor) -> list[Tensor]:
@@ -66,12 +63,15 @@ def rope(options: RopeOptions, x: Tensor, cos: Tensor, sin: Tensor, x_scale: Ten
         x, cos, sin = x if x.stride(3) == 1 else x.contiguous(), cos.contiguous(), sin.contiguous()
         pairs = width if options.half_tables else width // 2
         block = next_power_of_2(pairs)
-        tile_tokens = max(1, 1024 // next_power_of_2(size // 2))
+        head_rows = max(1, _TOKENS * _HEADS * 128 // next_power_of_2(size))
+        tile_heads = min(_HEADS, next_power_of_2(heads), head_rows)
+        tile_tokens = head_rows // tile_heads
         launch = int8_rotate.configure(
-            2, COUNT=heads, SIZE=size, PAIRS=pairs, WIDTH=width, TOKENS=tile_tokens, HEADS=min(2, heads), BLOCK=block,
+            _WARPS, COUNT=heads, SIZE=size, PAIRS=pairs, WIDTH=width, TOKENS=tile_tokens, HEADS=tile_heads, BLOCK=block,
             REST=next_power_of_2(size - 2 * pairs), INTERLEAVED=options.interleaved, HALF_TABLES=options.half_tables,
         )  # fmt: skip
         table_b = tokens * width if cos.dim() == 3 and cos.shape[0] > 1 else 0
         scalars = batch * tokens, tokens, *x.stride()[:3], table_b
-        launch(ceil_div(batch * tokens, tile_tokens), x, out, cos, sin, x_scale, out_scale, *scalars)
+        programs = ceil_div(batch * tokens, tile_tokens) * ceil_div(heads, tile_heads)
+        launch(programs, x, out, cos, sin, x_scale, out_scale, *scalars)
     return [out]

@@ -9,18 +9,33 @@ _FUSED_MULTIPLY_ADD = tl.constexpr(not settings.current.interpret)
 
 
 @triton.jit
-def quantize(x: tl.tensor, scale: tl.tensor) -> tl.tensor:
-    """clamp(round(x / scale), -128, 127) as int8, with ties to even and 0 for NaN."""
+def _nearest(x: tl.tensor) -> tl.tensor:
+    """Adding 1.5 · 2²³ rounds to an integer, ties to even, and leaves its two's complement in the lowest bits."""
+    return (x + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+
+
+@triton.jit
+def saturate(x: tl.tensor) -> tl.tensor:
+    return _nearest(tl.minimum(tl.maximum(x, -128.0), 127.0))
+
+
+@triton.jit
+def quantize(x: tl.tensor, scale: tl.tensor, OWN_SCALE: tl.constexpr = False) -> tl.tensor:
+    """clamp(round(x / scale), -128, 127) as int8, and 0 for NaN. With its OWN_SCALE, x is known to be in range."""
     if _FUSED_MULTIPLY_ADD:
         # One correction makes the product with the reciprocal round as a division would, in a third of the time.
         inverse = tl.div_rn(1.0, scale)
         rough = x * inverse
-        ratio = tl.where(tl.abs(rough) < 256, tl.fma(tl.fma(-rough, scale, x), inverse, rough), rough)
+        ratio = tl.fma(tl.fma(rough, -scale, x), inverse, rough)
+        if not OWN_SCALE:
+            ratio = tl.where(tl.abs(rough) < 256, ratio, rough)
     else:
         ratio = x / scale
-    ratio = tl.where(ratio == ratio, tl.minimum(tl.maximum(ratio, -128.0), 127.0), 0.0)
-    # Adding 1.5 · 2²³ rounds to an integer, and leaves its two's complement in the lowest bits.
-    return (ratio + 12582912.0).to(tl.int32, bitcast=True).to(tl.int8)
+    if OWN_SCALE:
+        values = _nearest(tl.where(scale < float("inf"), ratio, 0.0))
+    else:
+        values = saturate(tl.where(ratio == ratio, ratio, 0.0))
+    return values
 
 
 @triton.jit

@@ -13,6 +13,8 @@ from fusewright.ops.int8.scales import stride_of
 from fusewright.ops.kernel_math import activate
 from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, next_power_of_2
 
+_THREAD_ELEMENTS = {"plain": 32, "rms_norm": 32, "layer_norm": 32, "swiglu": 32}
+
 
 @triton.jit
 def _read(xs: tl.tensor, ups: tl.tensor, col: tl.tensor, mask: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
@@ -88,18 +90,18 @@ def quantize_rows(
     else:
         scale = tl.load(SCALES + row * scale_stride, live, 1.0).to(tl.float32)
 
-    tl.store(VALUES + row * WIDTH + col, quantize(x, scale), live & (col < WIDTH))
+    tl.store(VALUES + row * WIDTH + col, quantize(x, scale, DYNAMIC), live & (col < WIDTH))
     for start in range(BLOCK, WIDTH, BLOCK):
         more = _read(xs, ups, start + col, live & (start + col < WIDTH), KIND)
         more = _normalize(more, mean, inverse, WEIGHT, BIAS, offset, start + col, WIDTH, KIND)
-        tl.store(VALUES + row * WIDTH + start + col, quantize(more, scale), live & (start + col < WIDTH))
+        tl.store(VALUES + row * WIDTH + start + col, quantize(more, scale, DYNAMIC), live & (start + col < WIDTH))
 
 
 @lru_cache(maxsize=256)
 def _plan(kind: str, width: int, dynamic: bool) -> tuple[Launch, int]:
-    """The launch, and the rows in its tile. A thread holds 32 elements."""
+    """The launch, and the rows in its tile."""
     block = min(next_power_of_2(width), 16384)
-    tile_rows, warps = max(1, 2048 // block), max(2, block // 1024)
+    tile_rows, warps = max(1, 2048 // block), max(2, block // 32 // _THREAD_ELEMENTS[kind])
     launch = quantize_rows.configure(warps, WIDTH=width, BLOCK=block, ROWS=tile_rows, KIND=kind, DYNAMIC=dynamic)
     return launch, tile_rows
 

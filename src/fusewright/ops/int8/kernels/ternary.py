@@ -7,7 +7,14 @@ from torch import Tensor
 
 from fusewright.ops.hopper import tile_position
 from fusewright.ops.int8.reference import TernaryOptions
+from fusewright.ops.int8.tiles import Tile
+from fusewright.runtime.device import read_facts
 from fusewright.runtime.launch import Kernel, as_rows, ceil_div
+
+_FEW, _MANY = Tile(32, 64, 128, 4, 3), Tile(256, 128, 32, 8, 2)
+"""For up to 64 tokens, and for more. The depth counts packed rows."""
+_ELSEWHERE = Tile(64, 64, 32, 4, 3)
+"""Where shared memory is smaller than Hopper's. Not measured."""
 
 
 @Kernel
@@ -42,9 +49,10 @@ def ternary_matmul(options: TernaryOptions, x: Tensor, packed: Tensor) -> list[T
     out = x.new_empty((*x.shape[:-1], n), dtype=torch.int32)
     if m := out.numel() // max(n, 1):
         (x, x_stride), (packed, packed_stride) = as_rows(x), as_rows(packed)
-        rows, cols, depth, warps = (32, 64, 128, 4) if m <= 64 else (256, 128, 32, 8)
+        roomy = read_facts(x.device).shared_memory >= 2**17 + 2**16
+        rows, cols, depth, warps, stages, _ = (_FEW if m <= 64 else _MANY) if roomy else _ELSEWHERE
         launch = ternary_product.configure(
-            warps, OUTPUTS=n, WIDTH=options.depth, ROWS=rows, COLS=cols, DEPTH=depth, NUM_STAGES=3 if m <= 64 else 2
+            warps, OUTPUTS=n, WIDTH=options.depth, ROWS=rows, COLS=cols, DEPTH=depth, NUM_STAGES=stages
         )
         launch(ceil_div(m, rows) * ceil_div(n, cols), x, packed, out, m, x_stride, packed_stride)
     return [out]

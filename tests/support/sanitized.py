@@ -1,0 +1,55 @@
+"""Runs each int8 kernel of one backend on ragged shapes, for compute-sanitizer: `python -m ... native`."""
+
+import sys
+from unittest import mock
+
+import torch
+
+import fusewright as fw
+from fusewright.ops.case import Draw
+from fusewright.ops.int8 import tuning
+from fusewright.ops.int8.cases import CASES, linear_case
+from fusewright.ops.int8.tiles import Native, Plan, Tile
+from fusewright.testing.oracle import check_inference
+
+FEW = [(1, 16, 1), (13, 1040, 17), (32, 528, 70), (70, 144, 40), (19, 131, 50), (2, 40000, 3)]
+MANY = [(1, 16, 8), (300, 656, 264)]
+EPILOGUES = [
+    (torch.bfloat16, {}),
+    (torch.float32, {"x": "int8 rows", "has": "bias", "activation": "silu"}),
+    (torch.float16, {"x": "static", "has": "bias+output_scale"}),
+]
+
+
+def run(case, dtype):
+    """Inputs and oracle stay on the CPU, so that the tool sees few kernels but ours."""
+
+    def on_the_gpu(**arguments):
+        result = case.function(**{name: t.cuda() if torch.is_tensor(t) else t for name, t in arguments.items()})
+        return result.cpu() if torch.is_tensor(result) else [part.cpu() for part in result]
+
+    check_inference(case, Draw(torch.device("cpu"), dtype), function=on_the_gpu)
+
+
+def native():
+    launches = {Native(0, 1, 8, 512): FEW, Native(0, 2, 4, 2048): FEW}
+    launches |= {Native(1): MANY, Native(2): MANY} if fw.device_facts().capability == (9, 0) else {}
+    for launch, shapes in launches.items():
+        with mock.patch.object(tuning, "plan", return_value=Plan("native", launch, None)):
+            for shape in shapes:
+                for dtype, options in EPILOGUES:
+                    run(linear_case(*shape, **options), dtype)
+
+
+def triton():
+    tested = [case for case in CASES if case.use == "test"]
+    with mock.patch.object(tuning, "plan", return_value=Plan("triton", None, Tile(64, 64, 128, 4, 3))):
+        for case in {case.op: case for case in reversed(tested[1:])}.values():
+            run(case, torch.float32)
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    with fw.use_backend(sys.argv[1]):
+        globals()[sys.argv[1]]()
+    print("every result is right")
