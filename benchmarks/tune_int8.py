@@ -35,8 +35,7 @@ TILES = [
     Tile(128, 128, 256, 8, 3),
     Tile(128, 256, 128, 8, 4),
     Tile(256, 128, 128, 8, 4),
-    Tile(128, 256, 128, 8, 3, "persistent"),
-    Tile(128, 256, 128, 8, 4, "persistent"),
+    Tile(128, 256, 128, 8, 3, "persistent"),  # a fourth stage would not fit beside a float32 result
 ]
 STREAMING = [Native(0, tiles, warps, lead) for tiles in (1, 2) for warps in (4, 8) for lead in (0, 512, 2048)]
 HOPPER = [Native(1), Native(2)]

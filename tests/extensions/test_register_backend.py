@@ -1,3 +1,4 @@
+import ast
 import inspect
 
 import pytest
@@ -30,6 +31,9 @@ def test_every_public_op_hands_over_its_own_arguments(case, register):
     assert found.keys() == wanted.arguments.keys()
     assert all(found[name] is value for name, value in wanted.arguments.items())
     assert fw.explain(case.function, **arguments).backend == "mine"
+    # Two arguments that were left at one default could be swapped unseen above.
+    tuples = [node for node in ast.walk(ast.parse(inspect.getsource(case.function))) if isinstance(node, ast.Tuple)]
+    assert list(found) in [[ast.unparse(element) for element in node.elts] for node in tuples]
 
 
 def test_priority_refusal_forcing_and_removal(register):
@@ -60,6 +64,15 @@ def test_compiles_as_one_graph(register):
     torch.compiler.reset()
     both = torch.compile(lambda x: (fw.rms_norm(x, eps=2.0), fw.rms_norm(x, x[0])), fullgraph=True, backend="eager")
     assert [result.mean().item() for result in both(x)] == pytest.approx([3, 1])
+
+
+@pytest.mark.parametrize("case", PUBLIC.values(), ids=PUBLIC.keys())
+def test_a_backend_that_refuses_leaves_each_op_compilable(case, register, device):
+    register(case.function, "mine", lambda *args: None, refusal=lambda *args: "never")
+    inputs = case.inputs(Draw(device, torch.float32))
+    torch.compiler.reset()
+    compiled = torch.compile(lambda: case.function(**inputs, **case.options), fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(), case.function(**inputs, **case.options))
 
 
 @pytest.mark.parametrize(

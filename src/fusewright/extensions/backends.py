@@ -4,7 +4,7 @@ import inspect
 import re
 import warnings
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -71,6 +71,7 @@ def _guest(
     extension: Extension | None,
 ) -> dispatch.Guest:
     parameters = inspect.signature(op).parameters.values()
+    place = {p.name: position for position, p in enumerate(parameters)}
     positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
     options = {p.name: p.default for p in parameters if p.kind is p.KEYWORD_ONLY}
 
@@ -89,16 +90,16 @@ def _guest(
     lacking = [(option, default) for option, default in options.items() if option not in taken]
     unloadable = extension_refusal(extension, name) if extension else None
 
-    def call(callee: Callable[..., Any], named: list[str], given: dict[str, Any]) -> Any:
-        return callee(*[given[argument] for argument in positional], **{option: given[option] for option in named})
+    def call(callee: Callable[..., Any], named: list[str], given: Sequence[Any]) -> Any:
+        return callee(*given[: len(positional)], **{option: given[place[option]] for option in named})
 
-    def refuse(given: dict[str, Any]) -> str | None:
+    def refuse(given: Sequence[Any]) -> str | None:
         for option, default in lacking:
-            if isinstance(given[option], Tensor) or given[option] != default:
+            if isinstance(given[place[option]], Tensor) or given[place[option]] != default:
                 return f"it has no option {option}"
         if refusal and (reason := call(refusal, asked, given)):
             return str(reason)
-        return unloadable(given[positional[0]]) if unloadable else None
+        return unloadable(given[0]) if unloadable else None
 
     return dispatch.Guest(name, priority, lambda given: call(function, taken, given), refuse)
 

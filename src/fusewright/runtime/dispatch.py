@@ -3,7 +3,7 @@
 import importlib
 import threading
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -49,12 +49,12 @@ class Backend:
 
 
 class Guest(NamedTuple):
-    """A third party's backend. Its functions take the public function's arguments, in a dict, as those never change."""
+    """A third party's backend. Its functions take the public function's arguments in order, which are stable."""
 
     name: str
     priority: int
-    function: Callable[[dict[str, Any]], Any]
-    refusal: Callable[[dict[str, Any]], str | None]
+    function: Callable[[Sequence[Any]], Any]
+    refusal: Callable[[Sequence[Any]], str | None]
 
 
 class _Local(threading.local):
@@ -130,8 +130,11 @@ class Op:
                 return backend.function(*args)
         raise BackendError(str(self.explain(*args)))
 
-    def offer(self, public: dict[str, Any], *args: Any) -> Any:
-        """Runs a guest if one is the choice for this call. Otherwise it returns None, and the caller calls the op."""
+    def offer(self, public: Sequence[Any], *args: Any) -> Any:
+        """Runs a guest if one is the choice for this call. Otherwise it returns None, and the caller calls the op.
+
+        `public` holds every argument of the public function. It is written out, since Dynamo cannot trace `locals()`.
+        """
         explanation = self.explain(*args, public=public)
         if _local.explaining:
             raise _Explained(explanation)
@@ -142,7 +145,7 @@ class Op:
                 return guest.function(public)
         return None
 
-    def explain(self, *args: Any, public: dict[str, Any] | None = None) -> Explanation:
+    def explain(self, *args: Any, public: Sequence[Any] | None = None) -> Explanation:
         forced = _local.forced
         if forced is not None:
             _check_name(forced, "FUSEWRIGHT_BACKEND")

@@ -43,7 +43,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`. Without `up`, the last dimension of `gate` holds both: the gate half, then the up half."""
     _check(gate, up)
     options = GluOptions("silu")
-    if SWIGLU.guests and (result := SWIGLU.offer(locals(), options, gate, up)) is not None:
+    if SWIGLU.guests and (result := SWIGLU.offer((gate, up), options, gate, up)) is not None:
         return result
     return SWIGLU(options, gate, up)
 
@@ -53,7 +53,7 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Literal["tanh"
     _check(gate, up)
     check_choice("approximate", approximate, ("tanh", "none"))
     options = GluOptions("gelu_tanh" if approximate == "tanh" else "gelu")
-    if GEGLU.guests and (result := GEGLU.offer(locals(), options, gate, up)) is not None:
+    if GEGLU.guests and (result := GEGLU.offer((gate, up, approximate), options, gate, up)) is not None:
         return result
     return GEGLU(options, gate, up)
 

@@ -190,7 +190,11 @@ def cross_entropy(
     )
     logits = input if input.dim() == 2 else input.movedim(class_dim, -1).reshape(-1, input.shape[class_dim])
     args = (chosen, logits, labels.target, labels.class_weight)
-    if CROSS_ENTROPY.guests and (result := CROSS_ENTROPY.offer(locals(), *args)) is not None:
+    public = (
+        input, target, weight, reduction, ignore_index, label_smoothing, z_loss, softcap, logit_scale,
+        denominator, return_metrics,
+    )  # fmt: skip
+    if CROSS_ENTROPY.guests and (result := CROSS_ENTROPY.offer(public, *args)) is not None:
         return result
     return _reduce(chosen, labels, reduction, CROSS_ENTROPY(*args))
 
@@ -254,7 +258,11 @@ def linear_cross_entropy(
     labels = _labels(input, target, shape, input.dim() - 1, weight, chosen.ignore_index, reduction, z_loss, denominator)
     x = input.reshape(math.prod(input.shape[:-1]), hidden)
     args = (chosen, x, labels.target, labels.class_weight, linear_weight, linear_bias)
-    if LINEAR_CROSS_ENTROPY.guests and (result := LINEAR_CROSS_ENTROPY.offer(locals(), *args)) is not None:
+    public = (
+        input, linear_weight, target, linear_bias, weight, reduction, ignore_index, label_smoothing, z_loss,
+        softcap, logit_scale, denominator, return_metrics, memory_budget, options,
+    )  # fmt: skip
+    if LINEAR_CROSS_ENTROPY.guests and (result := LINEAR_CROSS_ENTROPY.offer(public, *args)) is not None:
         return result
     if linear_weight.dim() > 2:
         return _reduce(chosen, labels, reduction, _each_position(chosen, x, labels, linear_weight, linear_bias, budget))

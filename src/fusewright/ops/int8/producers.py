@@ -57,9 +57,9 @@ ROPE = Op(
 _rope = inference_only(ROPE, inputs=5, options=RopeOptions, allocate=lambda _, x, *others: [x.new_empty(x.shape)])
 
 
-def _produce(public: dict[str, Any], options: RowOptions, x: Tensor, *others: Tensor | None) -> tuple[Tensor, Tensor]:
-    """`public` holds the caller's arguments, and `others` are `up`, the weight and the bias."""
-    scale, given = public["scale"], None
+def _produce(public: tuple[Any, ...], options: RowOptions, x: Tensor, *others: Tensor | None) -> tuple[Tensor, Tensor]:
+    """`public` holds the caller's arguments, with `scale` last. `others` are `up`, the weight and the bias."""
+    scale, given = public[-1], None
     if not isinstance(scale, str):
         given = check_scale("scale", scale, x.shape[:-1], "x", x)
     elif scale == "tensor" and options.kind != "plain":
@@ -95,7 +95,7 @@ def int8_quantize(x: Tensor, *, scale: Scale | Dynamic = "token") -> tuple[Tenso
     """
     check_tensor("x", x, NARROW_FLOATS)
     options = RowOptions("plain", per_tensor=isinstance(scale, str) and scale == "tensor")
-    return _produce({"x": x, "scale": scale}, options, x, None, None, None)
+    return _produce((x, scale), options, x, None, None, None)
 
 
 def int8_rms_norm(
@@ -105,7 +105,7 @@ def int8_rms_norm(
     _check_norm(x, weight, None, eps)
     if offset and weight is None:
         raise ValueError(f"offset is {offset} but there is no weight to add it to; pass a weight, or offset=0")
-    public = {"x": x, "weight": weight, "eps": eps, "offset": offset, "scale": scale}
+    public = (x, weight, eps, offset, scale)
     return _produce(public, RowOptions("rms_norm", float(eps), float(offset)), x, None, weight, None)
 
 
@@ -114,7 +114,7 @@ def int8_layer_norm(
 ) -> tuple[Tensor, Tensor]:
     """`int8_quantize(layer_norm(x, weight, bias, eps=eps), scale=scale)` in one pass."""
     _check_norm(x, weight, bias, eps)
-    public = {"x": x, "weight": weight, "bias": bias, "eps": eps, "scale": scale}
+    public = (x, weight, bias, eps, scale)
     return _produce(public, RowOptions("layer_norm", float(eps)), x, None, weight, bias)
 
 
@@ -128,7 +128,7 @@ def int8_swiglu(gate: Tensor, up: Tensor | None = None, *, scale: PerToken = "to
         raise ValueError(
             f"gate has shape {tuple(gate.shape)} and up is None; pass up, or one tensor of even width holding both"
         )
-    return _produce({"gate": gate, "up": up, "scale": scale}, RowOptions("swiglu"), gate, up, None, None)
+    return _produce((gate, up, scale), RowOptions("swiglu"), gate, up, None, None)
 
 
 def int8_rope(
@@ -154,6 +154,7 @@ def int8_rope(
         raise ValueError(problem)
     scales = check_scale("input_scale", input_scale, (), "x", x), check_scale("output_scale", output_scale, (), "x", x)
     args = (RopeOptions(bool(interleaved), bool(half_tables)), x, cos, sin, *scales)
-    if ROPE.guests and (result := ROPE.offer(locals(), *args)) is not None:
+    public = (x, cos, sin, input_scale, output_scale, interleaved, half_tables)
+    if ROPE.guests and (result := ROPE.offer(public, *args)) is not None:
         return result
     return _rope(*args)[0]

@@ -15,6 +15,8 @@ ELSEWHERE: list[tuple[float, float, Plan]] = [
     (64, 1e18, Plan("triton", Native(), Tile(64, 64, 128, 4, 3))),
     (1e18, 1e18, Plan("triton", Native(), Tile(128, 128, 64, 4, 3))),
 ]
+UNALIGNED = Tile(32, 64, 64, 4, 2)
+"""For rows that are loaded a byte at a time, where a larger tile would spill its addresses."""
 
 
 @lru_cache(maxsize=4096)

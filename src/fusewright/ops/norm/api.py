@@ -79,7 +79,8 @@ def rms_norm(
     check_choice("gate_position", gate_position, ("after", "before"))
     early, before = cast == "before_weight", gate_position == "before"
     options = NormOptions(float(eps), out_dtype or dtype, False, float(offset), early, gate_activation, before)
-    if RMS_NORM.guests and (result := RMS_NORM.offer(locals(), options, x, None, gate, weight, None)) is not None:
+    public = (x, weight, eps, offset, cast, gate, gate_activation, gate_position, out_dtype)
+    if RMS_NORM.guests and (result := RMS_NORM.offer(public, options, x, None, gate, weight, None)) is not None:
         return result
     return RMS_NORM(options, x, None, gate, weight, None)[0]
 
@@ -100,12 +101,11 @@ def add_rms_norm(
     check_companion("residual", residual, x.shape, "x", x)
     dtype = _rms_dtype(torch.promote_types(x.dtype, residual.dtype), weight, offset, cast)
     options = NormOptions(float(eps), out_dtype or dtype, False, float(offset), cast == "before_weight")
-    if (
-        ADD_RMS_NORM.guests
-        and (pair := ADD_RMS_NORM.offer(locals(), options, x, residual, None, weight, None)) is not None
-    ):
-        return pair
-    normed, total = ADD_RMS_NORM(options, x, residual, None, weight, None)
+    public = (x, residual, weight, eps, offset, cast, out_dtype)
+    args = (options, x, residual, None, weight, None)
+    if ADD_RMS_NORM.guests and (result := ADD_RMS_NORM.offer(public, *args)) is not None:
+        return result
+    normed, total = ADD_RMS_NORM(*args)
     return normed, total
 
 
@@ -124,6 +124,7 @@ def layer_norm(
     _check(x, weight, eps, out_dtype)
     check_companion("bias", bias, (x.shape[-1],), "x", x)
     options = NormOptions(float(eps), out_dtype or x.dtype, True)
-    if LAYER_NORM.guests and (result := LAYER_NORM.offer(locals(), options, x, None, None, weight, bias)) is not None:
+    public = (x, weight, bias, eps, out_dtype)
+    if LAYER_NORM.guests and (result := LAYER_NORM.offer(public, options, x, None, None, weight, bias)) is not None:
         return result
     return LAYER_NORM(options, x, None, None, weight, bias)[0]

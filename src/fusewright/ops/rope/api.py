@@ -126,7 +126,8 @@ def rope(
         check_choice("out_dtype", out_dtype, FLOATS)
     k_dtype = q.dtype if k is None else k.dtype
     options = RopeOptions(bool(interleaved), bool(half_tables), out_dtype or q.dtype, out_dtype or k_dtype)
-    if ROPE.guests and (result := ROPE.offer(locals(), options, q, k, cos, sin)) is not None:
+    public = (q, k, cos, sin, interleaved, half_tables, out_dtype)
+    if ROPE.guests and (result := ROPE.offer(public, options, q, k, cos, sin)) is not None:
         return result
     results = ROPE(options, q, k, cos, sin)
     return results[0], None if k is None else results[1]

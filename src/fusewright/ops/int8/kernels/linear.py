@@ -125,7 +125,8 @@ def linear(
         x, *found = rows(RowOptions("plain", per_tensor=options.per_tensor), x, None, None, None, x_scale)
         x_scale = found[0] if found else x_scale
     (x, x_stride), (weight, weight_stride) = as_rows(x), as_rows(weight)
-    tile = tuning.plan(m, n, x.device).triton
+    aligned = (k | x_stride | weight_stride | x.data_ptr() | weight.data_ptr()) % 16 == 0
+    tile = tuning.plan(m, n, x.device).triton if aligned else tuning.UNALIGNED
     if tile.form == "persistent" and not tuning.suits_hopper(x, weight):
         tile = tile._replace(form="plain")
     launch = _launch(tile, n, k, 1 if dynamic else stride_of(x_scale), stride_of(weight_scale), options.silu)
