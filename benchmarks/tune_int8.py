@@ -5,6 +5,7 @@ It needs the CUDA extension: run `fusewright build` first.
 
 import multiprocessing
 import statistics
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from unittest import mock
 
@@ -93,6 +94,6 @@ def write_table() -> None:
 if __name__ == "__main__":
     if fw.device_facts().capability != (9, 0):
         raise SystemExit("the table is for sm_90, and needs such a GPU")
-    with multiprocessing.get_context("spawn").Pool(8) as pool:
-        pool.map(compile_tile, TILES, chunksize=1)
+    with ProcessPoolExecutor(8, multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(compile_tile, TILES))
     write_table()

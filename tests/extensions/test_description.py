@@ -118,7 +118,7 @@ def test_publishing_outlasts_a_busy_file_system_and_never_leaves_a_part(tmp_path
     ("names", "variable", "gpus", "wanted"),
     [
         (["8.0,sm_90", "10.0a+PTX"], "8.6", [86], [80, 90, 100]),
-        (None, "7.5;8.6 9.0+PTX", [100], [86, 90]),
+        (None, "7.5;8.6 Hopper 12.0+PTX", [100], [86, 100]),
         (None, None, [86], [86]),
         (None, None, [], [80, 90, 100]),
         ("7.5", None, [], "sm_75 cannot be built"),
@@ -127,7 +127,7 @@ def test_publishing_outlasts_a_busy_file_system_and_never_leaves_a_part(tmp_path
     ],
 )
 def test_choice_of_architectures(names, variable, gpus, wanted):
-    with setting(architectures=variable), mock.patch.object(compilers, "visible_gpus", return_value=gpus):
+    with setting(torch_architectures=variable), mock.patch.object(compilers, "visible_gpus", return_value=gpus):
         if isinstance(wanted, list):
             assert compilers.choose_architectures(CUDA, names, 80) == wanted
         else:

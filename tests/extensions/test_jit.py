@@ -112,6 +112,12 @@ def leave_a_symbol_undefined(project):
     return "undefined symbol: absent", {}
 
 
+def misname_the_namespace(project):
+    source = project.folder / "tiny.cpp"
+    source.write_text(source.read_text().replace("(tiny,", "(other,"))
+    return r"registers no op in torch\.ops\.tiny", {}
+
+
 def lose_compiler(project):
     return "compiler /no/compiler was not found", {"CXX": "/no/compiler"}
 
@@ -124,7 +130,9 @@ def protect_cache(project):
     return r"cannot be written \(Permission denied\); set FUSEWRIGHT_CACHE", {"prefix": prefix}
 
 
-@pytest.mark.parametrize("spoil", [break_source, lose_header, leave_a_symbol_undefined, lose_compiler, protect_cache])
+@pytest.mark.parametrize(
+    "spoil", [break_source, lose_header, leave_a_symbol_undefined, misname_the_namespace, lose_compiler, protect_cache]
+)
 def test_a_failure_warns_once_with_its_log_or_raises_if_forced(project, spoil):
     cause, options = spoil(project)
     code = """
@@ -139,4 +147,4 @@ def test_a_failure_warns_once_with_its_log_or_raises_if_forced(project, spoil):
     (warning,) = [line for line in result.stderr.splitlines() if "Warning" in line]
     assert result.stdout.startswith("0 0\n") and re.search(cause, warning) and re.search(cause, result.stdout)
     assert re.search(cause, Path(warning.split("The log is ")[1]).read_text())
-    assert project.compilations <= 1
+    assert project.compilations <= 1 and not project.binaries

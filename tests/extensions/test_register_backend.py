@@ -59,6 +59,12 @@ def test_an_option_that_the_function_does_not_name_is_refused(register):
     assert fw.explain(fw.rms_norm, x, gate=x).reasons["mine"] == "it has no option gate"
 
 
+def test_a_function_that_returns_nothing_is_an_error(register):
+    register(fw.swiglu, "mine", lambda gate, up: None)
+    with pytest.raises(TypeError, match="mine backend of swiglu returned None"):
+        fw.swiglu(x)
+
+
 def test_compiles_as_one_graph(register):
     register(fw.rms_norm, "mine", lambda x, weight, eps: x + eps, refusal=lambda x, weight: weight is not None and "no")
     torch.compiler.reset()

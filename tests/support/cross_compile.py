@@ -98,7 +98,8 @@ def main(name, use="test"):
         plans.add(Plan("triton", Native(), Tile(128, 256, 128, 8, 3, "persistent")))
         for plan in plans:
             with mock.patch.object(tuning, "plan", return_value=plan):
-                fw.int8_linear(**int8.linear_case(3, 4096, 512).inputs(EmptyDraw(cpu, torch.bfloat16)))
+                # A float32 result needs the most shared memory.
+                fw.int8_linear(**int8.linear_case(3, 4096, 512, has="bias").inputs(EmptyDraw(cpu, torch.float32)))
 
     missed = {kernel.name for kernel in launch.KERNELS} - {variant[0] for variant in seen}
     assert use != "test" or not missed, f"no case launches {missed}"

@@ -39,13 +39,17 @@ def native():
             for shape in shapes:
                 for dtype, options in EPILOGUES:
                     run(linear_case(*shape, **options), dtype)
+            if launch.cluster:  # more tiles than blocks
+                run(linear_case(2200, 144, 2056), torch.bfloat16)
 
 
 def triton():
     tested = [case for case in CASES if case.use == "test"]
-    with mock.patch.object(tuning, "plan", return_value=Plan("triton", None, Tile(64, 64, 128, 4, 3))):
-        for case in {case.op: case for case in reversed(tested[1:])}.values():
-            run(case, torch.float32)
+    for case in {case.op: case for case in reversed(tested)}.values():
+        run(case, torch.float32)
+    for form in ("plain", "transposed", "persistent")[: 2 + fw.device_facts().tma]:
+        with mock.patch.object(tuning, "plan", return_value=Plan("triton", None, Tile(64, 64, 128, 4, 3, form))):
+            run(linear_case(70, 272, 72, has="bias"), torch.float32)
 
 
 if __name__ == "__main__":

@@ -37,6 +37,7 @@ def _recipe(extension: "Extension", compilers: Compilers, architectures: Sequenc
         include_dirs.append(cuda.home / "include")
         link += [str(cuda.runtime), "-ldl", "-lrt", "-lpthread"]
     return {
+        "name": extension.name,
         "cuda_home": str(cuda.home) if cuda else None,
         "sources": list(map(str, extension.sources)),
         "include_dirs": list(map(str, include_dirs)),

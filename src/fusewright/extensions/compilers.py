@@ -112,13 +112,16 @@ def parse_architectures(names: str | Sequence[str]) -> list[int]:
 
 
 def choose_architectures(cuda: Cuda, names: str | Sequence[str] | None, minimum: int) -> list[int]:
-    """`names`, or else the environment's list, or else the GPUs here, or else the defaults that this nvcc knows."""
-    listed = parse_architectures(names or settings.current.architectures or "")
-    # The environment's list also serves other packages, so it may well hold GPUs that are too old.
-    chosen = listed if names else [architecture for architecture in listed if architecture >= minimum]
-    chosen = chosen or listed or visible_gpus(minimum)
+    """`names` or FUSEWRIGHT_CUDA_ARCH; or else the GPUs here with those of PyTorch's list; or else the defaults."""
     usable = [architecture for architecture in cuda.architectures if architecture >= minimum]
-    chosen = chosen or [architecture for architecture in DEFAULT_ARCHITECTURES if architecture in usable] or [minimum]
+    # PyTorch's list was not written for us, so whatever in it we cannot read or build is left out.
+    hints = parse_architectures(re.findall(r"\b\d{1,2}\.\d", settings.current.torch_architectures or ""))
+    chosen = (
+        parse_architectures(names or settings.current.architectures or "")
+        or sorted({*visible_gpus(minimum), *(hint for hint in hints if hint in usable)})
+        or [architecture for architecture in DEFAULT_ARCHITECTURES if architecture in usable]
+        or [minimum]
+    )
     for architecture in chosen:
         if architecture not in usable:
             raise ExtensionError(

@@ -158,7 +158,7 @@ class Extension:
         current = self._fingerprint()
         if self.name in _loaded:
             if _loaded[self.name][0] != current:
-                raise ExtensionError(f"{self.name} is already loaded from other sources; restart Python, or rename it")
+                raise ExtensionError(f"{self.name} is already loaded from other sources; restart Python")
             return
         if not self.is_available():
             raise ExtensionError(self._absence())
@@ -170,7 +170,10 @@ class Extension:
             except ExtensionError as error:
                 faults.append(str(error))
         if not (build and self.support_jit):
-            remedy = f"run `fusewright build {self.name}`" if self.support_jit else "install a wheel that holds it"
+            gpus = f" --arch {','.join(map(str, self._gpus()))}" if mismatches and self._gpus() else ""
+            remedy = (
+                f"run `fusewright build {self.name}{gpus}`" if self.support_jit else "install a wheel that holds it"
+            )
             message = "; ".join([*faults, *mismatches] or [f"{self.name} is not built"]) + f"; {remedy}"
             if not faults:
                 raise NotBuiltError(message)

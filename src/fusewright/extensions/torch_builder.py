@@ -5,16 +5,31 @@ It has a process of its own because that builder keeps its settings in globals a
 
 import json
 import sys
+from pathlib import Path
+
+
+def try_out(name: str) -> None:
+    """A library with a missing symbol or the wrong namespace fails here, rather than in the process that needs it."""
+    import torch
+
+    try:
+        torch.ops.load_library(str(next(Path("out").iterdir())))
+    except OSError as error:
+        sys.exit(f"error: it does not load: {str(error.__cause__ or error).partition('.so: ')[2] or error}")
+    if not any(op.startswith(f"{name}::") for op in torch._C._dispatch_get_all_op_names()):
+        sys.exit(f"error: it registers no op in torch.ops.{name}; write STABLE_TORCH_LIBRARY({name}, m)")
 
 
 def main(recipe_path: str) -> None:
     import setuptools
+    import torch
     from torch.utils import cpp_extension
 
     with open(recipe_path, encoding="utf-8") as file:
         recipe = json.load(file)
     # PyTorch's CPU wheel leaves this unset, though its headers are all that a CUDA op on the stable ABI needs.
     cpp_extension.CUDA_HOME = recipe.pop("cuda_home")
+    name = recipe.pop("name")
     library = cpp_extension.CppExtension("library", py_limited_api=True, **recipe)
     command = cpp_extension.BuildExtension.with_options(use_ninja=True, no_python_abi_suffix=True)
     setuptools.setup(
@@ -24,6 +39,8 @@ def main(recipe_path: str) -> None:
         cmdclass={"build_ext": command},
         script_args=["build_ext", "--build-lib", "out", "--build-temp", "objects"],
     )
+    if torch.version.cuda or not cpp_extension.CUDA_HOME:
+        try_out(name)
 
 
 if __name__ == "__main__":

@@ -142,7 +142,9 @@ class Op:
             raise BackendError(str(explanation))
         for guest in self.guests:
             if guest.name == explanation.backend:
-                return guest.function(public)
+                if (result := guest.function(public)) is None:
+                    raise TypeError(f"the {guest.name} backend of {self.name} returned None, not the op's result")
+                return result
         return None
 
     def explain(self, *args: Any, public: Sequence[Any] | None = None) -> Explanation:

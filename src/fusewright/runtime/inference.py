@@ -53,14 +53,17 @@ class NoGradient(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, result: Tensor, *sources: Tensor) -> Tensor:
+        if not torch.compiler.is_compiling():
+            return result.detach()
         ctx.save_for_backward(*sources)
-        return result.clone() if torch.compiler.is_compiling() else result.detach()
+        return result.clone()
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
+        if not torch.compiler.is_compiling():
+            raise NotImplementedError(_NO_GRADIENT)
         # The compiler traces this even if it never runs, so there the error waits inside an operator.
-        refuse = torch.ops.fusewright.refuse_gradient if torch.compiler.is_compiling() else _refuse
-        return None, *[refuse(grad, source) for source in ctx.saved_tensors]
+        return None, *[torch.ops.fusewright.refuse_gradient(grad, source) for source in ctx.saved_tensors]
 
 
 def inference_only(

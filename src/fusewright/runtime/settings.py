@@ -19,7 +19,9 @@ class Settings:
     cache: str
     """`FUSEWRIGHT_CACHE`, or fusewright's folder in the user's cache."""
     architectures: str | None
-    """`FUSEWRIGHT_CUDA_ARCH`, or else `TORCH_CUDA_ARCH_LIST`."""
+    """`FUSEWRIGHT_CUDA_ARCH`: the GPUs to build for."""
+    torch_architectures: str | None
+    """`TORCH_CUDA_ARCH_LIST`, which container images set for other packages."""
     cxx: str
     """`CXX`: the C++ compiler's command."""
     build_flags: tuple[str, ...]
@@ -43,7 +45,8 @@ def read() -> Settings:
         cuda_homes=tuple(filter(None, map(_text, ("CUDA_HOME", "CUDA_PATH")))),
         jit=_switch("FUSEWRIGHT_JIT"),
         cache=os.path.abspath(os.path.expanduser(cache)),
-        architectures=_text("FUSEWRIGHT_CUDA_ARCH") or _text("TORCH_CUDA_ARCH_LIST"),
+        architectures=_text("FUSEWRIGHT_CUDA_ARCH"),
+        torch_architectures=_text("TORCH_CUDA_ARCH_LIST"),
         cxx=_text("CXX") or "c++",
         build_flags=tuple(f"{name}={_text(name)}" for name in _BUILD_FLAGS if _text(name)),
     )

@@ -146,6 +146,7 @@ CALLS = [
     (lambda: fw.int8_quantize(weight), TypeError, "x has dtype torch.int8"),
     (lambda: fw.int8_quantize(torch.ones(())), ValueError, "at least 1 dimension"),
     (lambda: fw.int8_quantize(x, scale=float("nan")), ValueError, "scale is nan"),
+    (lambda: fw.int8_quantize(x, scale=1e-60), ValueError, "scale is 1e-60"),
     (lambda: fw.int8_rms_norm(x, scale="tensor"), ValueError, "then int8_quantize"),
     (lambda: fw.int8_rms_norm(x, offset=1.0), ValueError, "no weight"),
     (lambda: fw.int8_layer_norm(x, scales), ValueError, "weight has shape"),

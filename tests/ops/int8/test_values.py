@@ -106,6 +106,13 @@ def test_a_bad_token_spoils_its_own_row_and_zeros_are_fine(bad, backend, device,
         assert scale.isfinite().tolist() == [False, True, True] and not values[:2].any()
 
 
+@pytest.mark.parametrize("rows", [1, 2])
+def test_a_given_scale_comes_back_in_its_shape(rows):
+    with fw.use_backend("torch"):
+        for scale in (torch.ones(rows), torch.ones(())):
+            assert fw.int8_quantize(torch.ones(rows, 4), scale=scale)[1].shape == scale.shape
+
+
 def test_silu_of_extreme_sums(backend, device, full):
     bias = torch.tensor([-1e30, -200, -88, -86, -20, -1e-20, 0, 1e-3, 20, 88, 200, 1e30], device=device)
     arguments = {"x": full(0, 1, 16), "weight": full(1, 12, 16), "weight_scale": 1.0, "input_scale": 1.0, "bias": bias}

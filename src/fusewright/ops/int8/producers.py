@@ -71,8 +71,8 @@ def _produce(public: tuple[Any, ...], options: RowOptions, x: Tensor, *others: T
         return result
     results = run(options, x, *others, given)
     found = results[1] if given is None else given
-    per_row = not options.per_tensor and (given is None or given.shape[0] != 1)
-    return results[0], found.reshape(x.shape[:-1] if per_row else ())
+    one = given is not None and given.shape[0] == 1 and not (isinstance(scale, Tensor) and scale.shape == x.shape[:-1])
+    return results[0], found.reshape(() if one or options.per_tensor else x.shape[:-1])
 
 
 def _check_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: float) -> None:

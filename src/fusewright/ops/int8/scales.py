@@ -1,6 +1,5 @@
 """Argument checks that the int8 ops share. A checked scale is a vector: one element, or one for each row."""
 
-import math
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -29,8 +28,8 @@ def check_scale(name: str, scale: Any, rows: Sequence[int], other_name: str, oth
     if not isinstance(scale, Tensor):
         if isinstance(scale, bool) or not isinstance(scale, int | float):
             raise TypeError(f"{name} is {scale!r}; pass a number or a tensor")
-        if not 0 < scale < math.inf:
-            raise ValueError(f"{name} is {scale}; it must be finite and positive")
+        if not 1e-37 <= scale <= 1e37:
+            raise ValueError(f"{name} is {scale}; it must be positive and fit float32, from 1e-37 to 1e37")
         return torch.full((1,), scale, dtype=torch.float32, device=other.device)
     if not scale.is_floating_point():
         raise TypeError(f"{name} has dtype {scale.dtype}; cast it to float32")

@@ -1,4 +1,6 @@
 // int8_linear on NVIDIA GPUs: one call from Python starts the quantiser and the product.
+#include <torch/csrc/stable/accelerator.h>
+
 #include "arguments.h"
 #include "launchers.h"
 
@@ -10,18 +12,6 @@ void check(cudaError_t error) {
   cudaGetLastError();
   STD_TORCH_CHECK(false, "int8_linear: ", cudaGetErrorString(error));
 }
-
-// Setting the device also binds its context to this thread, which the driver's own calls need.
-struct OnDevice {
-  int previous, index;
-  explicit OnDevice(int index) : index(index) {
-    check(cudaGetDevice(&previous));
-    check(cudaSetDevice(index));
-  }
-  ~OnDevice() {
-    if (previous != index) cudaSetDevice(previous);
-  }
-};
 
 int attribute(cudaDeviceAttr which, int device) {
   int value;
@@ -35,9 +25,11 @@ Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Op
   Linear call;
   Tensor out = prepare(call, x, x_scale, weight, weight_scale, bias, out_scale, out_type, silu);
   if (call.m == 0 || call.n == 0) return out;
-  const OnDevice device(x.get_device_index());
+  const int device = x.get_device_index();
+  const torch::stable::accelerator::DeviceGuard guard(device);
+  check(cudaSetDevice(device));  // a new thread has no context yet, and the driver's own calls need one
   void* stream;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device.index, &stream));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
   Queue queue = {static_cast<cudaStream_t>(stream), false};
 
   Optional scratch;  // the quantised rows, then their scales
@@ -49,9 +41,9 @@ Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Op
     check(quantize_rows(call, values, scales, queue.stream));
     call.x = values;
     if (!x_scale) call.x_scale = {scales, Type::kFloat32, 1};
-    queue.overlap = attribute(cudaDevAttrComputeCapabilityMajor, device.index) >= 9;
+    queue.overlap = attribute(cudaDevAttrComputeCapabilityMajor, device) >= 9;
   }
-  check(cluster ? hopper_product(call, cluster, attribute(cudaDevAttrMultiProcessorCount, device.index), queue)
+  check(cluster ? hopper_product(call, cluster, attribute(cudaDevAttrMultiProcessorCount, device), queue)
                 : streaming_product(call, row_tiles, warps, lead, queue));
   return out;
 }
