@@ -1,5 +1,6 @@
 """Device facts. Readers for hardware that is not present run against stand-ins for PyTorch's property objects."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 from unittest import mock
 
@@ -67,7 +68,7 @@ def test_nvcc_must_really_run(tmp_path):
         binary.write_text(f"#!/bin/sh\n{script}\n")
         binary.chmod(0o755)
     homes = tuple(str(tmp_path / name) for name in ("missing", "broken", "good"))
-    with mock.patch.object(settings, "current", settings.Settings(None, False, homes)):
+    with mock.patch.object(settings, "current", replace(settings.current, cuda_homes=homes)):
         assert toolchain.find_nvcc.__wrapped__() == toolchain.Nvcc(str(tmp_path / "good/bin/nvcc"), "12.8")
 
 

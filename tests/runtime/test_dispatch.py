@@ -1,5 +1,6 @@
 import threading
 import warnings
+from dataclasses import replace
 from unittest import mock
 
 import pytest
@@ -155,6 +156,6 @@ def test_capability_is_checked_before_any_kernel(kind, facts, version, reason):
     with (
         mock.patch.object(triton_support, "read_facts", return_value=DeviceFacts(device, "x", "card", "old", **facts)),
         mock.patch.object(triton_support.toolchain, "triton_version", return_value=version),
-        mock.patch.object(settings, "current", settings.Settings(None, False, ())),
+        mock.patch.object(settings, "current", replace(settings.current, interpret=False)),
     ):
         assert reason in triton_support._cached_device_refusal.__wrapped__(device, True, False)

@@ -10,7 +10,7 @@ from fusewright.ops.int8.reference import RopeOptions
 from fusewright.ops.rope.kernels import load_pairs, load_table
 from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
 
-_TOKENS, _HEADS, _WARPS = 4, 16, 4
+_TOKENS, _HEADS, _WARPS = 2, 32, 2
 """The tile for heads of 128."""
 
 

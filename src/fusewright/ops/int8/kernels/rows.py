@@ -13,7 +13,7 @@ from fusewright.ops.int8.scales import stride_of
 from fusewright.ops.kernel_math import activate
 from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, next_power_of_2
 
-_THREAD_ELEMENTS = {"plain": 32, "rms_norm": 32, "layer_norm": 32, "swiglu": 32}
+_THREAD_ELEMENTS = {"plain": 32, "rms_norm": 32, "layer_norm": 64, "swiglu": 16}
 
 
 @triton.jit

@@ -11,7 +11,7 @@ from fusewright.ops.int8.tiles import Tile
 from fusewright.runtime.device import read_facts
 from fusewright.runtime.launch import Kernel, as_rows, ceil_div
 
-_FEW, _MANY = Tile(32, 64, 128, 4, 3), Tile(256, 128, 32, 8, 2)
+_FEW, _MANY = Tile(32, 64, 128, 4, 3), Tile(128, 128, 64, 4, 2)
 """For up to 64 tokens, and for more. The depth counts packed rows."""
 _ELSEWHERE = Tile(64, 64, 32, 4, 3)
 """Where shared memory is smaller than Hopper's. Not measured."""
