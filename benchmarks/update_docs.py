@@ -14,10 +14,32 @@ ROOT = Path(__file__).parents[1]
 PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
 
 
+def load(name: str) -> dict:
+    return results.load(ROOT / f"benchmarks/results/{name}.json")
+
+
+def _int8_headline(gpu: list[dict], cpu: list[dict]) -> str:
+    def span(rows: list[dict]) -> str:
+        linear = [row for row in rows if row["op"] == "int8_linear"]
+        ratios = [results.headline(row, "pytorch") / results.headline(row, "fusewright") for row in linear]
+        return f"{min(ratios):.1f} to {max(ratios):.1f}"
+
+    return (
+        f"With the native kernels built, `int8_linear` is {span(gpu)} times as fast as bfloat16 on that GPU, and\n"
+        f"{span(cpu)} times as fast as float32 on a CPU, [at these shapes](docs/benchmarks.md#int8)."
+    )
+
+
 def blocks() -> dict[str, str]:
-    ops, train, curve = (results.load(ROOT / f"benchmarks/results/{n}.json") for n in ("ops", "train", "loss_curve"))
-    found = {table.bound: table.markdown() for run in (ops, train) for table in tables(run)}
-    cpu = results.load(ROOT / "benchmarks/results/train_cpu.json")
+    ops, train, int8, curve, cpu = map(load, ("ops", "train", "int8", "loss_curve", "train_cpu"))
+    found = {table.bound: table.markdown() for run in (ops, train, int8) for table in tables(run)}
+    rows = [
+        {**row, "case": f"{row['case']}, {run['environment']['device']}"}
+        for run in map(load, ("int8_cpu", "int8_avx2"))
+        for row in run["rows"]
+    ]
+    found["int8_cpu"] = tables({"rows": rows})[0]._replace(title="Two cores, against float32: wall ms").markdown()
+    found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()
 
     used, limits = ops["environment"], ops["limits"]

@@ -17,7 +17,7 @@ _TITLES = {
     "memory": "Memory-bound ops, forward and backward: {clock} ms / peak MiB",
     "compute": "Ops with matrix products, forward and backward: wall ms / peak MiB",
     "host": "Host time of one forward call: µs",
-    "int8_product": "Int8 products, with PyTorch's in floats and torch.compile's in int8: wall ms",
+    "int8_product": "Int8 products, against PyTorch in floats and torch.compile in int8: wall ms",
     "int8_memory": "Ops that emit int8: {clock} ms",
 }
 

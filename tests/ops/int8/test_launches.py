@@ -43,7 +43,7 @@ def test_each_cpu_instruction_set(path, shape, compiler):
 
 @pytest.mark.parametrize("large", [0, 1, 3, 100], ids="{} large pairs".format)
 @pytest.mark.parametrize("width", [202, 203])
-@pytest.mark.parametrize("copies", [1, 7])
+@pytest.mark.parametrize("copies", [6, 7])
 def test_avx2s_saturating_instruction_never_saturates(large, width, copies, compiler):
     x = torch.tensor([[64], [-64], [1]], dtype=torch.int8).repeat(copies, width)
     x[:, width - 2 * large :] = torch.tensor([[65], [-128], [127]], dtype=torch.int8).repeat(copies, 1)

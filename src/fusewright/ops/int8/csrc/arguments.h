@@ -14,7 +14,8 @@
 
 // `out_type` is a `Type`.
 #define FUSEWRIGHT_LINEAR_ARGUMENTS \
-  "Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor? bias, Tensor? out_scale, int out_type, bool silu"
+  "Tensor x, Tensor? x_scale, Tensor weight, Tensor weight_scale, Tensor? bias, Tensor? out_scale, " \
+  "int out_type, bool silu"
 
 namespace fusewright {
 
@@ -48,8 +49,9 @@ inline Tensor empty(const std::vector<int64_t>& sizes, Type type, const Tensor& 
   for (size_t i = sizes.size() - 1; i > 0; --i) strides[i - 1] = strides[i] * std::max<int64_t>(sizes[i], 1);
   const int32_t device = on_device_of.is_cuda() ? aoti_torch_device_type_cuda() : aoti_torch_device_type_cpu();
   AtenTensorHandle handle;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(), dtypes[static_cast<int>(type)],
-                                                  device, on_device_of.get_device_index(), &handle));
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(sizes.size(), sizes.data(), strides.data(),
+                                                  dtypes[static_cast<int>(type)], device,
+                                                  on_device_of.get_device_index(), &handle));
   return Tensor(handle);
 }
 

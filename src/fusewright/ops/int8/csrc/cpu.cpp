@@ -4,6 +4,7 @@
 #include <torch/headeronly/util/Half.h>
 
 #include <algorithm>
+#include <atomic>
 #include <cmath>
 #include <cstring>
 #include <memory>
@@ -32,7 +33,7 @@ namespace fusewright {
 namespace {
 
 constexpr int64_t kBlockRows = 120, kBlockCols = 48;  // multiples of every tile
-constexpr int64_t kPanelRows = 10;  // the tokens from which transposing the weights pays
+constexpr int64_t kPanelRows = 16;  // the tokens from which transposing the weights pays
 constexpr int64_t kTileBytes = 1 << 14;  // of activations: half of a small L1
 
 struct alignas(64) Line {
@@ -59,42 +60,52 @@ void tile(const Packed* x, const int8_t* const* w, int64_t length, int64_t, uint
 
 #if defined(__x86_64__)
 #define TARGET __attribute__((target("avx2")))
-// Nearly all sixteen registers hold sums or weights, so x has to stay a memory operand. Left alone, compilers spill.
-template <bool kBytes, int R>
-TARGET inline __attribute__((always_inline)) void avx2_step(__m256i (&totals)[R][3], const __m256i* x,
-                                                            const int8_t* const (&w)[3], int at) {
-  __m256i weights[3];
-  UNROLL for (int c = 0; c < 3; ++c)
-    weights[c] = kBytes ? _mm256_loadu_si256(reinterpret_cast<const __m256i*>(w[c] + at)) ^ _mm256_set1_epi8(-128)
-                        : _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(w[c] + at)));
+// vpmaddubsw multiplies 32 unsigned weights by 32 activations, but saturates each pair's sum at 16 bits. That cannot
+// happen while two neighbouring activations add up to at most 128 in size, as 99% of normally distributed ones do.
+namespace avx2_bytes {
+using Packed = int8_t;
+constexpr int kStep = 4, kRows = 5, kCols = 16, kOffset = 128, kPairLimit = 128;
+#include "cpu_kernel.h"
+#include "cpu_panels.h"
+}  // namespace avx2_bytes
+
+// Products of 16 bits take a third more instructions. They serve few tokens, or too many large pairs.
+namespace avx2_words {
+using Packed = int16_t;
+constexpr int kStep = 16, kRows = 4, kCols = 3, kOffset = 0, kPairLimit = 0;
+
+// All sixteen registers are in use, so x has to stay a memory operand. Left alone, compilers spill.
+template <int R>
+TARGET inline __attribute__((always_inline)) void step(__m256i (&totals)[R][kCols], const __m256i* x,
+                                                       const int8_t* const (&w)[kCols], int at) {
+  __m256i weights[kCols];
+  UNROLL for (int c = 0; c < kCols; ++c)
+    weights[c] = _mm256_cvtepi8_epi16(_mm_loadu_si128(reinterpret_cast<const __m128i*>(w[c] + at)));
   UNROLL for (int r = 0; r < R; ++r)
-    UNROLL for (int c = 0; c < 3; ++c) {
+    UNROLL for (int c = 0; c < kCols; ++c) {
       __m256i products, total = totals[r][c];
-      if (kBytes) asm("vpmaddubsw %2, %1, %0" : "=x"(products) : "x"(weights[c]), "m"(x[r]));
-      else asm("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(weights[c]), "m"(x[r]));
-      if (kBytes) products = _mm256_madd_epi16(products, _mm256_set1_epi16(1));
+      asm("vpmaddwd %2, %1, %0" : "=x"(products) : "x"(weights[c]), "m"(x[r]));
       asm("vpaddd %1, %0, %0" : "+x"(total) : "x"(products));
       totals[r][c] = total;
     }
 }
 
-template <bool kBytes, int R, int kRows, typename Packed>
-TARGET __attribute__((noinline)) void avx2_tile(const Packed* packed, const int8_t* const* rows, int64_t length,
-                                                int64_t ahead, uint32_t* sums) {
-  constexpr int kStep = 32 / sizeof(Packed);
-  __m256i totals[R][3] = {};
+template <int R>
+TARGET __attribute__((noinline)) void tile(const Packed* packed, const int8_t* const* rows, int64_t length,
+                                           int64_t ahead, uint32_t* sums) {
+  __m256i totals[R][kCols] = {};
   const auto* x = reinterpret_cast<const __m256i*>(packed);
-  const int8_t* w[3] = {rows[0], rows[1], rows[2]};
-  for (; R == 1 && length >= 128; length -= 128) {  // one token has no arithmetic to hide the loop's own cost
-    UNROLL for (int at = 0; at < 128; at += kStep, x += kRows) avx2_step<kBytes>(totals, x, w, at);
-    UNROLL for (int c = 0; c < 3; ++c) {
+  const int8_t* w[kCols] = {rows[0], rows[1], rows[2]};
+  for (; R <= 2 && length >= 128; length -= 128) {  // there is too little arithmetic to hide the loop's own cost
+    UNROLL for (int at = 0; at < 128; at += kStep, x += kRows) step(totals, x, w, at);
+    UNROLL for (int c = 0; c < kCols; ++c) {
       __builtin_prefetch(w[c] + ahead);
       __builtin_prefetch(w[c] + ahead + 64);
       w[c] += 128;
-      asm("" : "+r"(w[c]));  // an indexed address would cost each load a second micro-op
+      asm("" : "+r"(w[c]));  // an indexed address would cost each load another micro-op
     }
   }
-  for (int at = 0; at < length; at += kStep, x += kRows) avx2_step<kBytes>(totals, x, w, at);
+  for (int at = 0; at < length; at += kStep, x += kRows) step(totals, x, w, at);
   UNROLL for (int r = 0; r < R; ++r) {
     const __m256i pair = _mm256_hadd_epi32(totals[r][0], totals[r][1]);
     const __m256i all = _mm256_hadd_epi32(pair, _mm256_hadd_epi32(totals[r][2], totals[r][2]));
@@ -105,30 +116,6 @@ TARGET __attribute__((noinline)) void avx2_tile(const Packed* packed, const int8
   }
 }
 
-// vpmaddubsw multiplies 32 unsigned weights by 32 activations, but saturates each pair's sum at 16 bits. That cannot
-// happen while two neighbouring activations add up to at most 128 in size, as 99% of normally distributed ones do.
-namespace avx2_bytes {
-using Packed = int8_t;
-constexpr int kStep = 32, kRows = 3, kCols = 3, kOffset = 128, kPairLimit = 128;
-template <int R>
-constexpr auto tile = avx2_tile<true, R, kRows, Packed>;
-#include "cpu_kernel.h"
-#include "cpu_dots.h"
-}  // namespace avx2_bytes
-
-namespace avx2_panels {
-using Packed = int8_t;
-constexpr int kStep = 4, kRows = 5, kCols = 16, kOffset = 128, kPairLimit = 128;
-#include "cpu_kernel.h"
-#include "cpu_panels.h"
-}  // namespace avx2_panels
-
-// For activations with too many large pairs. It takes a third more instructions.
-namespace avx2_words {
-using Packed = int16_t;
-constexpr int kStep = 16, kRows = 4, kCols = 3, kOffset = 0, kPairLimit = 0;
-template <int R>
-constexpr auto tile = avx2_tile<false, R, kRows, Packed>;
 #include "cpu_kernel.h"
 #include "cpu_dots.h"
 }  // namespace avx2_words
@@ -151,7 +138,8 @@ TARGET void tile(const Packed* x, const int8_t* const* w, int64_t length, int64_
     }
     UNROLL for (int r = 0; r < R; ++r) {
       const __m512i row = _mm512_load_si512(x + r * kStep);
-      for (int c = 0; c < kCols; ++c) totals[r][c] = (__v16si)_mm512_dpbusd_epi32((__m512i)totals[r][c], weights[c], row);
+      for (int c = 0; c < kCols; ++c)
+        totals[r][c] = (__v16si)_mm512_dpbusd_epi32((__m512i)totals[r][c], weights[c], row);
     }
   }
   UNROLL for (int r = 0; r < R; ++r) {  // four horizontal sums at once, by transposing
@@ -195,8 +183,8 @@ Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Op
     vnni::run(call);
     return out;
   }
-  if (path >= 1 && call.k >= avx2_bytes::kStep) {
-    if (!(call.m < kPanelRows ? avx2_bytes::run(call) : avx2_panels::run(call))) avx2_words::run(call);
+  if (path >= 1 && call.k >= avx2_words::kStep) {
+    if (call.m < kPanelRows || !avx2_bytes::run(call)) avx2_words::run(call);
     return out;
   }
 #endif

@@ -8,16 +8,6 @@ TARGET void tile_of(int64_t rows, Arguments... arguments) {
   else if constexpr (R > 1) tile_of<R - 1>(rows, arguments...);
 }
 
-TARGET inline void add_strays(const std::vector<Stray>& strays, const int8_t* const* w, uint32_t* sums) {
-  int32_t totals[kCols] = {};
-  for (const Stray stray : strays)
-    UNROLL for (int c = 0; c < kCols; ++c) {
-      totals[c] += w[c][stray.index] * stray.value;
-      asm("" : "+r"(totals[c]));  // the list is too short to gain from vectors
-    }
-  for (int c = 0; c < kCols; ++c) sums[c] += totals[c];
-}
-
 // A tile's tokens stay in L1 while the block's weights pass by from L2.
 TARGET void multiply(const Linear& call, const Activations& packed, int64_t top, int64_t left, int64_t rows,
                      int64_t cols, uint32_t* sums, std::vector<Line>&) {
@@ -31,9 +21,6 @@ TARGET void multiply(const Linear& call, const Activations& packed, int64_t top,
         for (int c = 0; c < kCols; ++c) w[c] = weights + (left + std::min(col + c, cols - 1)) * call.weight.stride;
         tile_of<kRows>(rows - row, packed.values + (top + row) * packed.length + begin * kRows, w, length,
                        kCols * call.weight.stride, sums + row * kBlockCols + col);
-        if (kPairLimit && begin == 0)  // while these weights are in L1
-          for (int64_t r = row; r < std::min(row + kRows, rows); ++r)
-            add_strays(packed.strays[top + r], w, sums + r * kBlockCols + col);
       }
   }
 }

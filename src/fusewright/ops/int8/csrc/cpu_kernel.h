@@ -53,7 +53,8 @@ TARGET inline float silu(float y) {
 
 // An activation that was taken out of a pair above kPairLimit, and is multiplied on its own.
 struct Stray {
-  int32_t index, value;
+  uint32_t index;  // in the packed row
+  int32_t value;
 };
 
 struct Activations {
@@ -80,10 +81,8 @@ TARGET void pack(const Linear& call, const Activations& packed, int64_t row, flo
     std::fill_n(to + whole, packed.length - k, 0);
   }
   for (int64_t i = 1; kPairLimit && i < packed.length; i += 2)
-    if (std::abs(to[i - 1] + to[i]) > kPairLimit) {
-      const int64_t index = i < whole ? i : i - (packed.length - k);
-      packed.strays[row].push_back({static_cast<int32_t>(index), std::exchange(to[i], 0)});
-    }
+    if (std::abs(to[i - 1] + to[i]) > kPairLimit)
+      packed.strays[row].push_back({static_cast<uint32_t>(i), std::exchange(to[i], 0)});
   uint32_t total = 0;
   for (int64_t i = 0; i < packed.length; ++i) total += to[i];
   Packed* first = packed.values + row / kRows * kRows * packed.length + row % kRows * kStep;
@@ -115,7 +114,7 @@ TARGET void block(const Linear& call, const Activations& packed, int64_t top, in
     const float scale = packed.scales[top + row];
     const uint32_t offset = packed.offsets[top + row];
     for (int64_t c = 0; c < cols; ++c)
-      y[c] = static_cast<float>(static_cast<int32_t>(sums[row * kBlockCols + c] - offset)) * scale * scales[c] + bias[c];
+      y[c] = static_cast<int32_t>(sums[row * kBlockCols + c] - offset) * scale * scales[c] + bias[c];
     if (call.silu)
       for (int64_t c = 0; c < cols; ++c) y[c] = silu(y[c]);
     const int64_t first = (top + row) * call.n + left;
@@ -141,7 +140,7 @@ bool run(const Linear& call) {
   std::vector<std::vector<Stray>> strays(kPairLimit ? call.m : 0);
   const Activations packed{values, length, scales.data(), offsets.data(), strays.data()};
 
-  // The grain sizes leave a call that takes microseconds on one thread.
+  // A step that takes only microseconds stays on one thread.
   torch::stable::parallel_for(0, call.m, ceil_div(1 << 14, call.k + 1), [&](int64_t first, int64_t last) {
     std::vector<float> floats(call.k);
     std::vector<Packed> integers(length);
@@ -149,17 +148,23 @@ bool run(const Linear& call) {
   });
   int64_t count = 0;
   for (const auto& row : strays) count += row.size();
-  const int64_t spacing = call.m == 1 || call.m >= kPanelRows ? 36 : 96;  // at which 16-bit products cost the same
-  if (count > call.m * (call.k / spacing + 2)) return false;
+  if (count > call.m * (call.k / 36 + 2)) return false;
 
-  // Each thread gets a range of outputs for a run of tokens, which shares out a short last block of tokens too.
-  const int64_t across = ceil_div(call.n, kBlockCols), down = ceil_div(call.m, kBlockRows);
-  const int64_t grain = ceil_div(1 << 12, std::min(call.m, kBlockRows) * (call.k + 1));
-  torch::stable::parallel_for(0, across * down, grain, [&](int64_t first, int64_t last) {
+  // Each thread works through its own run of blocks, then helps with the others': cores differ, and are shared.
+  const int64_t across = ceil_div(call.n, kBlockCols), blocks = across * ceil_div(call.m, kBlockRows);
+  const int64_t most = std::min<int64_t>(torch::stable::get_num_threads(), blocks);
+  const int64_t threads = std::clamp<int64_t>(call.m * call.n * call.k >> 18, 1, most);
+  struct alignas(64) Run {
+    std::atomic<int64_t> taken{0};
+  };
+  std::vector<Run> runs(threads);
+  torch::stable::parallel_for(0, threads, 1, [&](int64_t own, int64_t) {
     std::vector<Line> panel;
-    for (int64_t row = 0; row < down; ++row)
-      for (int64_t task = first + (row - first % down + down) % down; task < last; task += down)
-        block(call, packed, row * kBlockRows, task / down * kBlockCols, panel);
+    for (int64_t turn = 0; turn < threads; ++turn) {
+      const int64_t run = (own + turn) % threads, first = blocks * run / threads, last = blocks * (run + 1) / threads;
+      for (int64_t next; (next = first + runs[run].taken.fetch_add(1, std::memory_order_relaxed)) < last;)
+        block(call, packed, next / across * kBlockRows, next % across * kBlockCols, panel);
+    }
   });
   return true;
 }

@@ -51,15 +51,16 @@ TARGET __attribute__((noinline)) void tile(const Packed* x, const __m256i* panel
       UNROLL for (int c = 0; c < 2; ++c) totals[r][c] = plus_products(totals[r][c], panel[c], _mm256_set1_epi32(four));
     }
   UNROLL for (int r = 0; r < kRows; ++r)
-    UNROLL for (int c = 0; c < 2; ++c) _mm256_storeu_si256(reinterpret_cast<__m256i*>(sums + r * kBlockCols) + c, totals[r][c]);
+    UNROLL for (int c = 0; c < 2; ++c)
+      _mm256_storeu_si256(reinterpret_cast<__m256i*>(sums + r * kBlockCols) + c, totals[r][c]);
 }
 
 // The panel's weights are 128 too large, so 128 times each stray comes off again.
-TARGET void add_strays(const std::vector<Stray>& strays, const __m256i* panel, int64_t k, uint32_t* sums) {
+TARGET void add_strays(const std::vector<Stray>& strays, const __m256i* panel, uint32_t* sums) {
   __m256i totals[2] = {};
   int32_t total = 0;
   for (const Stray stray : strays) {
-    const uint32_t at = stray.index < (k & -kStep) ? stray.index : stray.index + (-k & (kStep - 1));
+    const uint32_t at = stray.index;
     const __m256i four = _mm256_set1_epi32(static_cast<uint32_t>(stray.value & 0xff) << at % kStep * 8);
     UNROLL for (int c = 0; c < 2; ++c) totals[c] = plus_products(totals[c], panel[at / kStep * 2 + c], four);
     total += stray.value;
@@ -80,6 +81,6 @@ TARGET void multiply(const Linear& call, const Activations& packed, int64_t top,
     for (int64_t row = 0; row < rows; row += kRows)
       tile(packed.values + (top + row) * packed.length, panel, packed.length, sums + row * kBlockCols + col);
     for (int64_t row = 0; row < rows; ++row)
-      add_strays(packed.strays[top + row], panel, call.k, sums + row * kBlockCols + col);
+      add_strays(packed.strays[top + row], panel, sums + row * kBlockCols + col);
   }
 }

@@ -148,7 +148,8 @@ FUSEWRIGHT_DEVICE void multiply(Shared& shared, const Linear& call, const Grid& 
 
     __syncwarp();
 #pragma unroll
-    for (int i = 0; i < kCols / 32; ++i) scratch.scales[32 * i + lane] = scales[i], scratch.bias[32 * i + lane] = bias[i];
+    for (int i = 0; i < kCols / 32; ++i)
+      scratch.scales[32 * i + lane] = scales[i], scratch.bias[32 * i + lane] = bias[i];
     finish<Out, kSilu>(sums, scratch, call, row, corner.x, x_scales, quantize);
   }
 }

@@ -36,7 +36,7 @@ FUSEWRIGHT_DEVICE void store(const Array& out, int64_t at, float y, const Quanti
 template <int kTokenTiles, int kRowTiles, int kDepth, bool kAligned>
 __global__ void __launch_bounds__(kMostThreads, 2)
     streaming_kernel(const __grid_constant__ Linear call, int down, int lead) {
-  constexpr int kTokens = 8 * kTokenTiles, kRows = 16 * kRowTiles, kPitch = kRows + 4;  // the pitch avoids bank conflicts
+  constexpr int kTokens = 8 * kTokenTiles, kRows = 16 * kRowTiles, kPitch = kRows + 4;  // 4 avoids bank conflicts
   __shared__ int32_t totals[kTokens * kPitch];
   const int thread = threadIdx.x, threads = blockDim.x, group = thread % 32 / 4, member = thread % 4, k = call.k;
   const int64_t top = static_cast<int64_t>(blockIdx.x % down) * kTokens;
@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(kMostThreads, 2)
 #pragma unroll
     for (int d = 0; d < kDepth; ++d)
 #pragma unroll
-      for (int t = 0; t < kTokenTiles; ++t) x[d][t] = fetch<kAligned, false>(tokens[t], start + 64 * d + 16 * member, k);
+      for (int t = 0; t < kTokenTiles; ++t)
+        x[d][t] = fetch<kAligned, false>(tokens[t], start + 64 * d + 16 * member, k);
 #pragma unroll
     for (int d = 0; d < kDepth; ++d)
 #pragma unroll
