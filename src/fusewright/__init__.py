@@ -8,6 +8,8 @@ from fusewright.ops.activation.api import geglu, swiglu
 from fusewright.ops.cross_entropy.api import CrossEntropyOutput, cross_entropy, linear_cross_entropy
 from fusewright.ops.int8.api import int8_linear, int8_ternary_matmul, pack_ternary, unpack_ternary
 from fusewright.ops.int8.producers import int8_layer_norm, int8_quantize, int8_rms_norm, int8_rope, int8_swiglu
+from fusewright.ops.kda.api import chunk_gated_delta_rule, chunk_kda, fused_recurrent_kda
+from fusewright.ops.kda.convolution import causal_conv1d
 from fusewright.ops.norm.api import add_rms_norm, layer_norm, rms_norm
 from fusewright.ops.rope.api import rope
 from fusewright.runtime.device import DeviceFacts, device_facts
@@ -28,10 +30,14 @@ __all__ = [
     "StaleLogitsError",
     "Verification",
     "add_rms_norm",
+    "causal_conv1d",
+    "chunk_gated_delta_rule",
+    "chunk_kda",
     "cross_entropy",
     "device_facts",
     "explain",
     "extensions",
+    "fused_recurrent_kda",
     "geglu",
     "int8_layer_norm",
     "int8_linear",

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 from fusewright.bench import results, training
 from fusewright.cli import app
 from fusewright.ops.cases import CASES
-from fusewright.runtime import toolchain
+from fusewright.runtime import dispatch, toolchain
 from fusewright.testing import environment
 from fusewright.train import shapes
 from tests.support.processes import run_python
@@ -31,8 +31,9 @@ def test_doctor_gives_each_ops_backend_and_reasons(tmp_path):
     assert found["problems"] == [] and found["versions"]["torch"] == torch.__version__
     first, cpu = found["devices"][0], found["devices"][-1]
     assert cpu["ops"].keys() == OPS
-    assert all(op["backend"] == "torch" and op["reasons"]["triton"] for op in cpu["ops"].values())
-    assert {op["backend"] for op in first["ops"].values()} == {"triton" if torch.cuda.is_available() else "torch"}
+    with_kernels = [op for op in OPS if "triton" in dispatch.OPS[op].names]
+    assert all(cpu["ops"][op]["backend"] == "torch" and cpu["ops"][op]["reasons"]["triton"] for op in with_kernels)
+    assert {first["ops"][op]["backend"] for op in with_kernels} == {"triton" if torch.cuda.is_available() else "torch"}
     assert all(op in invoke("doctor") for op in OPS)
 
 

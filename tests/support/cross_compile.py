@@ -26,6 +26,7 @@ from fusewright.ops.int8 import tuning, tuning_table
 from fusewright.ops.int8.kernels.linear import int8_persistent_product
 from fusewright.ops.int8.tiles import Native, Plan, Tile
 from fusewright.runtime import device, launch, triton_support
+from fusewright.runtime.dispatch import OPS
 from fusewright.testing.oracle import evaluate, outputs_of
 
 TARGETS = {  # with the shared memory that a block may use
@@ -85,7 +86,7 @@ def main(name, use="test"):
         mock.patch.object(product_kernel, "_pays", lambda dy: dy.shape[1] >= 512),
         fw.use_backend("triton"),
     ):
-        cases = [case for case in CASES if case.use == use]
+        cases = [case for case in CASES if case.use == use and "triton" in OPS[case.op].names]
         cases.append(activations._mlp_case(64, 512, inner=1008))
         for case in [*cases, losses._case(512, 512, 1000, ignored=0, weighted=True, z_loss=0.1, memory_budget=2**19)]:
             inputs = case.inputs(EmptyDraw(cpu, torch.bfloat16))

@@ -9,6 +9,7 @@ from rich.progress import Progress
 
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
 from fusewright.hf.patch import patch
+from fusewright.ops.cases import DENSE
 from fusewright.runtime.device import device_facts
 from fusewright.testing.backends import explain_ops
 from fusewright.train.demo import DEFAULT_MODEL, load
@@ -55,5 +56,5 @@ def demo(
     peaks = ["peak MiB above weights and optimizer"]
     peaks += ["not reported" if run.peak_bytes is None else f"{run.peak_bytes / 2**20:,.0f}" for run in runs]
     console.print(table(None, ("", "stock", "patched"), [speeds, peaks], numbers=True))
-    choices = explain_ops(chosen, stock.dtype, inference=False)
+    choices = explain_ops(chosen, stock.dtype, DENSE)
     console.print("Backends: " + ", ".join(f"{choice.op} {choice.backend}" for choice in choices))

@@ -1,6 +1,7 @@
 """`torch.nn.Module` forms of the ops."""
 
 from fusewright.nn.activation import GeGLU, SwiGLU
+from fusewright.nn.kda import KDACache, KimiDeltaAttention
 from fusewright.nn.loss import CrossEntropyLoss, LinearCrossEntropyLoss
 from fusewright.nn.norm import AddRMSNorm, LayerNorm, RMSNorm
 from fusewright.nn.rope import RotaryEmbedding
@@ -9,6 +10,8 @@ __all__ = [
     "AddRMSNorm",
     "CrossEntropyLoss",
     "GeGLU",
+    "KDACache",
+    "KimiDeltaAttention",
     "LayerNorm",
     "LinearCrossEntropyLoss",
     "RMSNorm",

@@ -3,7 +3,10 @@
 from fusewright.ops.activation import cases as activation
 from fusewright.ops.cross_entropy import cases as cross_entropy
 from fusewright.ops.int8 import cases as int8
+from fusewright.ops.kda import cases as kda
 from fusewright.ops.norm import cases as norm
 from fusewright.ops.rope import cases as rope
 
-CASES = [*norm.CASES, *rope.CASES, *activation.CASES, *cross_entropy.CASES, *int8.CASES]
+DENSE = [*norm.CASES, *rope.CASES, *activation.CASES, *cross_entropy.CASES]
+"""The ops that train a dense transformer."""
+CASES = [*DENSE, *kda.CASES, *int8.CASES]

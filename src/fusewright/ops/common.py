@@ -1,6 +1,7 @@
 """Argument checks and dtype rules that the families share."""
 
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
@@ -22,6 +23,10 @@ def autocast_operands(x: Tensor, *parameters: Tensor | None) -> Sequence[Any]:
     if dtype is None:
         return x, *parameters
     return [t if t is None or t.dtype is torch.float64 else t.to(dtype) for t in (x, *parameters)]
+
+
+def without_autocast(x: Tensor) -> AbstractContextManager[Any]:
+    return torch.autocast(x.device.type, enabled=False) if autocast_dtype(x) else nullcontext()
 
 
 def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:

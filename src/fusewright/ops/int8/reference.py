@@ -1,7 +1,6 @@
 """The int8 ops in plain PyTorch: their definition, and the backend of last resort."""
 
 import math
-from contextlib import nullcontext
 from typing import NamedTuple
 
 import torch
@@ -9,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.activation.reference import GluOptions, glu
+from fusewright.ops.common import without_autocast
 from fusewright.ops.norm.reference import NormOptions, norm
 from fusewright.ops.rope import reference as rotary
-from fusewright.runtime.device import autocast_dtype
 
 LEAST_ABSMAX = 1e-5
 MAX_INT32_DEPTH = 2**17 - 1
@@ -69,7 +68,7 @@ def exact_product(x: Tensor, weight: Tensor) -> Tensor:
         if x.storage_offset() % 16 == weight.storage_offset() % 16 == 0:
             return torch._int_mm(x, weight.T)
     sums = x.new_zeros((m, n), dtype=torch.int32 if k <= MAX_INT32_DEPTH else torch.int64)
-    with torch.autocast(x.device.type, enabled=False) if autocast_dtype(x) else nullcontext():
+    with without_autocast(x):
         for start in range(0, k, _MAX_FLOAT_DEPTH):
             part = slice(start, start + _MAX_FLOAT_DEPTH)
             sums = sums + (x[:, part].float() @ weight[:, part].float().T).to(sums.dtype)

@@ -1,0 +1,161 @@
+"""Shapes and options at which the delta rules and their convolution are tested and timed."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.case import Case, Draw, Use, describe, widen
+from fusewright.ops.kda.api import chunk_gated_delta_rule, chunk_kda, fused_recurrent_kda
+from fusewright.ops.kda.convolution import causal_conv1d
+
+
+def _spans(x: Tensor, cu_seqlens: Tensor | None) -> list[tuple[slice, int, int]]:
+    """Runs of tokens, with the rows of the states that they use."""
+    if cu_seqlens is None:
+        return [(slice(None), 0, x.shape[1])]
+    return [(slice(i, i + 1), *pair) for i, pair in enumerate(itertools.pairwise(cu_seqlens.tolist()))]
+
+
+def recurrence(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    initial_state: Tensor | None = None,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, Tensor | None]:
+    """The definition, a token at a time."""
+    dtype, group, transposed = v.dtype, v.shape[2] // q.shape[2], options.get("state_v_first")
+    q, k, v, g, beta = map(widen, (q, k, v, g if g.dim() == 4 else g[..., None], beta))
+    if options.get("use_qk_l2norm_in_kernel"):
+        q, k = (x / (x.square().sum(-1, keepdim=True) + 1e-6).sqrt() for x in (q, k))
+    q, k = q.repeat_interleave(group, 2) * options.get("scale", q.shape[3] ** -0.5), k.repeat_interleave(group, 2)
+    if options.get("use_gate_in_kernel"):
+        z = g + (0 if dt_bias is None else dt_bias.view(g.shape[2:]))
+        rate, bound = 1 if A_log is None else A_log.exp().view(-1, 1), options.get("lower_bound")
+        g = bound * (rate * z).sigmoid() if bound else rate * F.logsigmoid(-z)
+    if options.get("use_beta_sigmoid_in_kernel"):
+        beta = beta.sigmoid() * (2 if options.get("allow_neg_eigval") else 1)
+
+    outputs, finals = list(torch.zeros_like(v).unbind(1)), []
+    for rows, start, end in _spans(v, cu_seqlens):
+        state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3])
+        if initial_state is not None:
+            state = widen(initial_state[rows].mT if transposed else initial_state[rows])
+        for t in range(start, end):
+            state = state * g[:, t, :, :, None].exp()
+            error = v[:, t] - (k[:, t, :, :, None] * state).sum(2)
+            state = state + k[:, t, :, :, None] * (beta[:, t, :, None] * error)[:, :, None]
+            outputs[t] = (q[:, t, :, :, None] * state).sum(2)
+        finals.append(state.mT if transposed else state)
+    o = torch.stack(outputs, 1) if outputs else v
+    return o.to(dtype), torch.cat(finals) if options.get("output_final_state") else None
+
+
+def delta_case(
+    function: Any,
+    *shape: int,
+    use: Use = "test",
+    values: tuple[int, int] | None = None,
+    gate: str = "given",
+    state: bool = False,
+    bounds: tuple[int, ...] | None = None,
+    **options: Any,
+) -> Case:
+    """`shape` is q's, and `values` v's heads and size. `gate` is "given", "softplus" or "bounded"."""
+    batch, tokens, _, size = shape
+    heads, width = values or shape[2:]
+    channels = () if function is chunk_gated_delta_rule else (size,)
+    states = (
+        len(bounds) - 1 if bounds else batch,
+        heads,
+        *((width, size) if "state_v_first" in options else (size, width)),
+    )
+
+    def inputs(draw: Draw) -> dict[str, Any]:
+        made = {"q": draw.normal(*shape), "k": draw.normal(*shape), "v": draw.normal(batch, tokens, heads, width)}
+        made |= {"g": draw.normal(batch, tokens, heads, *channels), "beta": draw.normal(batch, tokens, heads)}
+        if gate == "given":
+            made |= {"k": F.normalize(made["k"], dim=-1), "g": -(made["g"] - 3).exp(), "beta": made["beta"].sigmoid()}
+        else:
+            made["A_log"] = draw.normal(heads, std=0.5, dtype=torch.float32)
+            made["dt_bias"] = draw.normal(heads * math.prod(channels), mean=-2.0, dtype=torch.float32)
+        if state:
+            made["initial_state"] = draw.normal(*states, dtype=torch.float32)
+        made = {name: value.requires_grad_() for name, value in made.items()}
+        return made | ({"cu_seqlens": torch.tensor(bounds, dtype=torch.int32, device=draw.device)} if bounds else {})
+
+    shown: dict[str, Any] = {
+        "values": values and "x".join(map(str, values)),
+        "gate": gate != "given" and gate,
+        "state": state,
+    }
+    shown |= {"bounds": bounds and ",".join(map(str, bounds)), **options}
+    if gate != "given":
+        options |= dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
+    options |= ({"lower_bound": -5.0} if gate == "bounded" else {}) | ({"output_final_state": True} if state else {})
+    # Forward: q, k, v and g in, and o out. Backward: those four and do in, and four gradients out.
+    elements = batch * tokens * (6 * shape[2] * size + heads * (3 * math.prod(channels) + 5 * width))
+    label = describe(shape, {name: value for name, value in shown.items() if value})
+    return Case(function, recurrence, label, inputs, options, use, elements)
+
+
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    activation: str | None = None,
+    output_final_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    y, finals, (width, _, taps) = torch.zeros_like(x), [], weight.shape
+    for rows, start, end in _spans(x, cu_seqlens):
+        past = x.new_zeros(len(x), width, taps) if initial_state is None else initial_state[rows]
+        row = torch.cat([past, x[:, start:end].mT], -1)
+        mixed = F.conv1d(row, weight, bias, groups=width)[..., 1:].mT
+        y[:, start:end] = F.silu(mixed) if activation else mixed
+        finals.append(row[..., -taps:])
+    return y, torch.cat(finals) if output_final_state else None
+
+
+def convolution_case(
+    *shape: int, taps: int = 4, has: str = "", bounds: tuple[int, ...] | None = None, **options: Any
+) -> Case:
+    def inputs(draw: Draw) -> dict[str, Any]:
+        made = {"x": draw.leaf(*shape), "weight": draw.leaf(shape[2], 1, taps)}
+        made |= {"bias": draw.leaf(shape[2])} if "bias" in has else {}
+        if "state" in has:
+            made["initial_state"] = draw.leaf(len(bounds) - 1 if bounds else shape[0], shape[2], taps)
+        return made | ({"cu_seqlens": torch.tensor(bounds, device=draw.device)} if bounds else {})
+
+    shown = {"taps": taps, "has": has, "bounds": bounds and ",".join(map(str, bounds)), **options}
+    options |= {"output_final_state": True} if "state" in has else {}
+    label = describe(shape, {name: value for name, value in shown.items() if value})
+    return Case(causal_conv1d, _convolve, label, inputs, options, elements=5 * math.prod(shape))
+
+
+CASES = [
+    delta_case(chunk_kda, 2, 70, 2, 16, gate="softplus", state=True),
+    delta_case(chunk_kda, 1, 130, 1, 32),
+    delta_case(chunk_kda, 2, 37, 2, 12, values=(4, 20), gate="bounded", allow_neg_eigval=True, safe_gate=True),
+    delta_case(chunk_kda, 1, 90, 2, 8, values=(2, 5), state=True, state_v_first=True, bounds=(0, 0, 4, 75, 75, 88)),
+    delta_case(chunk_kda, 1, 40, 1, 256, values=(1, 64), gate="softplus", scale=0.5, chunk_size=16),
+    delta_case(fused_recurrent_kda, 3, 1, 2, 16, values=(4, 8), gate="softplus", state=True, state_v_first=True),
+    delta_case(fused_recurrent_kda, 1, 7, 2, 16, gate="bounded", state=True, bounds=(0, 1, 2, 2, 7)),
+    delta_case(chunk_gated_delta_rule, 2, 70, 2, 16, values=(4, 24), state=True),
+    delta_case(chunk_gated_delta_rule, 1, 50, 3, 8, gate="softplus", bounds=(2, 33, 50), chunk_size=32),
+    convolution_case(2, 9, 24, has="bias+state", activation="silu"),
+    convolution_case(3, 1, 5, has="state"),
+    convolution_case(1, 20, 7, has="bias+state", bounds=(1, 1, 3, 4, 15, 15, 18), activation="silu"),
+    convolution_case(1, 9, 8, taps=1, bounds=(0, 4, 9)),
+    delta_case(chunk_kda, 2, 256, 4, 64, gate="softplus", use="cpu"),
+]

@@ -1,0 +1,17 @@
+"""What the delta rule's backends are told beside its tensors."""
+
+from typing import NamedTuple
+
+
+class DeltaOptions(NamedTuple):
+    scale: float
+    l2norm: bool
+    raw_gate: bool
+    lower_bound: float
+    """Of the bounded gate; 0 for the softplus one."""
+    beta_scale: float
+    """What multiplies beta's sigmoid; 0 for a beta that is given as it is."""
+    v_first: bool
+    final_state: bool
+    entry_states: bool
+    chunk_size: int
