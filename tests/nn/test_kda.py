@@ -1,5 +1,6 @@
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
 
@@ -69,10 +70,46 @@ def test_the_cache_keeps_its_addresses_and_outlives_a_bad_call(layer, device):
     addresses = [state.data_ptr() for state in cache.states.values()]
     layer(x, cache=cache)
     before = [state.clone() for state in cache.states.values()]
-    with pytest.raises(ValueError, match="initial_state has shape"):
+    with pytest.raises(ValueError, match="cache holds 2 sequences but the call has 1"):
         layer(x[:1], cache=cache)
     assert addresses == [state.data_ptr() for state in cache.states.values()]
     assert all(map(torch.equal, before, cache.states.values()))
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_cache_under_checkpointing_raises_rather_than_giving_a_wrong_gradient(reentrant, device):
+    layer, cache, x = make(device), fw.nn.KDACache(), torch.randn(2, 9, 32, device=device, requires_grad=True)
+    y = checkpoint(lambda x: layer(x, cache=cache), x, use_reentrant=reentrant)
+    with pytest.raises(RuntimeError, match="do not checkpoint"):
+        y.sum().backward()
+
+
+@pytest.mark.parametrize("mode", [torch.inference_mode, torch.no_grad])
+def test_a_cache_that_cannot_be_written_is_replaced(mode, device):
+    layer, cache, x = make(device), fw.nn.KDACache(), torch.randn(1, 9, 32, device=device)
+    beams = 1 if mode is torch.inference_mode else 3
+    with mode():
+        layer(x[:, :8], cache=cache)
+        cache.states = {name: state.expand(beams, *state.shape[1:]) for name, state in cache.states.items()}
+    with torch.no_grad():
+        assert_near(layer(x[:, 8:].expand(beams, 1, 32), cache=cache), layer(x)[:, 8:].expand(beams, 1, 32))
+
+
+@torch.no_grad()
+def test_decoding_compiles(device):
+    layer, cache, x = make(device), fw.nn.KDACache(), torch.randn(2, 9, 32, device=device)
+    layer(x[:, :7], cache=cache)
+    torch.compiler.reset()
+    step = torch.compile(layer, fullgraph=True, backend="eager")
+    assert_near(torch.cat([step(x[:, t : t + 1], cache=cache) for t in (7, 8)], 1), layer(x)[:, 7:])
+
+
+def test_padding_after_packed_documents_may_hold_nan(layer, device):
+    x = torch.randn(1, 20, 32, device=device)
+    x[:, 15:] = torch.nan
+    y = layer(x, cu_seqlens=torch.tensor([0, 7, 15], device=device))
+    y.sum().backward()
+    assert not y[:, 15:].any() and all(parameter.grad.isfinite().all() for parameter in layer.parameters())
 
 
 def test_packed_documents_do_not_see_each_other(layer, device):
@@ -117,7 +154,13 @@ def test_initial_values_and_dtypes():
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"num_v_heads": 3}, "num_v_heads is 3"), ({"expand_v": 0.3}, "expand_v"), ({"safe_gate": True}, "lower_bound")],
+    [
+        ({"num_v_heads": 3}, "num_v_heads is 3"),
+        ({"expand_v": 0.3}, "expand_v"),
+        ({"safe_gate": True}, "lower_bound"),
+        ({"lower_bound": 1.0}, "lower_bound is 1.0"),
+        ({"conv_size": 0}, "conv_size is 0"),
+    ],
 )
 def test_bad_options(options, message):
     with pytest.raises(ValueError, match=message):

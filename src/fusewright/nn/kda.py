@@ -9,8 +9,16 @@ from torch import Tensor, nn
 
 from fusewright.nn.norm import Device, RMSNorm
 from fusewright.ops.common import check_choice, check_float
+from fusewright.ops.kda import packing
 from fusewright.ops.kda.api import chunk_kda, fused_recurrent_kda
+from fusewright.ops.kda.checks import MAX_KEY_SIZE, check_bound
 from fusewright.ops.kda.convolution import causal_conv1d
+
+
+def _is_writable(state: Tensor) -> bool:
+    if state.requires_grad or not state.is_contiguous():
+        return False
+    return torch.compiler.is_compiling() or torch.is_inference_mode_enabled() or not state.is_inference()
 
 
 @dataclass
@@ -20,10 +28,22 @@ class KDACache:
     states: dict[str, Tensor] = field(default_factory=dict)
     """"recurrent", `[N, HV, V, K]`, and with a convolution "q", "k" and "v", each `[N, D, W]`."""
 
+    def _check(self, sequences: int) -> None:
+        if not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1:
+            raise RuntimeError(
+                "activation checkpointing would run the layer again on a cache that has moved on, and give wrong "
+                "gradients; do not checkpoint a call that has a cache"
+            )
+        for state in self.states.values():
+            if state.shape[0] != sequences:
+                raise ValueError(
+                    f"cache holds {state.shape[0]} sequences but the call has {sequences}; use a new cache"
+                )
+
     def _update(self, states: dict[str, Tensor]) -> None:
         for name, new in states.items():
             old = self.states.get(name)
-            if old is None or torch.is_grad_enabled() or old.requires_grad:
+            if old is None or torch.is_grad_enabled() or not _is_writable(old):
                 self.states[name] = new
             else:
                 old.copy_(new)  # a replayed CUDA graph needs the same addresses
@@ -72,8 +92,11 @@ class KimiDeltaAttention(nn.Module):
             raise ValueError(f"num_v_heads is {heads}; it must be a positive multiple of num_heads, {num_heads}")
         if width < 1 or not math.isclose(width, head_dim * expand_v):
             raise ValueError(f"expand_v is {expand_v}; times head_dim, {head_dim}, it must be a positive whole number")
-        if safe_gate and (lower_bound is None or not -5 <= lower_bound < 0):
-            raise ValueError(f"lower_bound is {lower_bound}; safe_gate needs one in [-5, 0)")
+        if not 1 <= head_dim <= MAX_KEY_SIZE:
+            raise ValueError(f"head_dim is {head_dim}; it must be from 1 to {MAX_KEY_SIZE}")
+        if use_short_conv and conv_size < 1:
+            raise ValueError(f"conv_size is {conv_size}; it must be positive, or set use_short_conv=False")
+        check_bound(lower_bound, safe_gate)
         self.hidden_size, self.head_dim, self.num_heads, self.num_v_heads = hidden_size, head_dim, num_heads, heads
         self.mode, self.use_short_conv, self.layer_idx = mode, use_short_conv, layer_idx
         self.allow_neg_eigval, self.safe_gate, self.lower_bound = allow_neg_eigval, safe_gate, lower_bound
@@ -107,8 +130,6 @@ class KimiDeltaAttention(nn.Module):
         self.o_norm.reset_parameters()
         self.A_log.zero_() if self.safe_gate else self.A_log.uniform_(1, 16).log_()
         self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()  # softplus of it is the step
-        for parameter in (self.A_log, self.dt_bias):
-            parameter._no_weight_decay = True  # type: ignore[attr-defined]
 
     def forward(
         self,
@@ -131,10 +152,19 @@ class KimiDeltaAttention(nn.Module):
             raise ValueError(
                 f"hidden_states has shape {tuple(x.shape)}; it must be [batch, tokens, {self.hidden_size}]"
             )
-        if attention_mask is None:
+        sequences = packing.count_sequences(cu_seqlens, "hidden_states", x)
+        if cache is not None:
+            if not isinstance(cache, KDACache):
+                raise TypeError(f"cache is a {type(cache).__name__}; pass a fusewright.nn.KDACache")
+            cache._check(sequences)
+        if attention_mask is None or not sequences:
+            # NaN in the padding would reach the projections' weight gradients, as zero times NaN.
+            x = x if cu_seqlens is None else packing.locate(cu_seqlens, x.shape[1]).only_real(x)
             return self._mix(x, cache, cu_seqlens, x.shape[1])
         if cu_seqlens is not None:
             raise ValueError("attention_mask and cu_seqlens are both given; pass only one of them")
+        if not isinstance(attention_mask, Tensor):
+            raise TypeError(f"attention_mask is a {type(attention_mask).__name__}; pass a torch.Tensor")
         batch, length, size = x.shape
         if attention_mask.dim() != 2 or attention_mask.shape[0] != batch or attention_mask.shape[1] < length:
             raise ValueError(f"attention_mask has shape {tuple(attention_mask.shape)}; it must be [{batch}, {length}]")

@@ -33,12 +33,17 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
-def forbid_second_derivative(name: str) -> None:
+_USE_TORCH = (
+    " Run under fusewright.use_backend('torch'), "
+    "with cross_entropy in place of linear_cross_entropy: patch(loss=False)."
+)
+
+
+def forbid_second_derivative(name: str, remedy: str = _USE_TORCH) -> None:
     """For a backward pass that autograd cannot see into, whose result would silently count as a constant."""
     if torch.is_grad_enabled():
         raise NotImplementedError(
-            f"{name} has no second derivative, so backward cannot take create_graph=True. Run under "
-            "fusewright.use_backend('torch'), with cross_entropy in place of linear_cross_entropy: patch(loss=False)."
+            f"{name} has no second derivative, so backward cannot take create_graph=True.{remedy}"
         )
 
 
@@ -50,6 +55,7 @@ def differentiable(
     forward: Callable[..., tuple[list[Tensor], list[Tensor]]],
     save: Callable[[Any, list[Tensor], list[Tensor]], Tensors],
     backward: Callable[..., Tensors],
+    second_derivative: str = _USE_TORCH,
 ) -> Callable[..., tuple[Tensor, ...]]:
     """Returns `op(options, *tensors) -> outputs`, for `inputs` optional tensors and a NamedTuple type of `options`.
 
@@ -60,6 +66,7 @@ def differentiable(
         It gives a gradient wherever `needs` is true.
 
     With `dry=True` both allocate their results and compute nothing, which gives the compiler its shapes and strides.
+    `second_derivative` is the advice in the error that `create_graph=True` gets.
     """
 
     class Function(torch.autograd.Function):
@@ -72,7 +79,7 @@ def differentiable(
 
         @staticmethod
         def backward(ctx: Any, *grads: Tensor) -> Tensors:
-            forbid_second_derivative(name)
+            forbid_second_derivative(name, second_derivative)
             return None, *backward(ctx.options, grads, ctx.saved_tensors, ctx.needs_input_grad[1:], dry=False)
 
     # `grad_fn` prints its class's name.

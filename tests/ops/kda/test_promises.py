@@ -95,6 +95,8 @@ def test_second_derivatives_are_refused(draw):
     inputs = case.inputs(draw)
     with pytest.raises(NotImplementedError, match="second derivative"):
         torch.autograd.grad(case.function(**inputs, **case.options)[0].sum(), inputs["k"], create_graph=True)
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.grad(lambda k: case.function(**inputs | {"k": k}, **case.options)[0].sum())(inputs["k"])
 
 
 def test_arguments_that_only_tune_fla_change_nothing(draw):
@@ -126,6 +128,7 @@ CALLS = [
     (kda(use_gate_in_kernel=True, safe_gate=True), ValueError, "lower_bound is None"),
     (kda(use_gate_in_kernel=True, lower_bound=0.0), ValueError, "lower_bound is 0.0"),
     (kda(scale=torch.nan), ValueError, "scale is nan"),
+    (kda(scale=torch.ones(())), TypeError, "scale is a tensor"),
     (kda(chunk_size=48), ValueError, "chunk_size is 48"),
     (kda(cp_context=object()), NotImplementedError, "cp_context"),
     (kda(return_intermediate_states=True), ValueError, "no_grad"),

@@ -50,6 +50,7 @@ def chunk_kda(
     cu_seqlens_cpu: Tensor | None = None,
     use_graph: bool = False,
     max_num_seqs: int | None = None,
+    chunk_indices: Tensor | None = None,
 ) -> Any:
     """Kimi Delta Attention. Returns `(o, final_state)`, with o shaped like v and in its dtype.
 
@@ -73,13 +74,14 @@ def chunk_kda(
         return_intermediate_states: under `no_grad`, a third result holds the state on entry to each chunk of
             `chunk_size` tokens: `[B, chunks, HV, K, V]`, in k's dtype.
         cp_context: must be None.
-        disable_recompute, cu_seqlens_cpu, use_graph, max_num_seqs: these tune FLA, and change nothing here.
+        disable_recompute, cu_seqlens_cpu, use_graph, max_num_seqs, chunk_indices: these only tune FLA.
     """
     public = (
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log,
         dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, transpose_state_layout, cu_seqlens,
         lower_bound, safe_gate, return_intermediate_states, chunk_size, cp_context, disable_recompute, cu_seqlens_cpu,
         use_graph, max_num_seqs,
+        chunk_indices,
     )  # fmt: skip
     args = checked(
         q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, scale=scale, initial_state=initial_state,
@@ -111,18 +113,23 @@ def fused_recurrent_kda(
     transpose_state_layout: bool = False,
     cu_seqlens: Tensor | None = None,
     lower_bound: float | None = None,
+    safe_gate: bool = False,
+    cp_context: Any = None,
+    cu_seqlens_cpu: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     """`chunk_kda` for decoding a token or a few. Unlike FLA's, it has gradients too."""
     public = (
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log,
         dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, transpose_state_layout, cu_seqlens,
         lower_bound,
+        safe_gate, cp_context, cu_seqlens_cpu,
     )  # fmt: skip
     args = checked(
         q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, scale=scale, initial_state=initial_state,
         output_final_state=output_final_state, l2norm=use_qk_l2norm_in_kernel, raw_gate=use_gate_in_kernel,
         raw_beta=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
         v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, lower_bound=lower_bound,
+        safe_gate=safe_gate, cp_context=cp_context,
     )  # fmt: skip
     return _run(RECURRENT, public, args)
 
@@ -155,10 +162,7 @@ def chunk_gated_delta_rule(
     max_num_seqs: int | None = None,
     chunk_indices: Tensor | None = None,
 ) -> Any:
-    """`chunk_kda` with one gate for each head: g is `[B, T, HV]`, and dt_bias `[HV]`.
-
-    `chunk_indices` only tunes FLA.
-    """
+    """`chunk_kda` with one gate for each head: g is `[B, T, HV]`, and dt_bias `[HV]`."""
     public = (
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log,
         dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, transpose_state_layout, cu_seqlens,

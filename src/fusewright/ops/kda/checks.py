@@ -42,6 +42,13 @@ def _check_gate_parameter(name: str, tensor: Tensor | None, count: int, raw_gate
     check_device(name, tensor, "v", v)
 
 
+def check_bound(lower_bound: float | None, safe_gate: bool) -> None:
+    if lower_bound is not None and not -math.inf < lower_bound < 0:
+        raise ValueError(f"lower_bound is {lower_bound}; it must be finite and negative, or None")
+    if safe_gate and (lower_bound is None or lower_bound < -5):
+        raise ValueError(f"lower_bound is {lower_bound}; safe_gate needs one in [-5, 0)")
+
+
 def checked(
     q: Tensor,
     k: Tensor,
@@ -82,14 +89,14 @@ def checked(
     states = (sequences, heads, width, size) if v_first else (sequences, heads, size, width)
     check_companion("initial_state", initial_state, states, "v", v)
 
+    if isinstance(scale, Tensor):
+        raise TypeError("scale is a tensor, which would get no gradient; pass a number, or multiply q by it")
     if scale is not None and not -math.inf < scale < math.inf:
         raise ValueError(f"scale is {scale}; it must be finite, or None")
     if allow_neg_eigval and not raw_beta:
         raise ValueError("allow_neg_eigval doubles beta's sigmoid, so it needs use_beta_sigmoid_in_kernel=True")
-    if raw_gate and lower_bound is not None and not -math.inf < lower_bound < 0:
-        raise ValueError(f"lower_bound is {lower_bound}; it must be finite and negative, or None")
-    if raw_gate and safe_gate and (lower_bound is None or lower_bound < -5):
-        raise ValueError(f"lower_bound is {lower_bound}; safe_gate with use_gate_in_kernel needs one in [-5, 0)")
+    if raw_gate:
+        check_bound(lower_bound, safe_gate)
     check_choice("chunk_size", chunk_size, (16, 32, 64))
     if entry_states and torch.is_grad_enabled():
         raise ValueError("return_intermediate_states is for inference; call it under torch.no_grad()")
@@ -102,6 +109,6 @@ def checked(
         v_first=bool(v_first),
         final_state=bool(output_final_state),
         entry_states=bool(entry_states),
-        chunk_size=chunk_size,
+        chunk_size=int(chunk_size),
     )
     return options, q, k, v, g[..., None] if scalar_gate else g, beta, A_log, dt_bias, initial_state, cu_seqlens

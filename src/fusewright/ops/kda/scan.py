@@ -74,9 +74,12 @@ _scan = differentiable(
     forward=_forward,
     save=lambda inputs, outputs, _: (inputs[0], *inputs[2:], *outputs),
     backward=_backward,
+    second_derivative="",
 )
 
 
 def scan(w: Tensor, u: Tensor, keys: Tensor, decay: Tensor, initial: Tensor, starts: Tensor | None) -> Sequence[Tensor]:
     """With `starts`, the batch is 1, and the state restarts from `initial[i]` at chunk `starts[i]`."""
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("the chunked delta rule does not support torch.func; use torch.autograd")
     return _scan(_Options(starts is not None), w, u, keys, decay, initial, starts)
