@@ -15,10 +15,10 @@ from fusewright.runtime.errors import ExtensionError
 
 
 def _build(console: Console, extension: Extension, architectures: list[str], force: bool) -> None:
-    if not (force or architectures or settings.current.architectures) and (path := extension.find()):
+    if not (force or architectures or settings.current.architectures) and extension.find():
         try:
             extension.load(build=False)
-            console.print(f"{extension.name}: already built, {extension.find() or path}", soft_wrap=True)
+            console.print(f"{extension.name}: already built, {extension.find()}", soft_wrap=True)
             return
         except ExtensionError as error:
             console.print(f"{extension.name}: building it again, since {error}", soft_wrap=True)

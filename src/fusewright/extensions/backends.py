@@ -3,7 +3,6 @@
 import inspect
 import re
 import warnings
-import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -19,7 +18,7 @@ from fusewright.runtime.errors import ExtensionError
 _BUILT_IN = tuple(dispatch.BACKEND_NAMES)
 _watched: list[Extension] = []
 """Dynamo passes only plain values to a `trace_constant` function, so a refusal knows its extension by position."""
-_failures: weakref.WeakKeyDictionary[Extension, dict[bool, str]] = weakref.WeakKeyDictionary()
+_failures: dict[tuple[Extension, bool], str] = {}
 """Why each did not load, with and without leave to build. Neither is tried twice."""
 
 
@@ -46,7 +45,7 @@ def _refusal(position: int, device: torch.device, forced: bool, explaining: bool
     if extension._ops is not None:
         return None
     build = forced if settings.current.jit is None else settings.current.jit
-    if failure := _failures.get(extension, {}).get(build):
+    if failure := _failures.get((extension, build)):
         return failure
     try:
         if explaining and build and extension.support_jit and extension.find() is None:
@@ -55,7 +54,7 @@ def _refusal(position: int, device: torch.device, forced: bool, explaining: bool
             extension.load(build=build)
     except ExtensionError as error:
         if not explaining:
-            _failures.setdefault(extension, {})[build] = str(error)
+            _failures[extension, build] = str(error)
             if not (forced or isinstance(error, NotBuiltError)):
                 warnings.warn(f"fusewright falls back to another backend. {error}", stacklevel=2)
         return str(error)

@@ -120,7 +120,8 @@ class Extension:
         """Compiles into the cache, unless it already holds this very build and `force` is false.
 
         Args:
-            architectures: such as `["8.0", "sm_90"]`. By default `FUSEWRIGHT_CUDA_ARCH`, or else the GPUs here.
+            architectures: such as `["8.0", "sm_90"]`. By default `FUSEWRIGHT_CUDA_ARCH`, or else the GPUs here with
+                those in `TORCH_CUDA_ARCH_LIST`.
             progress: called with the number of sources compiled so far, and their total.
         """
         if not self.support_jit:

@@ -30,7 +30,7 @@ GATED_MLP = Op(
 )
 
 
-def _check(gate: Tensor, up: Tensor | None) -> None:
+def check_glu(gate: Tensor, up: Tensor | None) -> None:
     check_float("gate", gate)
     check_companion("up", up, gate.shape, "gate", gate)
     if up is None and gate.shape[-1] % 2:
@@ -41,7 +41,7 @@ def _check(gate: Tensor, up: Tensor | None) -> None:
 
 def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`. Without `up`, the last dimension of `gate` holds both: the gate half, then the up half."""
-    _check(gate, up)
+    check_glu(gate, up)
     options = GluOptions("silu")
     if SWIGLU.guests and (result := SWIGLU.offer((gate, up), options, gate, up)) is not None:
         return result
@@ -50,7 +50,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
 
 def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Literal["tanh", "none"] = "tanh") -> Tensor:
     """`gelu(gate, approximate) * up`. Without `up`, `gate` holds both halves, as in `swiglu`."""
-    _check(gate, up)
+    check_glu(gate, up)
     check_choice("approximate", approximate, ("tanh", "none"))
     options = GluOptions("gelu_tanh" if approximate == "tanh" else "gelu")
     if GEGLU.guests and (result := GEGLU.offer((gate, up, approximate), options, gate, up)) is not None:

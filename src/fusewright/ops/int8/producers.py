@@ -6,9 +6,11 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fusewright.ops.activation.api import check_glu
 from fusewright.ops.common import check_choice, check_companion, check_device
 from fusewright.ops.int8.reference import RopeOptions, RowOptions
 from fusewright.ops.int8.scales import NARROW_FLOATS, Dynamic, Scale, check_scale, check_tensor
+from fusewright.ops.norm.api import check_norm, check_offset
 from fusewright.ops.rope.api import shape_problem
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.inference import inference_only
@@ -80,9 +82,8 @@ def _check_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: floa
     for name, vector in (("weight", weight), ("bias", bias)):
         if vector is not None:
             check_tensor(name, vector, NARROW_FLOATS)
-            check_companion(name, vector, (x.shape[-1],), "x", x)
-    if not eps >= 0:
-        raise ValueError(f"eps is {eps}; it must be zero or positive")
+    check_norm(x, weight, eps)
+    check_companion("bias", bias, (x.shape[-1],), "x", x)
 
 
 def int8_quantize(x: Tensor, *, scale: Scale | Dynamic = "token") -> tuple[Tensor, Tensor]:
@@ -103,8 +104,7 @@ def int8_rms_norm(
 ) -> tuple[Tensor, Tensor]:
     """`int8_quantize(rms_norm(x, weight, ...), scale=scale)` in one pass."""
     _check_norm(x, weight, None, eps)
-    if offset and weight is None:
-        raise ValueError(f"offset is {offset} but there is no weight to add it to; pass a weight, or offset=0")
+    check_offset(weight, offset)
     public = (x, weight, eps, offset, scale)
     return _produce(public, RowOptions("rms_norm", float(eps), float(offset)), x, None, weight, None)
 
@@ -123,11 +123,7 @@ def int8_swiglu(gate: Tensor, up: Tensor | None = None, *, scale: PerToken = "to
     check_tensor("gate", gate, NARROW_FLOATS)
     if up is not None:
         check_tensor("up", up, NARROW_FLOATS)
-        check_companion("up", up, gate.shape, "gate", gate)
-    elif gate.shape[-1] % 2:
-        raise ValueError(
-            f"gate has shape {tuple(gate.shape)} and up is None; pass up, or one tensor of even width holding both"
-        )
+    check_glu(gate, up)
     return _produce((gate, up, scale), RowOptions("swiglu"), gate, up, None, None)
 
 

@@ -30,7 +30,7 @@ def _op(name: str) -> Op:
 RMS_NORM, ADD_RMS_NORM, LAYER_NORM = _op("rms_norm"), _op("add_rms_norm"), _op("layer_norm")
 
 
-def _check(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype | None) -> None:
+def check_norm(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype | None = None) -> None:
     check_float("x", x)
     check_companion("weight", weight, (x.shape[-1],), "x", x)
     if not eps >= 0:
@@ -39,12 +39,15 @@ def _check(x: Tensor, weight: Tensor | None, eps: float, out_dtype: torch.dtype 
         check_choice("out_dtype", out_dtype, FLOATS)
 
 
+def check_offset(weight: Tensor | None, offset: float) -> None:
+    if weight is None and offset:
+        raise ValueError(f"offset is {offset} but there is no weight to add it to; pass a weight, or offset=0")
+
+
 def _rms_dtype(dtype: torch.dtype, weight: Tensor | None, offset: float, cast: str) -> torch.dtype:
     check_choice("cast", cast, ("last", "before_weight"))
-    if weight is None:
-        if offset:
-            raise ValueError(f"offset is {offset} but there is no weight to add it to; pass a weight, or offset=0")
-    elif cast == "before_weight" and weight.dtype is not dtype:
+    check_offset(weight, offset)
+    if weight is not None and cast == "before_weight" and weight.dtype is not dtype:
         return torch.promote_types(dtype, weight.dtype)
     return dtype
 
@@ -72,7 +75,7 @@ def rms_norm(
         gate: shaped like x. `gate_activation(gate)` multiplies the result, or x if `gate_position` is "before".
         out_dtype: overrides the result's dtype.
     """
-    _check(x, weight, eps, out_dtype)
+    check_norm(x, weight, eps, out_dtype)
     dtype = _rms_dtype(x.dtype, weight, offset, cast)
     check_companion("gate", gate, x.shape, "x", x)
     check_choice("gate_activation", gate_activation, ("silu", "sigmoid"))
@@ -96,7 +99,7 @@ def add_rms_norm(
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
     """Returns `(rms_norm(x + residual, weight, ...), x + residual)` in one pass. The options are `rms_norm`'s."""
-    _check(x, weight, eps, out_dtype)
+    check_norm(x, weight, eps, out_dtype)
     check_float("residual", residual)
     check_companion("residual", residual, x.shape, "x", x)
     dtype = _rms_dtype(torch.promote_types(x.dtype, residual.dtype), weight, offset, cast)
@@ -121,7 +124,7 @@ def layer_norm(
 
     The result has x's dtype, under autocast too, unless `out_dtype` says otherwise.
     """
-    _check(x, weight, eps, out_dtype)
+    check_norm(x, weight, eps, out_dtype)
     check_companion("bias", bias, (x.shape[-1],), "x", x)
     options = NormOptions(float(eps), out_dtype or x.dtype, True)
     public = (x, weight, bias, eps, out_dtype)
