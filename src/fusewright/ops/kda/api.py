@@ -12,7 +12,8 @@ def _op(name: str) -> Op:
     return Op(name, Backend("torch", 0, "fusewright.ops.kda.reference:delta_rule"))
 
 
-CHUNK, RECURRENT, GATED_DELTA = _op("chunk_kda"), _op("fused_recurrent_kda"), _op("chunk_gated_delta_rule")
+CHUNK, RECURRENT = _op("chunk_kda"), _op("fused_recurrent_kda")
+GATED_DELTA, RECURRENT_GATED_DELTA = _op("chunk_gated_delta_rule"), _op("fused_recurrent_gated_delta_rule")
 
 
 def _run(op: Op, public: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
@@ -177,3 +178,37 @@ def chunk_gated_delta_rule(
         entry_states=return_intermediate_states, chunk_size=chunk_size, cp_context=cp_context,
     )  # fmt: skip
     return _run(GATED_DELTA, public, args)
+
+
+def fused_recurrent_gated_delta_rule(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    g: Tensor,
+    beta: Tensor,
+    *,
+    scale: float | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    use_qk_l2norm_in_kernel: bool = False,
+    use_gate_in_kernel: bool = False,
+    A_log: Tensor | None = None,
+    dt_bias: Tensor | None = None,
+    use_beta_sigmoid_in_kernel: bool = False,
+    allow_neg_eigval: bool = False,
+    state_v_first: bool = False,
+    transpose_state_layout: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    """`chunk_gated_delta_rule` for decoding a token or a few."""
+    public = (
+        q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log,
+        dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, transpose_state_layout, cu_seqlens,
+    )  # fmt: skip
+    args = checked(
+        q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, scale=scale, initial_state=initial_state,
+        output_final_state=output_final_state, l2norm=use_qk_l2norm_in_kernel, raw_gate=use_gate_in_kernel,
+        raw_beta=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
+        v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, scalar_gate=True,
+    )  # fmt: skip
+    return _run(RECURRENT_GATED_DELTA, public, args)

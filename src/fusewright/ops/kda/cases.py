@@ -9,7 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.case import Case, Draw, Use, describe, widen
-from fusewright.ops.kda.api import chunk_gated_delta_rule, chunk_kda, fused_recurrent_kda
+from fusewright.ops.kda.api import (
+    chunk_gated_delta_rule,
+    chunk_kda,
+    fused_recurrent_gated_delta_rule,
+    fused_recurrent_kda,
+)
 from fusewright.ops.kda.convolution import causal_conv1d
 
 
@@ -73,7 +78,7 @@ def delta_case(
     """`shape` is q's, and `values` v's heads and size. `gate` is "given", "softplus" or "bounded"."""
     batch, tokens, _, size = shape
     heads, width = values or shape[2:]
-    channels = () if function is chunk_gated_delta_rule else (size,)
+    channels = () if function in (chunk_gated_delta_rule, fused_recurrent_gated_delta_rule) else (size,)
     states = (
         len(bounds) - 1 if bounds else batch,
         heads,
@@ -153,6 +158,7 @@ CASES = [
     delta_case(fused_recurrent_kda, 1, 7, 2, 16, gate="bounded", state=True, bounds=(0, 1, 2, 2, 7)),
     delta_case(chunk_gated_delta_rule, 2, 70, 2, 16, values=(4, 24), state=True),
     delta_case(chunk_gated_delta_rule, 1, 50, 3, 8, gate="softplus", bounds=(2, 33, 50), chunk_size=32),
+    delta_case(fused_recurrent_gated_delta_rule, 2, 3, 2, 12, values=(4, 20), gate="softplus", state=True),
     convolution_case(2, 9, 24, has="bias+state", activation="silu"),
     convolution_case(3, 1, 5, has="state"),
     convolution_case(1, 20, 7, has="bias+state", bounds=(1, 1, 3, 4, 15, 15, 18), activation="silu"),
