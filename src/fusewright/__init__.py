@@ -5,6 +5,7 @@ from fusewright.hf.patch import patch, unpatch
 from fusewright.hf.report import PatchReport
 from fusewright.hf.verify import Verification, verify
 from fusewright.ops.activation.api import geglu, swiglu
+from fusewright.ops.convolution.api import causal_conv1d
 from fusewright.ops.cross_entropy.api import CrossEntropyOutput, cross_entropy, linear_cross_entropy
 from fusewright.ops.int8.api import int8_linear, int8_ternary_matmul, pack_ternary, unpack_ternary
 from fusewright.ops.int8.producers import int8_layer_norm, int8_quantize, int8_rms_norm, int8_rope, int8_swiglu
@@ -14,7 +15,6 @@ from fusewright.ops.kda.api import (
     fused_recurrent_gated_delta_rule,
     fused_recurrent_kda,
 )
-from fusewright.ops.kda.convolution import causal_conv1d
 from fusewright.ops.norm.api import add_rms_norm, layer_norm, rms_norm
 from fusewright.ops.rope.api import rope
 from fusewright.runtime.device import DeviceFacts, device_facts

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.nn.norm import Device, RMSNorm
+from fusewright.ops import packing
 from fusewright.ops.common import check_choice, check_float
-from fusewright.ops.kda import packing
+from fusewright.ops.convolution.api import causal_conv1d
 from fusewright.ops.kda.api import chunk_kda, fused_recurrent_kda
 from fusewright.ops.kda.checks import MAX_KEY_SIZE, check_bound
-from fusewright.ops.kda.convolution import causal_conv1d
 
 
 def _is_writable(state: Tensor) -> bool:

@@ -9,7 +9,8 @@ from hypothesis import strategies as st
 
 import fusewright as fw
 from fusewright.ops.case import Draw
-from fusewright.ops.kda.cases import convolution_case, delta_case
+from fusewright.ops.convolution.cases import convolution_case
+from fusewright.ops.kda.cases import delta_case
 from fusewright.testing.oracle import evaluate, outputs_of, relative_error, upstream_for, widened
 
 

@@ -6,7 +6,8 @@ from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
 from fusewright.ops.case import Draw
-from fusewright.ops.kda.cases import convolution_case, delta_case
+from fusewright.ops.convolution.cases import convolution_case
+from fusewright.ops.kda.cases import delta_case
 from fusewright.testing.oracle import check, evaluate, leaves_of, outputs_of
 from tests.ops.test_promises import assert_same, in_wider_rows, prepared, reversed_dimensions, spread_out
 

@@ -1,1 +1,1 @@
-"""Kimi Delta Attention, the gated delta rule, and the short convolution in front of them."""
+"""Kimi Delta Attention and the gated delta rule."""

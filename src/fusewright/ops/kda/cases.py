@@ -1,4 +1,4 @@
-"""Shapes and options at which the delta rules and their convolution are tested and timed."""
+"""Shapes and options at which the delta rules are tested and timed."""
 
 import itertools
 import math
@@ -15,7 +15,6 @@ from fusewright.ops.kda.api import (
     fused_recurrent_gated_delta_rule,
     fused_recurrent_kda,
 )
-from fusewright.ops.kda.convolution import causal_conv1d
 
 
 def _spans(x: Tensor, cu_seqlens: Tensor | None) -> list[tuple[slice, int, int]]:
@@ -113,41 +112,6 @@ def delta_case(
     return Case(function, recurrence, label, inputs, options, use, elements)
 
 
-def _convolve(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
-    initial_state: Tensor | None = None,
-    cu_seqlens: Tensor | None = None,
-    activation: str | None = None,
-    output_final_state: bool = False,
-) -> tuple[Tensor, Tensor | None]:
-    y, finals, (width, _, taps) = torch.zeros_like(x), [], weight.shape
-    for rows, start, end in _spans(x, cu_seqlens):
-        past = x.new_zeros(len(x), width, taps) if initial_state is None else initial_state[rows]
-        row = torch.cat([past, x[:, start:end].mT], -1)
-        mixed = F.conv1d(row, weight, bias, groups=width)[..., 1:].mT
-        y[:, start:end] = F.silu(mixed) if activation else mixed
-        finals.append(row[..., -taps:])
-    return y, torch.cat(finals) if output_final_state else None
-
-
-def convolution_case(
-    *shape: int, taps: int = 4, has: str = "", bounds: tuple[int, ...] | None = None, **options: Any
-) -> Case:
-    def inputs(draw: Draw) -> dict[str, Any]:
-        made = {"x": draw.leaf(*shape), "weight": draw.leaf(shape[2], 1, taps)}
-        made |= {"bias": draw.leaf(shape[2])} if "bias" in has else {}
-        if "state" in has:
-            made["initial_state"] = draw.leaf(len(bounds) - 1 if bounds else shape[0], shape[2], taps)
-        return made | ({"cu_seqlens": torch.tensor(bounds, device=draw.device)} if bounds else {})
-
-    shown = {"taps": taps, "has": has, "bounds": bounds and ",".join(map(str, bounds)), **options}
-    options |= {"output_final_state": True} if "state" in has else {}
-    label = describe(shape, {name: value for name, value in shown.items() if value})
-    return Case(causal_conv1d, _convolve, label, inputs, options, elements=5 * math.prod(shape))
-
-
 CASES = [
     delta_case(chunk_kda, 2, 70, 2, 16, gate="softplus", state=True),
     delta_case(chunk_kda, 1, 130, 1, 32),
@@ -159,9 +123,5 @@ CASES = [
     delta_case(chunk_gated_delta_rule, 2, 70, 2, 16, values=(4, 24), state=True),
     delta_case(chunk_gated_delta_rule, 1, 50, 3, 8, gate="softplus", bounds=(2, 33, 50), chunk_size=32),
     delta_case(fused_recurrent_gated_delta_rule, 2, 3, 2, 12, values=(4, 20), gate="softplus", state=True),
-    convolution_case(2, 9, 24, has="bias+state", activation="silu"),
-    convolution_case(3, 1, 5, has="state"),
-    convolution_case(1, 20, 7, has="bias+state", bounds=(1, 1, 3, 4, 15, 15, 18), activation="silu"),
-    convolution_case(1, 9, 8, taps=1, bounds=(0, 4, 9)),
     delta_case(chunk_kda, 2, 256, 4, 64, gate="softplus", use="cpu"),
 ]

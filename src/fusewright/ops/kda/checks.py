@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fusewright.ops.common import check_choice, check_companion, check_device, check_float
 from fusewright.ops.kda.options import DeltaOptions
-from fusewright.ops.kda.packing import count_sequences
+from fusewright.ops.packing import count_sequences
 
 MAX_KEY_SIZE = 256
 

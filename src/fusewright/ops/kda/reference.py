@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.ops import packing
 from fusewright.ops.common import compute_dtype, without_autocast
-from fusewright.ops.kda import packing
 from fusewright.ops.kda.options import DeltaOptions
 from fusewright.ops.kda.scan import scan
 

@@ -1,0 +1,52 @@
+"""The public causal depthwise convolution: validation, then dispatch."""
+
+from typing import Any, Literal
+
+from torch import Tensor
+
+from fusewright.ops import packing
+from fusewright.ops.common import check_choice, check_companion, check_device, check_float
+from fusewright.ops.convolution.reference import ConvolutionOptions
+from fusewright.runtime.dispatch import Backend, Op
+
+CONVOLUTION = Op("causal_conv1d", Backend("torch", 0, "fusewright.ops.convolution.reference:causal_conv1d"))
+
+
+def causal_conv1d(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    *,
+    activation: Literal["silu"] | None = None,
+    initial_state: Tensor | None = None,
+    output_final_state: bool = False,
+    cu_seqlens: Tensor | None = None,
+) -> tuple[Tensor, Any]:
+    """Convolves each channel with its own last few tokens. Returns `(y, final_state)`, both in x's dtype.
+
+    Args:
+        x: `[B, T, D]`.
+        weight: `[D, W]` or `[D, 1, W]`. The last tap multiplies the current token.
+        initial_state: `[N, D, W]`, the last W inputs of each of N sequences. The final state is None unless asked for.
+        cu_seqlens: `[N + 1]` boundaries of the sequences packed into a batch of 1. None of them sees another.
+    """
+    check_float("x", x)
+    check_float("weight", weight, 2)
+    if x.dim() != 3:
+        raise ValueError(f"x has shape {tuple(x.shape)}; it must be [batch, tokens, channels]")
+    width, taps = x.shape[2], weight.shape[-1]
+    if taps == 0 or weight.shape not in ((width, taps), (width, 1, taps)):
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}; for x of shape {tuple(x.shape)} it must be [{width}, taps]"
+        )
+    check_device("weight", weight, "x", x)
+    check_companion("bias", bias, (width,), "x", x)
+    check_choice("activation", activation, (None, "silu"))
+    sequences = packing.count_sequences(cu_seqlens, "x", x)
+    check_companion("initial_state", initial_state, (sequences, width, taps), "x", x)
+    options = ConvolutionOptions(activation == "silu", bool(output_final_state))
+    public = (x, weight, bias, activation, initial_state, output_final_state, cu_seqlens)
+    args = (options, x, weight.reshape(width, taps), bias, initial_state, cu_seqlens)
+    if CONVOLUTION.guests and (result := CONVOLUTION.offer(public, *args)) is not None:
+        return result
+    return CONVOLUTION(*args)

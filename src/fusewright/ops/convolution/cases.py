@@ -1,0 +1,62 @@
+"""Shapes and options at which the convolution is tested and timed."""
+
+import itertools
+import math
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.case import Case, Draw, describe
+from fusewright.ops.convolution.api import causal_conv1d
+
+
+def _spans(x: Tensor, cu_seqlens: Tensor | None) -> list[tuple[slice, int, int]]:
+    """Runs of tokens, with the rows of the states that they use."""
+    if cu_seqlens is None:
+        return [(slice(None), 0, x.shape[1])]
+    return [(slice(i, i + 1), *pair) for i, pair in enumerate(itertools.pairwise(cu_seqlens.tolist()))]
+
+
+def _convolve(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    initial_state: Tensor | None = None,
+    cu_seqlens: Tensor | None = None,
+    activation: str | None = None,
+    output_final_state: bool = False,
+) -> tuple[Tensor, Tensor | None]:
+    y, finals, (width, _, taps) = torch.zeros_like(x), [], weight.shape
+    for rows, start, end in _spans(x, cu_seqlens):
+        past = x.new_zeros(len(x), width, taps) if initial_state is None else initial_state[rows]
+        row = torch.cat([past, x[:, start:end].mT], -1)
+        mixed = F.conv1d(row, weight, bias, groups=width)[..., 1:].mT
+        y[:, start:end] = F.silu(mixed) if activation else mixed
+        finals.append(row[..., -taps:])
+    return y, torch.cat(finals) if output_final_state else None
+
+
+def convolution_case(
+    *shape: int, taps: int = 4, has: str = "", bounds: tuple[int, ...] | None = None, **options: Any
+) -> Case:
+    def inputs(draw: Draw) -> dict[str, Any]:
+        made = {"x": draw.leaf(*shape), "weight": draw.leaf(shape[2], 1, taps)}
+        made |= {"bias": draw.leaf(shape[2])} if "bias" in has else {}
+        if "state" in has:
+            made["initial_state"] = draw.leaf(len(bounds) - 1 if bounds else shape[0], shape[2], taps)
+        return made | ({"cu_seqlens": torch.tensor(bounds, device=draw.device)} if bounds else {})
+
+    shown = {"taps": taps, "has": has, "bounds": bounds and ",".join(map(str, bounds)), **options}
+    options |= {"output_final_state": True} if "state" in has else {}
+    label = describe(shape, {name: value for name, value in shown.items() if value})
+    return Case(causal_conv1d, _convolve, label, inputs, options, elements=5 * math.prod(shape))
+
+
+CASES = [
+    convolution_case(2, 9, 24, has="bias+state", activation="silu"),
+    convolution_case(3, 1, 5, has="state"),
+    convolution_case(1, 20, 7, has="bias+state", bounds=(1, 1, 3, 4, 15, 15, 18), activation="silu"),
+    convolution_case(1, 9, 8, taps=1, bounds=(0, 4, 9)),
+]
