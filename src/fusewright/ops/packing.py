@@ -11,8 +11,8 @@ from torch import Tensor
 from fusewright.ops.common import check_device
 
 
-def count_sequences(cu_seqlens: Any, name: str, x: Tensor) -> int:
-    """For x of shape `[B, T, ...]`. Bad boundaries raise; on a GPU or in a trace they assert."""
+def count_sequences(cu_seqlens: Any, name: str, x: Tensor, check_values: bool = True) -> int:
+    """For x of shape `[B, T, ...]`. A caller that turns `check_values` off owes the check of `check_bounds`."""
     if cu_seqlens is None:
         return x.shape[0]
     if not isinstance(cu_seqlens, Tensor) or cu_seqlens.dtype not in (torch.int32, torch.int64):
@@ -23,14 +23,22 @@ def count_sequences(cu_seqlens: Any, name: str, x: Tensor) -> int:
     if x.shape[0] != 1:
         raise ValueError(f"{name} has shape {tuple(x.shape)}; with cu_seqlens, pack the sequences into a batch of 1")
     check_device("cu_seqlens", cu_seqlens, name, x)
-    right = (cu_seqlens == _tamed(cu_seqlens, x.shape[1])).all()
-    if x.is_cuda or torch.compiler.is_compiling():
-        torch._assert_async(right, "fusewright: cu_seqlens must not decrease, and must lie within the tokens")
-    elif not x.is_meta and not right:
-        raise ValueError(
-            f"cu_seqlens is {cu_seqlens.tolist()}; it must not decrease, and must lie in [0, {x.shape[1]}]"
-        )
+    if check_values:
+        check_bounds(cu_seqlens, x.shape[1])
     return cu_seqlens.shape[0] - 1
+
+
+def check_bounds(cu_seqlens: Tensor, tokens: int) -> None:
+    """Bad boundaries raise; on a GPU or in a trace they assert."""
+    right = (cu_seqlens == _tamed(cu_seqlens, tokens)).all()
+    if cu_seqlens.is_cuda or torch.compiler.is_compiling():
+        assert_valid(right)
+    elif not cu_seqlens.is_meta and not right:
+        raise ValueError(f"cu_seqlens is {cu_seqlens.tolist()}; it must not decrease, and must lie in [0, {tokens}]")
+
+
+def assert_valid(verdict: Tensor) -> None:
+    torch._assert_async(verdict, "fusewright: cu_seqlens must not decrease, and must lie within the tokens")
 
 
 def _tamed(cu_seqlens: Tensor, tokens: int) -> Tensor:

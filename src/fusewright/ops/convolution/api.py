@@ -8,8 +8,29 @@ from fusewright.ops import packing
 from fusewright.ops.common import check_choice, check_companion, check_device, check_float
 from fusewright.ops.convolution.reference import ConvolutionOptions
 from fusewright.runtime.dispatch import Backend, Op
+from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
 
-CONVOLUTION = Op("causal_conv1d", Backend("torch", 0, "fusewright.ops.convolution.reference:causal_conv1d"))
+_MAX_TAPS = 16
+
+
+def _triton_refusal(
+    options: ConvolutionOptions,
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    initial: Tensor | None,
+    cu_seqlens: Tensor | None,
+) -> str | None:
+    if weight.shape[1] > _MAX_TAPS:
+        return f"it keeps the taps in registers, and takes up to {_MAX_TAPS}"
+    return triton_refusal(x, weight, bias, initial) or (None if cu_seqlens is None else opaque_refusal(cu_seqlens))
+
+
+CONVOLUTION = Op(
+    "causal_conv1d",
+    Backend("triton", 20, "fusewright.ops.convolution.launchers:causal_conv1d", _triton_refusal),
+    Backend("torch", 0, "fusewright.ops.convolution.reference:causal_conv1d"),
+)
 
 
 def causal_conv1d(
@@ -42,7 +63,8 @@ def causal_conv1d(
     check_device("weight", weight, "x", x)
     check_companion("bias", bias, (width,), "x", x)
     check_choice("activation", activation, (None, "silu"))
-    sequences = packing.count_sequences(cu_seqlens, "x", x)
+    # The built-in backends check the boundaries' values themselves. A registered one is handed checked arguments.
+    sequences = packing.count_sequences(cu_seqlens, "x", x, check_values=bool(CONVOLUTION.guests))
     check_companion("initial_state", initial_state, (sequences, width, taps), "x", x)
     options = ConvolutionOptions(activation == "silu", bool(output_final_state))
     public = (x, weight, bias, activation, initial_state, output_final_state, cu_seqlens)

@@ -31,6 +31,7 @@ def causal_conv1d(
         rows = torch.cat([past, x.to(wide)], 1)
         final = rows[:, length:]
     else:
+        packing.check_bounds(cu_seqlens, length)
         tokens = packing.locate(cu_seqlens, length)
         position = torch.arange(length, device=x.device)
         places = position + taps * torch.searchsorted(tokens.bounds[:-1], position, right=True)
