@@ -4,17 +4,15 @@ Only norms whose results were seen to reach that function through nothing but `t
 that a real call makes of the placeholder computes the norm.
 """
 
-import operator
 import threading
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 
 from fusewright.hf import probe, rebind
+from fusewright.hf.placeholder import Placeholder
 
 
 class _Local(threading.local):
@@ -25,10 +23,10 @@ class _Local(threading.local):
 local = _Local()
 
 
-class DeferredNorm:
+class DeferredNorm(Placeholder):
     """`finish()`, which is `rms_norm(x, weight)` under `settings`, not yet computed."""
 
-    __slots__ = ("finish", "grad_enabled", "parent", "settings", "value", "weight", "x")
+    __slots__ = ("settings", "weight", "x")
 
     def __init__(
         self,
@@ -38,55 +36,16 @@ class DeferredNorm:
         finish: Callable[[], Tensor],
         parent: "DeferredNorm | None" = None,
     ) -> None:
-        self.x, self.weight, self.finish, self.parent = x, weight, finish, parent
+        super().__init__(finish, parent)
+        self.x, self.weight = x, weight
         self.settings = settings
         """eps, offset, whether the cast comes before the weight, and the result's dtype."""
-        self.grad_enabled = torch.is_grad_enabled()
-        self.value: Tensor | None = None
-
-    def is_pending(self) -> bool:
-        """Whether computing it now, elsewhere, gives the same: it has not been written to, and the grad mode holds."""
-        unchanged = self.value is None and self.grad_enabled == torch.is_grad_enabled()
-        return unchanged and (self.parent is None or self.parent.is_pending())
 
     def transpose(self, first: int, second: int) -> Any:
         if min(first, second) < 0 or max(first, second) >= self.x.dim() - 1:
             return self.compute().transpose(first, second)
         x = self.x.transpose(first, second)
         return DeferredNorm(x, self.weight, self.settings, lambda: self.compute().transpose(first, second), self)
-
-    def compute(self) -> Tensor:
-        if self.value is None:
-            with torch.set_grad_enabled(self.grad_enabled):
-                self.value = self.finish()
-        return self.value
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self.compute(), name)
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        args, kwargs = computed((args, kwargs or {}))
-        return func(*args, **kwargs)
-
-
-def computed(values: Any) -> Any:
-    return tree_map_only(DeferredNorm, DeferredNorm.compute, values)
-
-
-def _add_operators() -> None:
-    def method(function: Callable[..., Any], order: int) -> Callable[..., Any]:
-        return lambda *args: function(*computed(args[::order]))
-
-    for name in ("add", "sub", "mul", "truediv", "matmul", "pow"):
-        setattr(DeferredNorm, f"__{name}__", method(getattr(operator, name), 1))
-        setattr(DeferredNorm, f"__i{name}__", method(getattr(operator, f"i{name}"), 1))
-        setattr(DeferredNorm, f"__r{name}__", method(getattr(operator, name), -1))
-    for name in ("getitem", "setitem", "neg", "abs", "lt", "le", "gt", "ge"):
-        setattr(DeferredNorm, f"__{name}__", method(getattr(operator, name), 1))
-
-
-_add_operators()
 
 
 class _Marker:

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fusewright.hf import deferred_norm, probe, projections, rebind
 from fusewright.hf.deferred_norm import DeferredNorm
 from fusewright.hf.norms import NormRecipe
+from fusewright.hf.placeholder import computed
 from fusewright.hf.recipe import Declined, DtypeMemo, Recipe, has_hooks, is_plain
 from fusewright.ops.rope import reference
 from fusewright.ops.rope.api import norm_rope, rope
@@ -133,7 +134,7 @@ class _FusedRotary:
         if deferred_norm.local.norms:
             if not kwargs and len(args) == len(self.names) == 4 and (results := self._with_norms(*args)):
                 return results
-            args, kwargs = deferred_norm.computed((args, kwargs))
+            args, kwargs = computed((args, kwargs))
         tensors, axis = args, self.default_axis
         if kwargs or len(args) != len(self.names):
             given = self.signature.bind(*args, **kwargs).arguments
@@ -196,6 +197,8 @@ class RotaryRecipe(Recipe):
 def _may_defer(norm: Any) -> bool:
     """Whether the norm is patched, and its result comes straight back: no hook or wrapper would see a placeholder."""
     fused = getattr(getattr(norm, "forward", None), "__self__", None)
+    if fused is not None and getattr(fused, "unpickled", False):
+        fused.recognise_again()  # now, or a checkpoint's second run would choose differently
     return isinstance(getattr(fused, "recipe", None), NormRecipe) and not has_hooks(norm)
 
 
