@@ -114,6 +114,13 @@ def test_copies_are_patched_and_independent(duplicate):
     assert attributes(twin) == attributes(stock)
 
 
+def test_unpickled_model_whose_first_call_is_checkpointed():
+    stock, patched = twins("qwen3", num_hidden_layers=1)
+    twin = pickle.loads(pickle.dumps(patched))
+    twin.gradient_checkpointing_enable({"use_reentrant": False})
+    assert_same_step(step(twin, make_batch()), step(stock, make_batch()))
+
+
 def test_pickle_format_one():
     """Stored pickles name one function and pass it these fields, so neither may change."""
     norm = nn.RMSNorm(4)

@@ -1,14 +1,16 @@
 """Tools for running a small CPU stand-in of a module, and for comparing what it does with a formula."""
 
+import dis
 import inspect
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
+from fusewright.hf.logits_source import saved_tensor_hooks
 from fusewright.hf.recipe import Declined, is_replaced
 
 SCALES = (1.0, 1e-3, 1e-6, 100.0, 1e4)
@@ -25,8 +27,13 @@ _ARITHMETIC_OPS = frozenset("add div mul neg pow reciprocal rsub square sub".spl
 
 @contextmanager
 def sandbox() -> Iterator[None]:
-    """Seeded, on the CPU, with gradients and without autocast, whatever the caller has set. The RNG is put back."""
+    """Seeded, on the CPU, with gradients and without autocast, whatever the caller has set. The RNG is put back.
+
+    An unpickled module is probed in its first call, where a checkpoint must see neither the tensors nor the operators.
+    """
     with (
+        torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda x: x) if saved_tensor_hooks() else nullcontext(),
+        _disable_current_modes(),
         torch.random.fork_rng(devices=[]),
         torch.inference_mode(False),
         torch.enable_grad(),
@@ -96,6 +103,25 @@ def parameter_names(function: Callable[..., Any]) -> tuple[list[str], int]:
     kinds = (inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD)
     named = [p for p in inspect.signature(function).parameters.values() if p.kind in kinds]
     return [p.name for p in named], sum(p.default is p.empty for p in named)
+
+
+def takes_keywords(function: Callable[..., Any]) -> bool:
+    return any(p.kind is p.VAR_KEYWORD for p in inspect.signature(function).parameters.values())
+
+
+def reads_keywords(function: Callable[..., Any]) -> bool:
+    """Whether the code under any decorators has a `**kwargs`, and does something with it."""
+    code = getattr(inspect.unwrap(function), "__code__", None)
+    if code is None:
+        return takes_keywords(function)
+    name = inspect.getargs(code).varkw
+    # From Python 3.13 on, one instruction may load two variables.
+    loaded = [step.argval for step in dis.get_instructions(code) if "LOAD_FAST" in step.opname]
+    return name is not None and (name in code.co_cellvars or any(name in _as_tuple(value) for value in loaded))
+
+
+def _as_tuple(value: Any) -> tuple[Any, ...]:
+    return value if isinstance(value, tuple) else (value,)
 
 
 class Trace(TorchDispatchMode):
