@@ -16,7 +16,7 @@ from tests.support.tiny_models import build, tiny_config
 def tiny(model_type="llama", device="cpu", **overrides):
     """With every vector perturbed, since norm weights of one and biases of zero would hide mistakes."""
     if "num_hidden_layers" in overrides and getattr(tiny_config(model_type), "layer_types", None):
-        overrides["layer_types"] = tiny_config(model_type).layer_types[-overrides["num_hidden_layers"] :]
+        overrides.setdefault("layer_types", tiny_config(model_type).layer_types[-overrides["num_hidden_layers"] :])
     model = build(model_type, **overrides).train()
     with torch.no_grad():
         for parameter in model.parameters():

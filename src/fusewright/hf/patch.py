@@ -24,6 +24,7 @@ def patch(
     norms: bool = True,
     mlps: bool = True,
     rope: bool = True,
+    delta: bool = True,
     loss: bool = True,
 ) -> PatchReport:
     """Makes this one model use fused ops, wherever a module is found to compute what one of them does.
@@ -33,10 +34,10 @@ def patch(
     Args:
         model: any module, on any device: a transformers model, or a wrapper around one such as PEFT's or DDP's.
         strict: raise `PatchError`, and change nothing, if a module that looks fusable has to be skipped.
-        norms, mlps, rope, loss: False leaves that kind of module out.
+        norms, mlps, rope, delta, loss: False leaves that kind of module out. `delta` is KDA and gated-delta layers.
     """
     check_model(model)
-    kinds = {"norms": norms, "mlps": mlps, "rope": rope, "loss": loss}
+    kinds = {"norms": norms, "mlps": mlps, "rope": rope, "delta": delta, "loss": loss}
     recognise = Recogniser(frozenset(kind for kind, wanted in kinds.items() if wanted))
     heads = {id(head) for head in find_heads(model)}
     report = PatchReport({}, {})

@@ -28,8 +28,12 @@ def globals_used(function: Callable[..., Any]) -> dict[str, Any]:
     return {name: inner.__globals__[name] for name in inner.__code__.co_names if name in inner.__globals__}
 
 
-def rebind(function: Any, names: dict[str, Any]) -> FunctionType:
-    """`function` with `names` in place of those globals. Decorators are rebuilt around the copy."""
+def rebind(function: Any, names: dict[str, Any], *, traceable: bool = False) -> FunctionType:
+    """`function` with `names` in place of those globals. Decorators are rebuilt around the copy.
+
+    A `traceable` copy is for `torch.compile`, and sees the other globals as they are now. Dynamo needs a plain dict,
+    and one without `__name__`, or it would read the globals of the module so named.
+    """
     if not isinstance(function, FunctionType):
         raise Declined(f"its forward is wrapped in a {type(function).__name__}, which cannot be rebuilt")
     namespace, closure = function.__globals__, function.__closure__
@@ -37,12 +41,15 @@ def rebind(function: Any, names: dict[str, Any]) -> FunctionType:
     if inner is None:
         if any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(function)):
             raise Declined("its forward assigns to a global")
-        namespace = _Overlay(namespace, names)
+        if traceable:
+            namespace = {key: value for key, value in namespace.items() if key != "__name__"} | names
+        else:
+            namespace = _Overlay(namespace, names)
     else:
         holds_inner = [cell == CellType(inner) for cell in closure or ()]
         if closure is None or not any(holds_inner):
             raise Declined("its forward has a decorator that cannot be rebuilt")
-        replacement = CellType(rebind(inner, names))
+        replacement = CellType(rebind(inner, names, traceable=traceable))
         closure = tuple(replacement if holds else cell for cell, holds in zip(closure, holds_inner, strict=True))
     copy = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
     copy.__kwdefaults__ = function.__kwdefaults__

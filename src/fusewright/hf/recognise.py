@@ -6,6 +6,7 @@ from functools import partial
 from torch import nn
 
 from fusewright.hf import heads, mlps, norms, probe, rotary
+from fusewright.hf.delta import backbone, gate, layer
 from fusewright.hf.recipe import Declined, Recipe
 
 
@@ -16,6 +17,8 @@ def _experts(module: nn.Module) -> None:
 
 
 _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
+    ("delta", gate.recognise),
+    ("delta", layer.decline_own_functions),
     ("norms", norms.recognise),
     ("mlps", mlps.recognise),
     ("mlps", _experts),
@@ -25,7 +28,7 @@ _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
 class Recogniser:
     """Remembers its verdicts, so that the layers of one model share a probe."""
 
-    def __init__(self, kinds: frozenset[str] = frozenset({"norms", "mlps", "rope", "loss"})) -> None:
+    def __init__(self, kinds: frozenset[str] = frozenset({"norms", "mlps", "rope", "delta", "loss"})) -> None:
         self._kinds = kinds
         self._verdicts: dict[Hashable, Recipe | str | None] = {}
 
@@ -35,6 +38,8 @@ class Recogniser:
             return None
         if is_head:
             return self._ask(heads.recognise, module, id(module)) if "loss" in self._kinds else None
+        if "delta" in self._kinds and (verdict := self._delta_layer(module) or self._backbone(module)):
+            return verdict
         if "rope" in self._kinds and (verdict := self._ask(rotary.recognise, module, id(type(module)))):
             if isinstance(verdict, rotary.RotaryRecipe):
                 return self._ask(partial(rotary.for_instance, verdict, "norms" in self._kinds), module, id(module))
@@ -44,6 +49,16 @@ class Recogniser:
             if kind in self._kinds and (verdict := self._ask(recognise, module, key)):
                 return verdict
         return None
+
+    def _delta_layer(self, module: nn.Module) -> Recipe | str | None:
+        verdict = self._ask(layer.recognise, module, id(type(module)))
+        if isinstance(verdict, layer.DeltaRecipe):
+            return self._ask(verdict.confirm, module, id(module))
+        return verdict
+
+    def _backbone(self, module: nn.Module) -> Recipe | str | None:
+        paths = [path for path, inner in backbone.stacked(module) if isinstance(self._delta_layer(inner), Recipe)]
+        return self._ask(partial(backbone.recognise, paths), module, id(module)) if paths else None
 
     def _ask(
         self, recognise: Callable[[nn.Module], Recipe | None], module: nn.Module, key: Hashable

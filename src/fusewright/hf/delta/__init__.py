@@ -1,0 +1,1 @@
+"""KDA and gated-delta layers: their delta rule, convolution and gate, and the documents packed into their input."""

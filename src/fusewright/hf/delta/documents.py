@@ -1,0 +1,90 @@
+"""Where the documents of a packed batch begin, from any of the ways in which transformers says so."""
+
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.runtime.device import is_capturing
+
+KEYWORD = "fusewright_documents"
+"""`Documents` travel in the model's own `**kwargs`, which a checkpoint keeps for its second run."""
+BOUNDS_KEYWORDS = ("cu_seq_lens_q", "cu_seqlens")
+INDEX_KEYWORD = "seq_idx"
+
+
+class Documents(NamedTuple):
+    """Exactly one of `bounds` and `starts` is given. A row's first document continues whatever a cache holds."""
+
+    rows: int
+    tokens: int
+    bounds: Tensor | None = None
+    """`cu_seqlens` of the rows laid end to end."""
+    starts: Tensor | None = None
+    """`[rows, tokens]`, True where a document follows another. It serves where the host cannot count them."""
+
+    def sequence_at(self, column: int, bounds: Tensor) -> Tensor:
+        """For each row, the sequence of `bounds` that holds its token in this column."""
+        places = torch.arange(self.rows, device=bounds.device, dtype=bounds.dtype) * self.tokens + column
+        return (torch.searchsorted(bounds, places, right=True) - 1).clamp(0, bounds.shape[0] - 2)
+
+
+def end_to_end(x: Tensor) -> Tensor:
+    """`[B, T, ...]` as `[1, B * T, ...]`."""
+    return x if x.shape[0] == 1 else x.flatten(0, 1)[None]
+
+
+def _from_starts(later: Tensor, rows: int) -> Documents | None:
+    """`later` covers each row from its second token on. None if no row holds two documents."""
+    later, tokens = later.expand(rows, -1), later.shape[1] + 1
+    if torch.compiler.is_compiling() or later.is_meta or is_capturing(later):
+        return Documents(rows, tokens, starts=F.pad(later, (1, 0)))
+    marks = F.pad(F.pad(later, (1, 0), value=True).flatten(), (0, 1), value=True)
+    bounds = marks.nonzero()[:, 0]  # waits for the device, since the count of documents is a shape
+    return Documents(rows, tokens, bounds.int()) if bounds.shape[0] > rows + 1 else None
+
+
+def from_keywords(kwargs: dict[str, Any], rows: int, tokens: int) -> Documents | None:
+    if tokens < 2 or rows < 1:
+        return None
+    for name in BOUNDS_KEYWORDS:
+        if (bounds := kwargs.get(name)) is None:
+            continue
+        if not isinstance(bounds, Tensor) or bounds.dim() != 1 or bounds.is_floating_point():
+            raise ValueError(f"{name} is {_describe(bounds)}; pass the boundaries as an integer tensor [documents + 1]")
+        if rows > 1:  # no document runs on into the next row
+            edges = torch.arange(rows + 1, device=bounds.device, dtype=bounds.dtype) * tokens
+            bounds = torch.cat([bounds, edges]).sort().values
+        return Documents(rows, tokens, bounds)
+    if (index := kwargs.get(INDEX_KEYWORD)) is None:
+        return None
+    if not _covers(index, rows, tokens):
+        raise ValueError(f"{INDEX_KEYWORD} is {_describe(index)}; it must be a tensor of shape ({rows}, {tokens})")
+    return _from_starts(index[:, 1:] != index[:, :-1], rows)
+
+
+def from_positions(positions: Any, mask: Any, rows: int, tokens: int) -> Documents | None:
+    """A document begins where the position fails to rise. Padding has made-up positions, which are passed over."""
+    if isinstance(positions, Tensor) and positions.dim() == 3 and positions.shape[0] in (1, 4):
+        positions = positions[0]  # the text's own. The three axes of an image repeat positions within one document.
+    if tokens < 2 or rows < 1 or not _covers(positions, rows, tokens):
+        return None
+    if not _covers(mask, rows, tokens):
+        return _from_starts(positions[:, 1:] <= positions[:, :-1], rows)
+    positions, real = positions.expand(rows, -1), mask.to(positions.device).expand(rows, -1) != 0
+    previous = torch.where(real, torch.arange(tokens, device=real.device), -1).cummax(1).values[:, :-1]
+    falls = positions[:, 1:] <= positions.gather(1, previous.clamp(min=0))
+    return _from_starts(falls & real[:, 1:] & (previous >= 0), rows)
+
+
+def _covers(value: Any, rows: int, tokens: int) -> bool:
+    if not isinstance(value, Tensor) or value.dim() != 2:
+        return False
+    return value.shape[1] == tokens and (value.shape[0] == 1 or value.shape[0] == rows)
+
+
+def _describe(value: Any) -> str:
+    if isinstance(value, Tensor):
+        return f"a {value.dtype} tensor of shape {tuple(value.shape)}"
+    return f"a {type(value).__name__}"
