@@ -15,13 +15,13 @@ def native_options() -> dict[str, object]:
     if not wants_extensions():
         return {}
     from fusewright.extensions.aot import BuildExtensions
-    from fusewright.ops.int8.extensions import CPU, CUDA
+    from fusewright.ops.extensions import BUILT_IN
     from fusewright.runtime import settings
 
-    # Whoever names GPUs to build for expects the CUDA extension. Anyone else may well have no nvcc.
+    # Whoever names GPUs to build for expects the CUDA extensions. Anyone else may well have no nvcc.
     optional = settings.current.architectures is None
     return {
-        "ext_modules": [CPU.build_aot(), CUDA.build_aot(optional=optional)],
+        "ext_modules": [one.build_aot(optional=optional and one.device_type == "cuda") for one in BUILT_IN],
         "cmdclass": {"build_ext": BuildExtensions},
         "options": {"bdist_wheel": {"py_limited_api": "cp311"}},
     }

@@ -64,16 +64,17 @@ Launch = Callable[..., None]
 """`launch(programs, *pointers, *scalars)`. It runs on the first pointer's device, on that device's current stream."""
 
 # The hot path is written out for each kernel's parameters, since loops over them were a third of an op's host time.
+# Its own names start with an underscore, to keep clear of the kernel's.
 _LAUNCH_SOURCE = """
-def launch(programs, {parameters}):
+def launch(_programs, {parameters}):
     {addresses}
-    index = {first}.get_device()
-    key = (index, {dtypes}, ({low_bits}) & 15 and ({alignments}))
-    entry = loaded.get(key)
-    if entry is None or index != current_device() or not 0 < programs <= {limit}:
-        return launch_slowly(launch, loaded, key, programs, ({parameters},))
-    run, stream, function, metadata, _ = entry
-    run(programs, 1, 1, stream(index), function, metadata, None, None, None, {arguments})
+    _index = {first}.get_device()
+    _key = (_index, {dtypes}, ({low_bits}) & 15 and ({alignments}))
+    _entry = loaded.get(_key)
+    if _entry is None or _index != current_device() or not 0 < _programs <= {limit}:
+        return launch_slowly(launch, loaded, _key, _programs, ({parameters},))
+    _run, _stream, _function, _metadata, _ = _entry
+    _run(_programs, 1, 1, _stream(_index), _function, _metadata, None, None, None, {arguments})
 """
 
 

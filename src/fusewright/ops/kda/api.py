@@ -2,18 +2,56 @@
 
 from typing import Any
 
+import torch
 from torch import Tensor
 
-from fusewright.ops.kda.checks import checked
-from fusewright.runtime.dispatch import Backend, Op
+from fusewright.extensions.backends import extension_refusal
+from fusewright.ops.kda import extensions
+from fusewright.ops.kda.checks import MAX_KEY_SIZE, checked
+from fusewright.ops.kda.options import DeltaOptions
+from fusewright.runtime.device import read_facts
+from fusewright.runtime.dispatch import Backend, Op, trace_constant
+from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
 
 
-def _op(name: str) -> Op:
-    return Op(name, Backend("torch", 0, "fusewright.ops.kda.reference:delta_rule"))
+def _triton_refusal(options: DeltaOptions, *tensors: Any) -> str | None:
+    if tensors[2].shape[3] > MAX_KEY_SIZE:
+        return f"it takes value heads of up to {MAX_KEY_SIZE} channels, not {tensors[2].shape[3]}"
+    if options.entry_states and torch.compiler.is_compiling():
+        return "it does not return intermediate states under torch.compile"
+    return triton_refusal(*tensors[:-1]) or opaque_refusal(tensors[-1])
 
 
-CHUNK, RECURRENT = _op("chunk_kda"), _op("fused_recurrent_kda")
-GATED_DELTA, RECURRENT_GATED_DELTA = _op("chunk_gated_delta_rule"), _op("fused_recurrent_gated_delta_rule")
+@trace_constant
+def _is_hopper(device: torch.device) -> bool:
+    return read_facts(device).capability == (9, 0)
+
+
+def _native_refusal(options: DeltaOptions, *tensors: Any) -> str | None:
+    q, k, v = tensors[:3]
+    if not q.is_cuda or not _is_hopper(q.device):
+        return "it needs tensors on a Hopper GPU (sm_90)"
+    if not q.dtype is k.dtype is v.dtype is torch.bfloat16 or q.shape[3] != 128 or v.shape[3] != 128:
+        return "it takes bfloat16 q, k and v with heads of 128"
+    if options.chunk_size != 64:
+        return f"it takes chunks of 64, not {options.chunk_size}"
+    return _triton_refusal(options, *tensors) or _extension_refusal(q)
+
+
+_extension_refusal = extension_refusal(extensions.CUDA, "native")
+
+
+def _op(name: str, native: bool = False) -> Op:
+    return Op(
+        name,
+        *([Backend("native", 30, "fusewright.ops.kda.native:delta_rule", _native_refusal)] if native else []),
+        Backend("triton", 20, "fusewright.ops.kda.passes:delta_rule", _triton_refusal),
+        Backend("torch", 0, "fusewright.ops.kda.reference:delta_rule"),
+    )
+
+
+CHUNK, GATED_DELTA = _op("chunk_kda", native=True), _op("chunk_gated_delta_rule", native=True)
+RECURRENT, RECURRENT_GATED_DELTA = _op("fused_recurrent_kda"), _op("fused_recurrent_gated_delta_rule")
 
 
 def _run(op: Op, public: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
@@ -46,6 +84,7 @@ def chunk_kda(
     safe_gate: bool = False,
     return_intermediate_states: bool = False,
     chunk_size: int = 64,
+    recompute: bool = False,
     cp_context: Any = None,
     disable_recompute: bool = False,
     cu_seqlens_cpu: Tensor | None = None,
@@ -74,22 +113,24 @@ def chunk_kda(
         safe_gate: promises that g is at least -5. The result is the same without it.
         return_intermediate_states: under `no_grad`, a third result holds the state on entry to each chunk of
             `chunk_size` tokens: `[B, chunks, HV, K, V]`, in k's dtype.
+        recompute: the kernels keep only their inputs for the backward pass, which then repeats the forward pass.
+            Otherwise they keep seven times the size of k. The results are the same.
         cp_context: must be None.
         disable_recompute, cu_seqlens_cpu, use_graph, max_num_seqs, chunk_indices: these only tune FLA.
     """
     public = (
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log,
         dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, transpose_state_layout, cu_seqlens,
-        lower_bound, safe_gate, return_intermediate_states, chunk_size, cp_context, disable_recompute, cu_seqlens_cpu,
-        use_graph, max_num_seqs,
-        chunk_indices,
+        lower_bound, safe_gate, return_intermediate_states, chunk_size, recompute, cp_context, disable_recompute,
+        cu_seqlens_cpu, use_graph, max_num_seqs, chunk_indices,
     )  # fmt: skip
     args = checked(
         q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, scale=scale, initial_state=initial_state,
         output_final_state=output_final_state, l2norm=use_qk_l2norm_in_kernel, raw_gate=use_gate_in_kernel,
         raw_beta=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
         v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, lower_bound=lower_bound,
-        safe_gate=safe_gate, entry_states=return_intermediate_states, chunk_size=chunk_size, cp_context=cp_context,
+        safe_gate=safe_gate, entry_states=return_intermediate_states, chunk_size=chunk_size, recompute=recompute,
+        cp_context=cp_context,
     )  # fmt: skip
     return _run(CHUNK, public, args)
 
@@ -122,15 +163,14 @@ def fused_recurrent_kda(
     public = (
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log,
         dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, transpose_state_layout, cu_seqlens,
-        lower_bound,
-        safe_gate, cp_context, cu_seqlens_cpu,
+        lower_bound, safe_gate, cp_context, cu_seqlens_cpu,
     )  # fmt: skip
     args = checked(
         q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, scale=scale, initial_state=initial_state,
         output_final_state=output_final_state, l2norm=use_qk_l2norm_in_kernel, raw_gate=use_gate_in_kernel,
         raw_beta=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
         v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, lower_bound=lower_bound,
-        safe_gate=safe_gate, cp_context=cp_context,
+        safe_gate=safe_gate, recurrent=True, cp_context=cp_context,
     )  # fmt: skip
     return _run(RECURRENT, public, args)
 
@@ -156,6 +196,7 @@ def chunk_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     return_intermediate_states: bool = False,
     chunk_size: int = 64,
+    recompute: bool = False,
     cp_context: Any = None,
     disable_recompute: bool = False,
     cu_seqlens_cpu: Tensor | None = None,
@@ -167,15 +208,15 @@ def chunk_gated_delta_rule(
     public = (
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log,
         dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, transpose_state_layout, cu_seqlens,
-        return_intermediate_states, chunk_size, cp_context, disable_recompute, cu_seqlens_cpu, use_graph, max_num_seqs,
-        chunk_indices,
+        return_intermediate_states, chunk_size, recompute, cp_context, disable_recompute, cu_seqlens_cpu, use_graph,
+        max_num_seqs, chunk_indices,
     )  # fmt: skip
     args = checked(
         q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, scale=scale, initial_state=initial_state,
         output_final_state=output_final_state, l2norm=use_qk_l2norm_in_kernel, raw_gate=use_gate_in_kernel,
         raw_beta=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
         v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, scalar_gate=True,
-        entry_states=return_intermediate_states, chunk_size=chunk_size, cp_context=cp_context,
+        entry_states=return_intermediate_states, chunk_size=chunk_size, recompute=recompute, cp_context=cp_context,
     )  # fmt: skip
     return _run(GATED_DELTA, public, args)
 
@@ -209,6 +250,6 @@ def fused_recurrent_gated_delta_rule(
         q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, scale=scale, initial_state=initial_state,
         output_final_state=output_final_state, l2norm=use_qk_l2norm_in_kernel, raw_gate=use_gate_in_kernel,
         raw_beta=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
-        v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, scalar_gate=True,
+        v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, scalar_gate=True, recurrent=True,
     )  # fmt: skip
     return _run(RECURRENT_GATED_DELTA, public, args)

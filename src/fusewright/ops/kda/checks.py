@@ -1,4 +1,4 @@
-"""Validation for the delta rule's three entry points."""
+"""Validation for the delta rule's entry points."""
 
 import math
 from typing import Any
@@ -72,6 +72,8 @@ def checked(
     safe_gate: bool = False,
     entry_states: bool = False,
     chunk_size: int = 64,
+    recurrent: bool = False,
+    recompute: bool = False,
     cp_context: Any = None,
 ) -> tuple[Any, ...]:
     """Returns the arguments of a backend."""
@@ -110,5 +112,7 @@ def checked(
         final_state=bool(output_final_state),
         entry_states=bool(entry_states),
         chunk_size=int(chunk_size),
+        recurrent=recurrent,
+        recompute=bool(recompute),
     )
     return options, q, k, v, g[..., None] if scalar_gate else g, beta, A_log, dt_bias, initial_state, cu_seqlens

@@ -15,3 +15,7 @@ class DeltaOptions(NamedTuple):
     final_state: bool
     entry_states: bool
     chunk_size: int
+    recurrent: bool
+    """A token at a time, where no gradient is needed."""
+    recompute: bool
+    """Keep nothing for the backward pass but the inputs."""

@@ -5,7 +5,7 @@
 #include <cuda_fp16.h>
 
 #include "launchers.h"
-#include "ptx.cuh"
+#include "../../csrc/ptx.cuh"
 
 namespace fusewright {
 

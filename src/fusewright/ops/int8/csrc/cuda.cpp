@@ -1,23 +1,10 @@
 // int8_linear on NVIDIA GPUs: one call from Python starts the quantiser and the product.
-#include <torch/csrc/stable/accelerator.h>
-
+#include "../../csrc/current_stream.h"
 #include "arguments.h"
 #include "launchers.h"
 
 namespace fusewright {
 namespace {
-
-void check(cudaError_t error) {
-  if (error == cudaSuccess) return;
-  cudaGetLastError();
-  STD_TORCH_CHECK(false, "int8_linear: ", cudaGetErrorString(error));
-}
-
-int attribute(cudaDeviceAttr which, int device) {
-  int value;
-  check(cudaDeviceGetAttribute(&value, which, device));
-  return value;
-}
 
 // The last four are tiles.py's `Native`.
 Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Optional bias, Optional out_scale,
@@ -25,12 +12,8 @@ Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Op
   Linear call;
   Tensor out = prepare(call, x, x_scale, weight, weight_scale, bias, out_scale, out_type, silu);
   if (call.m == 0 || call.n == 0) return out;
-  const int device = x.get_device_index();
-  const torch::stable::accelerator::DeviceGuard guard(device);
-  check(cudaSetDevice(device));  // a new thread has no context yet, and the driver's own calls need one
-  void* stream;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
-  Queue queue = {static_cast<cudaStream_t>(stream), false};
+  const CurrentStream current("int8_linear", x.get_device_index());
+  Queue queue = {current.stream(), false};
 
   Optional scratch;  // the quantised rows, then their scales
   if (call.x.type != Type::kInt8) {
@@ -38,13 +21,13 @@ Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Op
     scratch = empty({call.m * (stride + 4)}, Type::kInt8, x);
     const Array values = {scratch->data_ptr(), Type::kInt8, stride};
     float* scales = reinterpret_cast<float*>(static_cast<int8_t*>(values.data) + call.m * stride);
-    check(quantize_rows(call, values, scales, queue.stream));
+    current.check(quantize_rows(call, values, scales, queue.stream));
     call.x = values;
     if (!x_scale) call.x_scale = {scales, Type::kFloat32, 1};
-    queue.overlap = attribute(cudaDevAttrComputeCapabilityMajor, device) >= 9;
+    queue.overlap = current.attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
   }
-  check(cluster ? hopper_product(call, cluster, attribute(cudaDevAttrMultiProcessorCount, device), queue)
-                : streaming_product(call, row_tiles, warps, lead, queue));
+  current.check(cluster ? hopper_product(call, cluster, current.attribute(cudaDevAttrMultiProcessorCount), queue)
+                        : streaming_product(call, row_tiles, warps, lead, queue));
   return out;
 }
 

@@ -5,10 +5,9 @@
 // tile above the other, and then each fetches half of the weights for both.
 //
 // It takes rows that start on 16 bytes, n in multiples of 8, and float32 weight scales and biases.
-#include <dlfcn.h>
-
 #include <algorithm>
 
+#include "../../csrc/tensor_map.h"
 #include "common.cuh"
 
 namespace fusewright {
@@ -188,16 +187,9 @@ __global__ void __launch_bounds__(kThreads, 1)
 #endif
 }
 
-// The driver is looked up at run time, so that the build needs none.
 bool describe(CUtensorMap& map, const Array& matrix, int64_t rows, int64_t k) {
-  static const auto encode = reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(
-      dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuTensorMapEncodeTiled"));
-  const cuuint64_t shape[2] = {static_cast<cuuint64_t>(k), static_cast<cuuint64_t>(rows)};
-  const cuuint64_t strides[1] = {static_cast<cuuint64_t>(matrix.stride)};
-  const cuuint32_t box[2] = {kDepth, kRows}, steps[2] = {1, 1};
-  return encode && encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 2, matrix.data, shape, strides, box, steps,
-                          CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B, CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
-                          CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE) == CUDA_SUCCESS;
+  static_assert(kDepth == 128);
+  return describe_matrix(map, matrix.data, 1, rows, k, matrix.stride, kRows, CU_TENSOR_MAP_L2_PROMOTION_L2_256B);
 }
 
 template <typename Out>
