@@ -1,4 +1,4 @@
-"""How the convolution's kernels divide their work."""
+"""How the convolution's kernels divide their work. The choices were measured on an H100."""
 
 from typing import NamedTuple
 
@@ -19,11 +19,11 @@ class Tile(NamedTuple):
     """The most tokens in a run."""
 
 
-FORWARD = Tile(channels=8, warps=4, rows=8, stages=1, programs=4, longest=32)
+FORWARD = Tile(channels=4, warps=4, rows=16, stages=1, programs=4, longest=16)
 # Few, long runs, since each costs a set of partial sums. No more programs than the registers let run at once.
-BACKWARD = Tile(channels=4, warps=4, rows=4, stages=3, programs=4, longest=1024)
+BACKWARD = Tile(channels=4, warps=4, rows=4, stages=3, programs=3, longest=1024)
 
-STATE_BLOCK, STATE_WARPS = 512, 4
+STATE_BLOCK, STATE_WARPS = 128, 4
 SUM_BLOCK, SUM_ROWS, SUM_WARPS = 64, 64, 4
 
 

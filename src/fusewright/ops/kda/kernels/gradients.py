@@ -1,25 +1,13 @@
-"""The backward pass's last two kernels: every gradient of one chunk's tokens, from the states on either side of it.
+"""The gradients of one chunk's tokens, from the states on either side of it.
 
 With R = βE and dV = βY: dA = dO Rᵀ, dL = -dV Rᵀ, dQ̃ = dO Sᵀ, dK̄ = -dV Sᵀ, dK̃ = R dS'ᵀ and dβ = Y · E.
-
-They are two because ptxas 12.8 loses half of a wgmma descriptor when one tile feeds products of different widths.
 """
 
 import triton
 import triton.language as tl
 
 from fusewright.ops.kda.kernels.gates import LOG2_E, gate, load_bias, load_rate, scalar_decays, strength
-from fusewright.ops.kda.kernels.halving import (
-    add_up,
-    as_product,
-    decay,
-    is_late,
-    only,
-    partners,
-    square_of_ones,
-    summed,
-    summing,
-)
+from fusewright.ops.kda.kernels.halving import add_up, as_product, decay, square_of_ones
 from fusewright.ops.kda.kernels.tokens import load_tokens, locate_chunk, store_tokens
 from fusewright.runtime.launch import Kernel
 
@@ -31,82 +19,22 @@ def _diagonal(square: tl.tensor, rows: tl.tensor) -> tl.tensor:
 
 @Kernel
 @triton.jit(do_not_specialize=["tokens", "sequences"])
-def delta_value_gradients(
-    V: tl.tensor, BETA: tl.tensor, BOUNDS: tl.tensor, OUT: tl.tensor, DOUT: tl.tensor, ERRORS: tl.tensor,
-    DUPDATES: tl.tensor, DV: tl.tensor, DBETA: tl.tensor, DPAIRS: tl.tensor, DOTS: tl.tensor,
-    tokens: tl.tensor, sequences: tl.tensor,
-    HEADS: tl.constexpr, VALUE: tl.constexpr, VALUES: tl.constexpr, CHUNK: tl.constexpr, PRECISION: tl.constexpr,
-    BETA_SCALE: tl.constexpr, V_STRIDE: tl.constexpr, DOUT_STRIDE: tl.constexpr,
-) -> None:  # fmt: skip
-    """dv, dβ, and DPAIRS: dA on and below the diagonal, and dLᵀ above it. It moves six and a half times the size of v.
-
-    DOTS gets dA's diagonal, q · dq and k · dk. l2norm's gradient needs the last two before the first slice of dq and dk
-    is stored. o is linear in q, so the one is o · do. Scaling k and v by c and β by 1 / c² changes nothing, so the
-    other is 2β dβ - v · dv. OUT is None without l2norm.
-    """
-    item = tl.program_id(0).to(tl.int64)
-    head = tl.program_id(0) % HEADS
-    start, count = locate_chunk(BOUNDS, tl.program_id(0) // HEADS, tokens, sequences, CHUNK)
-    if count == 0:
-        return
-    place, rows, values = start * HEADS + head, tl.arange(0, CHUNK), tl.arange(0, VALUES)
-    beta, slope = strength(tl.load(BETA + place + rows * HEADS, rows < count, 0.0), BETA_SCALE)
-    do = load_tokens(DOUT + start * DOUT_STRIDE + head * VALUE, count, rows, values, DOUT_STRIDE, VALUE)
-    dupdate = tl.load(DUPDATES + item * (CHUNK * VALUES) + (rows[:, None] * VALUES + values[None, :]))
-    error = tl.load(ERRORS + item * (VALUES * CHUNK) + (values[:, None] * CHUNK + rows[None, :]))
-    if OUT is not None:
-        o = load_tokens(OUT + place * VALUE, count, rows, values, HEADS * VALUE, VALUE)
-        v = load_tokens(V + start * V_STRIDE + head * VALUE, count, rows, values, V_STRIDE, VALUE)
-        tl.store(DOTS + (3 * item + 1) * CHUNK + rows, tl.sum(o.to(tl.float32) * do.to(tl.float32), 1))
-        along_v = tl.sum(v.to(tl.float32) * dupdate.to(tl.float32), 1)
-    store_tokens(DV + place * VALUE, dupdate * beta[:, None], count, rows, values, HEADS * VALUE, VALUE)
-    below = tl.dot(do.to(error.dtype), error, input_precision=PRECISION)
-    above = tl.dot(tl.trans(error), tl.trans(dupdate), input_precision=PRECISION)
-    dpairs = tl.where(rows[:, None] >= rows[None, :], below, above * -beta[:, None]) * beta[None, :]
-    tl.store(DPAIRS + item * (CHUNK * CHUNK) + (rows[:, None] * CHUNK + rows[None, :]), dpairs)
-    tl.store(DOTS + 3 * item * CHUNK + rows, _diagonal(dpairs, rows))
-    dbeta = _diagonal(above, rows)
-    tl.store(DBETA + place + rows * HEADS, dbeta * slope, rows < count)
-    if OUT is not None:
-        tl.store(DOTS + (3 * item + 2) * CHUNK + rows, beta * (2 * dbeta - along_v))
-
-
-@triton.jit
-def _through_levels(
-    q: tl.tensor, k: tl.tensor, exponents: tl.tensor, dpairs: tl.tensor, flipped: tl.tensor,
-    dq: tl.tensor, dk: tl.tensor, dg: tl.tensor, ones: tl.tensor, gate_ones: tl.tensor,
-    LEVELS: tl.constexpr, PTX: tl.constexpr, PRECISION: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """Adds what reaches a slice of channels from the pairs of different tokens."""
-    rows = tl.arange(0, q.shape[0])
-    for level in range(LEVELS):
-        factor = decay(summed(rows, level), gate_ones, exponents, PTX, PRECISION)
-        late, met = is_late(rows, level)[:, None], partners(rows, level)
-        left, right = tl.where(late, q, k) * factor, k * factor
-        dleft = tl.dot(only(met, dpairs, PTX), right.to(ones.dtype), input_precision=PRECISION)
-        dright = tl.dot(only(met, flipped, PTX), left.to(ones.dtype), input_precision=PRECISION)
-        dq = tl.where(late, dq + dleft * factor, dq)
-        dk += tl.where(late, dright, dright + dleft) * factor
-        dg = add_up(summing(rows, level), ones, left * dleft + right * dright, dg, PTX, PRECISION)
-    return dq, dk, dg
-
-
-@Kernel
-@triton.jit(do_not_specialize=["tokens", "sequences"])
-def delta_key_gradients(
-    Q: tl.tensor, K: tl.tensor, G: tl.tensor, A_LOG: tl.tensor, DT_BIAS: tl.tensor, BOUNDS: tl.tensor, DOUT: tl.tensor,
-    VECTORS: tl.tensor, STATES: tl.tensor, ERRORS: tl.tensor, DSTATES: tl.tensor, DUPDATES: tl.tensor,
-    DPAIRS: tl.tensor, DOTS: tl.tensor, DQ: tl.tensor, DK: tl.tensor, DG: tl.tensor, PARTIALS: tl.tensor,
-    tokens: tl.tensor, sequences: tl.tensor, scale: tl.float32, bound: tl.float32,
+def delta_gradients(
+    Q: tl.tensor, K: tl.tensor, G: tl.tensor, A_LOG: tl.tensor, DT_BIAS: tl.tensor, BOUNDS: tl.tensor,
+    V: tl.tensor, BETA: tl.tensor, OUT: tl.tensor, DOUT: tl.tensor, VECTORS: tl.tensor, STATES: tl.tensor,
+    ERRORS: tl.tensor, DSTATES: tl.tensor, DUPDATES: tl.tensor,
+    DQ: tl.tensor, DK: tl.tensor, DV: tl.tensor, DG: tl.tensor, DBETA: tl.tensor, PARTIALS: tl.tensor,
+    DPAIRS: tl.tensor, tokens: tl.tensor, sequences: tl.tensor, scale: tl.float32, bound: tl.float32,
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEYS: tl.constexpr, CHUNK: tl.constexpr,
     LEVELS: tl.constexpr, PRECISION: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
-    G_STRIDE: tl.constexpr, GATE: tl.constexpr, SCALAR: tl.constexpr, L2NORM: tl.constexpr,
-    VALUE: tl.constexpr, VALUES: tl.constexpr, DOUT_STRIDE: tl.constexpr, PTX: tl.constexpr, SLICE: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
+    G_STRIDE: tl.constexpr, GATE: tl.constexpr, SCALAR: tl.constexpr, L2NORM: tl.constexpr, BETA_SCALE: tl.constexpr,
+    VALUE: tl.constexpr, VALUES: tl.constexpr, V_STRIDE: tl.constexpr, DOUT_STRIDE: tl.constexpr,
+    PTX: tl.constexpr, SLICE: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """dq and dk for each value head, and dg. It moves thirteen and a half times the size of k.
+    """It moves about sixteen times the size of k. dq and dk are for each value head.
 
-    PARTIALS gets this chunk's float32 share of the gradients of `dt_bias` and `A_log`.
+    With one gate for each head that is all. Otherwise it leaves out the pairs of different tokens, and DG gets the
+    log-decay's gradient. DPAIRS then gets dA below the diagonal and dLᵀ above it, for `delta_pair_gradients`.
     """
     DTYPE: tl.constexpr = STATES.dtype.element_ty
     FINE: tl.constexpr = tl.float32 if tl.float32 == DTYPE else tl.float16
@@ -120,17 +48,36 @@ def delta_key_gradients(
     K += start * K_STRIDE + head // GROUP * KEY
     G += start * G_STRIDE + head * (1 if SCALAR else KEY)
     VECTORS += item * (3 * CHUNK + KEYS)
-    DOTS += 3 * item * CHUNK
     rows, values, rate = tl.arange(0, CHUNK), tl.arange(0, VALUES), load_rate(A_LOG, head)
     beta, q_norm, k_norm = tl.load(VECTORS + rows), tl.load(VECTORS + CHUNK + rows), tl.load(VECTORS + 2 * CHUNK + rows)
-    ones, gate_ones = square_of_ones(CHUNK, DTYPE, PTX), square_of_ones(CHUNK, FINE, PTX)
-    dpairs = tl.load(DPAIRS + item * (CHUNK * CHUNK) + (rows[:, None] * CHUNK + rows[None, :]))
 
+    do = load_tokens(DOUT + start * DOUT_STRIDE + head * VALUE, count, rows, values, DOUT_STRIDE, VALUE)
+    dupdate = tl.load(DUPDATES + item * (CHUNK * VALUES) + (rows[:, None] * VALUES + values[None, :]))
+    error = tl.load(ERRORS + item * (VALUES * CHUNK) + (values[:, None] * CHUNK + rows[None, :]))
+    if L2NORM:
+        # l2norm's gradient needs q · dq and k · dk over all channels before the first slice is stored. o is linear in
+        # q, so the one is o · do. Scaling k and v by c and β by 1 / c² changes nothing, so the other is 2β dβ - v · dv.
+        o = load_tokens(OUT + place * VALUE, count, rows, values, HEADS * VALUE, VALUE)
+        v = load_tokens(V + start * V_STRIDE + head * VALUE, count, rows, values, V_STRIDE, VALUE)
+        along_q = tl.sum(o.to(tl.float32) * do.to(tl.float32), 1) / tl.where(scale == 0, 1.0, scale)
+        along_v = tl.sum(v.to(tl.float32) * dupdate.to(tl.float32), 1)
+    store_tokens(DV + place * VALUE, dupdate * beta[:, None], count, rows, values, HEADS * VALUE, VALUE)
+    do = do.to(DTYPE)
+    below = tl.dot(do, error, input_precision=PRECISION)
+    above = tl.dot(tl.trans(error), tl.trans(dupdate), input_precision=PRECISION)
+    dpairs = tl.where(rows[:, None] >= rows[None, :], below, above * -beta[:, None]) * beta[None, :]
+    dbeta = _diagonal(above, rows)
+    slope = strength(tl.load(BETA + place + rows * HEADS, rows < count, 0.0), BETA_SCALE)[1]
+    tl.store(DBETA + place + rows * HEADS, dbeta * slope, rows < count)
+    if L2NORM:
+        along_k = beta * (2 * dbeta - along_v)
+
+    ones, gate_ones = square_of_ones(CHUNK, DTYPE, PTX), square_of_ones(CHUNK, FINE, PTX)
     if SCALAR:
         z = tl.load(G + rows * G_STRIDE, rows < count, 0.0).to(tl.float32) + load_bias(DT_BIAS, head, rows * 0, 1)
         g, by_z, by_rate = gate(z, rate, bound, GATE)
         from_entry, to_exit, between = scalar_decays(tl.where(rows < count, g, 0.0), rows)
-        from_entry, to_exit, dpairs = from_entry[:, None], to_exit[:, None], as_product(dpairs, ones, PTX) * between
+        from_entry, to_exit, dpairs = from_entry[:, None], to_exit[:, None], dpairs * between
         below, above = tl.zeros([CHUNK, CHUNK], tl.float32), tl.zeros([CHUNK, CHUNK], tl.float32)
         for first in range(0, KEY, SLICE):
             q = load_tokens(Q, count, rows, first + tl.arange(0, SLICE), Q_STRIDE, KEY).to(DTYPE)
@@ -146,61 +93,49 @@ def delta_key_gradients(
         dgate = tl.sum(tl.where(rows[:, None] > rows[None, :], terms, 0.0), 1)
         dentry, dexit, dwhole = tl.zeros_like(dgate), tl.zeros_like(dgate), tl.zeros([SLICE], tl.float32)
     else:
-        flipped = as_product(tl.trans(dpairs), ones, PTX).to(DTYPE)
-        dpairs = as_product(dpairs, ones, PTX).to(DTYPE)
+        tl.store(DPAIRS + item * (CHUNK * CHUNK) + (rows[:, None] * CHUNK + rows[None, :]), dpairs)
+        own = _diagonal(dpairs, rows)[:, None]
 
-    do = load_tokens(DOUT + start * DOUT_STRIDE + head * VALUE, count, rows, values, DOUT_STRIDE, VALUE).to(DTYPE)
-    dupdate = tl.load(DUPDATES + item * (CHUNK * VALUES) + (rows[:, None] * VALUES + values[None, :]))
-    error = tl.trans(tl.load(ERRORS + item * (VALUES * CHUNK) + (values[:, None] * CHUNK + rows[None, :])))
     for first in range(0, KEY, SLICE):
         channels = first + tl.arange(0, SLICE)
         tile = item * (VALUES * KEYS) + (channels[:, None] * VALUES + values[None, :])
         state, dstate = tl.load(STATES + tile), tl.load(DSTATES + tile)
         whole = tl.sum(state.to(tl.float32) * dstate.to(tl.float32), 1) * tl.load(VECTORS + 3 * CHUNK + channels)
-        q = as_product(load_tokens(Q, count, rows, channels, Q_STRIDE, KEY), ones, PTX) * (q_norm * scale)[:, None]
-        k = as_product(load_tokens(K, count, rows, channels, K_STRIDE, KEY), ones, PTX) * k_norm[:, None]
         if not SCALAR:
             z = load_tokens(G, count, rows, channels, G_STRIDE, KEY) + load_bias(DT_BIAS, head, channels, KEY)[None, :]
             exponents = (tl.where(rows[:, None] < count, gate(z, rate, bound, GATE)[0], 0.0) * LOG2_E).to(FINE)
-            from_entry = decay((rows * 0, rows + 1), gate_ones, exponents, PTX, PRECISION)
             to_exit = decay((rows + 1, rows * 0 + CHUNK), gate_ones, exponents, PTX, PRECISION)
-        dq = tl.dot(do, tl.trans(state), input_precision=PRECISION) * from_entry
+        k = load_tokens(K, count, rows, channels, K_STRIDE, KEY) * k_norm[:, None]
+        dk = tl.dot(tl.trans(error), tl.trans(dstate), input_precision=PRECISION) * beta[:, None] * to_exit
+        if SCALAR:
+            dexit += tl.sum(k * dk, 1)
+        else:
+            exit_terms = (k * dk).to(DTYPE)
+            from_entry = decay((rows * 0, rows + 1), gate_ones, exponents, PTX, PRECISION)
         dread = tl.dot(dupdate, tl.trans(state), input_precision=PRECISION) * -beta[:, None] * from_entry
-        dwrite = tl.dot(error, tl.trans(dstate), input_precision=PRECISION) * beta[:, None] * to_exit
-        dk = dread + dwrite
+        entry_terms, dk = k * dread, dk + dread
+        dq = tl.dot(do, tl.trans(state), input_precision=PRECISION) * from_entry
+        q = load_tokens(Q, count, rows, channels, Q_STRIDE, KEY) * (q_norm * scale)[:, None]
+        entry_terms += q * dq
 
         if SCALAR:
-            dentry += tl.sum(q * dq + k * dread, 1)
-            dexit += tl.sum(k * dwrite, 1)
+            dentry += tl.sum(entry_terms, 1)
             dwhole += whole
             dq = tl.dot(dscores, k.to(DTYPE), dq, input_precision=PRECISION)
             dk = tl.dot(tl.trans(dscores), q.to(DTYPE), dk, input_precision=PRECISION)
             dk = tl.dot(doverlaps, k.to(DTYPE), dk, input_precision=PRECISION)
         else:
-            dg = tl.broadcast_to(whole[None, :], [CHUNK, SLICE])
-            dg = add_up((rows, rows * 0 + CHUNK), ones, q * dq + k * dread, dg, PTX, PRECISION)
-            dg = add_up((rows * 0, rows), ones, k * dwrite, dg, PTX, PRECISION)
-            own = tl.load(DOTS + rows)[:, None]
-            dq, dk, dg = _through_levels(
-                q, k, exponents, dpairs, flipped, dq + own * k, dk + own * q, dg, ones, gate_ones,
-                LEVELS, PTX, PRECISION,
-            )  # fmt: skip
-            tl.debug_barrier()  # so that g is loaded again, not kept in registers
-            z = load_tokens(G, count, rows, channels, G_STRIDE, KEY) + load_bias(DT_BIAS, head, channels, KEY)[None, :]
-            _, by_z, by_rate = gate(z, rate, bound, GATE)
-            dg = tl.where(rows[:, None] < count, dg, 0.0)
-            store_tokens(DG + place * KEY, dg * by_z, count, rows, channels, HEADS * KEY, KEY)
-            if PARTIALS is not None:
-                tl.store(PARTIALS + 2 * item * KEY + channels, tl.sum(dg * by_z, 0), channels < KEY)
-                tl.store(PARTIALS + (2 * item + 1) * KEY + channels, tl.sum(dg * by_rate, 0), channels < KEY)
-
+            dq, dk = dq + own * k, dk + own * q
         dq *= scale
         if L2NORM:
-            along_q, along_k = tl.load(DOTS + CHUNK + rows), tl.load(DOTS + 2 * CHUNK + rows)
-            dq = (dq - q * (along_q / tl.where(scale == 0, 1.0, scale))[:, None]) * q_norm[:, None]
-            dk = (dk - k * along_k[:, None]) * k_norm[:, None]
+            dq, dk = (dq - q * along_q[:, None]) * q_norm[:, None], (dk - k * along_k[:, None]) * k_norm[:, None]
         store_tokens(DQ + place * KEY, dq, count, rows, channels, HEADS * KEY, KEY)
         store_tokens(DK + place * KEY, dk, count, rows, channels, HEADS * KEY, KEY)
+        if not SCALAR:
+            dg = tl.broadcast_to(whole[None, :], [CHUNK, SLICE])
+            dg = add_up((rows, rows * 0 + CHUNK), ones, entry_terms, dg, PTX, PRECISION)
+            dg = add_up((rows * 0, rows), ones, exit_terms, dg, PTX, PRECISION)
+            store_tokens(DG + place * KEY, dg, count, rows, channels, HEADS * KEY, KEY)
 
     if SCALAR:
         dgate += tl.sum(tl.where(rows[:, None] > rows[None, :], dexit[None, :], dentry[None, :]), 1)

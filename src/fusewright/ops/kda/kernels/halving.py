@@ -74,6 +74,14 @@ def square_of_ones(CHUNK: tl.constexpr, DTYPE: tl.constexpr, PTX: tl.constexpr) 
 
 
 @triton.jit
+def laid_out_like(square: tl.tensor, ones: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """The same values, converted once to the layout of `square_of_ones`."""
+    if PTX and square.dtype != tl.float32:
+        square = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r,r", [square, ones], square.dtype, False, 2)
+    return square
+
+
+@triton.jit
 def as_product(x: tl.tensor, ones: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
     """x in float32, and in the layout of a product's result, which Triton would otherwise convert it to at each use."""
     if PTX and x.dtype == ones.dtype and x.dtype != tl.float32:

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.kda.kernels import tuning
-from fusewright.ops.kda.kernels.gradients import delta_key_gradients, delta_value_gradients
+from fusewright.ops.kda.kernels.gradients import delta_gradients
+from fusewright.ops.kda.kernels.pair_gradients import delta_pair_gradients
 from fusewright.ops.kda.kernels.prepare import delta_prepare
 from fusewright.ops.kda.kernels.recurrent import delta_recurrence
 from fusewright.ops.kda.kernels.scan import delta_scan, delta_scan_backward
@@ -79,8 +80,7 @@ class Steps:
         self.sequences = self.batch if self.bounds is None else self.bounds.shape[0] - 1
         self.dtype, self.scalar = _product_dtype(self.q, self.k, self.v), bool(self.g.shape[3] != self.key)
         self.gate = "given" if not options.raw_gate else "bounded" if options.lower_bound else "softplus"
-        sizes = self.dtype.itemsize, self.keys, self.values, int(options.chunk_size)
-        self.plan = tuning.plan(self.v.device, *sizes, self.scalar)
+        self.plan = tuning.plan(self.v.device, self.dtype.itemsize, self.keys, self.values, int(options.chunk_size))
         self.chunk = chunk = self.plan.chunk
         packed = self.tokens // chunk + self.sequences
         self.slots = self.batch * ((self.tokens + chunk - 1) // chunk) if self.bounds is None else packed
@@ -111,14 +111,14 @@ class Steps:
             "GATE": self.gate, "SCALAR": self.scalar, "L2NORM": self.options.l2norm,
         }  # fmt: skip
 
-    def _by_chunk(self, kernel: Any, cut: tuning.Cut, *tensors: Tensor | None, **constants: Any) -> None:
+    def _by_chunk(self, kernel: Any, cut: tuning.Cut, *tensors: Tensor | None, each: int = 1, **constants: Any) -> None:
         (q, q_stride), (k, k_stride), (g, g_stride) = token_rows(self.q), token_rows(self.k), token_rows(self.g)
         kernel.configure(
             cut.warps, **self._activation(), CHUNK=self.chunk, LEVELS=self.chunk.bit_length() - 1,
             PRECISION=self.plan.precision, Q_STRIDE=q_stride, K_STRIDE=k_stride, G_STRIDE=g_stride, **constants,
             PTX=self.plan.ptx, SLICE=cut.slice, NUM_STAGES=cut.stages,
         )(
-            self.slots * self.heads, q, k, g, dense(self.a_log), dense(self.dt_bias), dense(self.bounds), *tensors,
+            self.slots * self.heads * each, q, k, g, *map(dense, (self.a_log, self.dt_bias, self.bounds)), *tensors,
             self.tokens, self.sequences, self.options.scale, self.options.lower_bound,
         )  # fmt: skip
 
@@ -147,19 +147,19 @@ class Steps:
 
     def gradients(self, work: Work, o: Tensor, do: Tensor, dstates: Tensor, dupdates: Tensor, into: Gradients) -> None:
         (do, do_stride), (v, v_stride) = token_rows(do), token_rows(self.v)
-        dpairs, dots = self.buffer(self.chunk, self.chunk), self.buffer(3, self.chunk, dtype=torch.float32)
-        values = {"VALUE": self.value, "VALUES": self.values, "DOUT_STRIDE": do_stride}
-        delta_value_gradients.configure(
-            4, HEADS=self.heads, CHUNK=self.chunk, PRECISION=self.plan.precision, BETA_SCALE=self.options.beta_scale,
-            V_STRIDE=v_stride, **values,
-        )(
-            self.slots * self.heads, v, self.beta.contiguous(), dense(self.bounds), o if self.options.l2norm else None,
-            do, work.errors, dupdates, into.dv, into.dbeta, dpairs, dots, self.tokens, self.sequences,
-        )  # fmt: skip
+        dpairs = None if self.scalar else self.buffer(self.chunk, self.chunk)
+        # The log-decay's gradient waits for the second kernel in dg's memory, unless that would round it further.
+        dlogs = into.dg if self.scalar or into.dg.dtype is self.dtype else torch.empty_like(into.dg, dtype=self.dtype)
         self._by_chunk(
-            delta_key_gradients, self.plan.gradients, do, work.vectors, work.states, work.errors, dstates, dupdates,
-            dpairs, dots, into.dq, into.dk, into.dg, into.partials, **values,
+            delta_gradients, self.plan.gradients, v, self.beta.contiguous(), o, do, *work[2:], dstates, dupdates,
+            *into._replace(dg=dlogs), dpairs, BETA_SCALE=self.options.beta_scale, VALUE=self.value, VALUES=self.values,
+            V_STRIDE=v_stride, DOUT_STRIDE=do_stride,
         )  # fmt: skip
+        if not self.scalar:
+            self._by_chunk(
+                delta_pair_gradients, self.plan.pairs, work.vectors, dpairs, dlogs, into.dq, into.dk, into.dg,
+                into.partials, each=ceil_div(self.key, self.plan.pairs.slice),
+            )  # fmt: skip
 
     def decode(self, o: Tensor, final: Tensor | None) -> None:
         inputs, strides = zip(*(token_rows(x, constant=False) for x in (self.q, self.k, self.v, self.g)), strict=True)

@@ -24,15 +24,17 @@ class Plan(NamedTuple):
     narrow_scan: Cut
     """For few heads."""
     gradients: Cut
+    pairs: Cut
 
 
 @cache
-def plan(device: torch.device, itemsize: int, keys: int, values: int, longest: int, scalar: bool) -> Plan:
+def plan(device: torch.device, itemsize: int, keys: int, values: int, longest: int) -> Plan:
     """For padded head sizes, and chunks of at most `longest` tokens."""
     facts = read_facts(device)
     room, wide = facts.shared_memory or 65536, itemsize == 4
-    # Products of 64 rows use Hopper's wgmma, which ptxas 12.8 can miscompile when they share a tile and differ in
-    # width. Shorter chunks keep small heads clear of that.
+    # Products of 64 rows use Hopper's wgmma. ptxas 12.8 miscompiles a kernel in which two of their operands have the
+    # same address and different swizzles. So a kernel's tiles are all 64 wide or more, or all 32, and small heads get
+    # shorter chunks. tests/support/cross_compile.py checks that.
     chunk = min(longest, 32 if wide or min(keys, values) < 64 else 64)
     # tf32x3 keeps two copies of an operand, and the last kernel holds three tiles of values.
     while chunk > 16 and chunk * max(keys, values) * itemsize * (8 if wide else 5) > room:
@@ -50,7 +52,8 @@ def plan(device: torch.device, itemsize: int, keys: int, values: int, longest: i
         prepare=Cut(min(keys, 32 if wide else 64), 4),
         scan=scan(64 if keys > 128 else 128),
         narrow_scan=scan(64),
-        gradients=Cut(min(keys, 16 if wide else 64 if scalar else 32), 4),
+        gradients=Cut(64 if chunk == 64 else min(keys, 32), 4),
+        pairs=Cut(min(keys, 32), 4 if chunk == 64 else 2),
     )
 
 
