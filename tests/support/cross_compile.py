@@ -25,6 +25,7 @@ from fusewright.ops.int8 import cases as int8
 from fusewright.ops.int8 import tuning, tuning_table
 from fusewright.ops.int8.kernels.linear import int8_persistent_product
 from fusewright.ops.int8.tiles import Native, Plan, Tile
+from fusewright.ops.kda.cases import delta_case
 from fusewright.runtime import device, launch, triton_support
 from fusewright.runtime.dispatch import OPS
 from fusewright.testing.oracle import evaluate, outputs_of
@@ -69,13 +70,20 @@ def main(name, use="test"):
             seen.add(variant)
             binary = kernel.compile(target, args, warps, constants)
             print(kernel.name, constants, f"warps:{warps} shared:{binary.metadata.shared}", registers(binary))
+            # See `plan` in the delta rule's tuning.py. A tile of 16 rows feeds a product that is never run.
+            tiles = re.findall(r"memdesc<(?!16x)[^>]*?(#shared\d*)", binary.asm["ttgir"])
+            swizzles = re.findall(r"(#shared\d*) = #ttg.nvmma_shared<.swizzlingByteWidth = (\d+)", binary.asm["ttgir"])
+            if name == "sm_90" and kernel.name.startswith("delta") and "warp_group_dot" in binary.asm["ttgir"]:
+                assert len({width for tile, width in swizzles if tile in tiles}) == 1, f"{kernel.name} mixes swizzles"
             used_here = name == "sm_90" or kernel not in HOPPER_ONLY
             assert binary.metadata.shared <= shared_memory or not used_here, (
                 f"{kernel.name} needs too much shared memory"
             )
 
     cpu = torch.device("cpu")
-    facts = device.DeviceFacts(cpu, "unknown", name, name, multiprocessors=132, shared_memory=shared_memory)
+    facts = device.DeviceFacts(
+        cpu, "nvidia" if name[:2] == "sm" else "amd", name, name, multiprocessors=132, shared_memory=shared_memory
+    )
     with (
         mock.patch.object(launch.Kernel, "_launch_slowly", compile_instead),
         mock.patch.object(triton_support, "_cached_device_refusal", return_value=None),
@@ -88,6 +96,7 @@ def main(name, use="test"):
     ):
         cases = [case for case in CASES if case.use == use and "triton" in OPS[case.op].names]
         cases.append(activations._mlp_case(64, 512, inner=1008))
+        cases.insert(0, delta_case(fw.chunk_kda, 1, 64, 1, 256, gate="softplus"))  # needs the most shared memory
         for case in [*cases, losses._case(512, 512, 1000, ignored=0, weighted=True, z_loss=0.1, memory_budget=2**19)]:
             inputs = case.inputs(EmptyDraw(cpu, torch.bfloat16))
             if case.inference:
@@ -95,6 +104,8 @@ def main(name, use="test"):
                 continue
             upstream = [torch.empty_like(output) for output in outputs_of(case.function(**inputs, **case.options))]
             evaluate(case.function, inputs, case.options, upstream)
+            if case.op.startswith("fused_recurrent"):
+                torch.no_grad()(case.function)(**inputs, **case.options)
         plans = {row[2] for row in (tuning_table.HOPPER if name == "sm_90" else tuning.ELSEWHERE)}
         plans.add(Plan("triton", Native(), Tile(128, 256, 128, 8, 3, "persistent")))
         for plan in plans:

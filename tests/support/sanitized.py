@@ -1,4 +1,4 @@
-"""Runs each int8 kernel of one backend on ragged shapes, for compute-sanitizer: `python -m ... native`."""
+"""Runs one backend's kernels on ragged shapes, for compute-sanitizer: `python -m ... int8 native`, or `delta`."""
 
 import sys
 from unittest import mock
@@ -10,7 +10,8 @@ from fusewright.ops.case import Draw
 from fusewright.ops.int8 import tuning
 from fusewright.ops.int8.cases import CASES, linear_case
 from fusewright.ops.int8.tiles import Native, Plan, Tile
-from fusewright.testing.oracle import check_inference
+from fusewright.ops.kda.cases import delta_case
+from fusewright.testing.oracle import check, check_inference
 
 FEW = [(1, 16, 1), (13, 1040, 17), (32, 528, 70), (70, 144, 40), (19, 131, 50), (2, 40000, 3)]
 MANY = [(1, 16, 8), (300, 656, 264)]
@@ -26,12 +27,12 @@ def run(case, dtype):
 
     def on_the_gpu(**arguments):
         result = case.function(**{name: t.cuda() if torch.is_tensor(t) else t for name, t in arguments.items()})
-        return result.cpu() if torch.is_tensor(result) else [part.cpu() for part in result]
+        return result.cpu() if torch.is_tensor(result) else [part.cpu() for part in result if part is not None]
 
-    check_inference(case, Draw(torch.device("cpu"), dtype), function=on_the_gpu)
+    (check_inference if case.inference else check)(case, Draw(torch.device("cpu"), dtype), function=on_the_gpu)
 
 
-def native():
+def int8_native():
     launches = {Native(0, 1, 8, 512): FEW, Native(0, 2, 4, 2048): FEW}
     launches |= {Native(1): MANY, Native(2): MANY} if fw.device_facts().capability == (9, 0) else {}
     for launch, shapes in launches.items():
@@ -43,7 +44,7 @@ def native():
                 run(linear_case(2200, 144, 2056), torch.bfloat16)
 
 
-def triton():
+def int8_triton():
     tested = [case for case in CASES if case.use == "test"]
     for case in {case.op: case for case in reversed(tested)}.values():
         run(case, torch.float32)
@@ -52,8 +53,15 @@ def triton():
             run(linear_case(70, 272, 72, has="bias"), torch.float32)
 
 
+def delta():
+    packed = delta_case(fw.chunk_kda, 1, 150, 2, 128, gate="softplus", state=True, bounds=(3, 3, 20, 149))
+    run(packed, torch.bfloat16)
+    run(delta_case(fw.chunk_kda, 70, 2, 2, 128, gate="softplus", state=True), torch.bfloat16)  # more items than blocks
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
-    with fw.use_backend(sys.argv[1]):
-        globals()[sys.argv[1]]()
+    family, backend = sys.argv[1:]
+    with fw.use_backend(backend):
+        delta() if family == "delta" else {"native": int8_native, "triton": int8_triton}[backend]()
     print("every result is right")

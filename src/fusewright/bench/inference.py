@@ -28,7 +28,7 @@ def _step(name: str, case: Case, inputs: dict[str, Any], draw: Draw) -> timing.T
     return lambda: function(**inputs, **case.options)
 
 
-def _backend_of(name: str) -> AbstractContextManager[None]:
+def backend_of(name: str) -> AbstractContextManager[None]:
     return use_backend("triton") if name == "triton" else nullcontext()
 
 
@@ -54,7 +54,7 @@ def race(
     steps = {}
     for name in [*contestants, *replaced]:
         ours = name in ("fusewright", "triton")
-        with _backend_of(name):
+        with backend_of(name):
             if ours:
                 row["errors"][name] = check_inference(case, draw, inputs=inputs)
             try:
@@ -74,7 +74,7 @@ def race(
     # Taking turns shares out a GPU's power limit, and a CPU's other work, among the contestants.
     for _ in range(15 if device.type == "cpu" else 3):
         for name, step in steps.items():
-            with _backend_of(name):
+            with backend_of(name):
                 row["results"][name]["turns_ms"].append(timing.wall_ms(step, device, budget=0.1))
     for name in steps:
         row["results"][name]["wall_ms"] = statistics.median(row["results"][name]["turns_ms"])

@@ -43,9 +43,22 @@ def _cut_cross_entropy(case: Case, names: set[str]) -> Contestant | None:
     return lambda input, linear_weight, target: linear_cross_entropy(input, linear_weight, target)
 
 
-PEERS = {"liger": ("liger_kernel", _liger), "cce": ("cut_cross_entropy", _cut_cross_entropy)}
+def _flash_linear_attention(case: Case, names: set[str]) -> Contestant | None:
+    from fla import ops
+    from fla.modules.causal_conv1d import causal_conv1d
+
+    if case.op == "causal_conv1d" and "initial_state" not in names:
+        return lambda weight, **others: causal_conv1d(weight=weight[:, 0], **others)
+    return getattr(ops, case.op) if case.tolerance else None  # type: ignore[no-any-return]
+
+
+PEERS = {
+    "liger": ("liger_kernel", _liger),
+    "cce": ("cut_cross_entropy", _cut_cross_entropy),
+    "fla": ("fla", _flash_linear_attention),
+}
 
 
 def installed_peers(device: torch.device) -> list[str]:
-    """Both are Triton libraries, so they race on GPUs only."""
+    """All are Triton libraries, so they race on GPUs only."""
     return [name for name, (module, _) in PEERS.items() if device.type in ("cuda", "xpu") and is_installed(module)]

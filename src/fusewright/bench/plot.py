@@ -15,6 +15,7 @@ _COLOURS = {
     "compile": "#0072b2",
     "liger": "#009e73",
     "cce": "#cc79a7",
+    "fla": "#56b4e9",
 }
 
 

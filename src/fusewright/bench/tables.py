@@ -11,11 +11,13 @@ NAMES = {
     "compile": "torch.compile",
     "liger": "Liger",
     "cce": "CCE",
+    "fla": "FLA",
 }
 _TITLES = {
     "step": "Training step: wall ms / peak MiB",
     "memory": "Memory-bound ops, forward and backward: {clock} ms / peak MiB",
     "compute": "Ops with matrix products, forward and backward: wall ms / peak MiB",
+    "delta": "The delta rule, forward and backward unless it says forward: wall ms / peak MiB",
     "host": "Host time of one forward call: µs",
     "int8_product": "Int8 products, against PyTorch in floats and torch.compile in int8: wall ms",
     "int8_memory": "Ops that emit int8: {clock} ms",
@@ -54,9 +56,12 @@ def _summary(row: dict[str, Any]) -> dict[str, str]:
     ours, stock = headline(row, "fusewright"), headline(row, "pytorch")
     if row["bound"] == "int8_product":
         return {"backend": row["backend"], "speed-up": f"{stock / ours:.2f}×" if ours and stock else ""}
-    if row["bound"] in ("memory", "compute", "int8_memory"):
-        return {"share of limit": f"{row['limit_ms'] / ours:.0%}" if ours else ""}
-    return {}
+    if row["bound"] in ("step", "host"):
+        return {}
+    summary = {"share of limit": f"{row['limit_ms'] / ours:.0%}" if ours else ""}
+    if row["bound"] == "delta":
+        summary["over FLA"] = f"{peer / ours:.2f}×" if ours and (peer := headline(row, "fla")) else ""
+    return summary
 
 
 def tables(results: dict[str, Any]) -> list[Table]:

@@ -6,17 +6,18 @@ from typing import Annotated, Any
 
 import typer
 
-from fusewright.bench import inference, ops, results, timing, training
+from fusewright.bench import delta, inference, ops, results, timing, training
 from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
-from fusewright.ops.cases import CASES
+from fusewright.ops.cases import CASES, convolution, int8, kda
 from fusewright.ops.extensions import BUILT_IN
 from fusewright.runtime.device import device_facts
 from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
 
 _OPS = list(dict.fromkeys(case.op for case in CASES if case.use != "test"))
+_FAMILIES = {"int8": int8.CASES, "kda": [*kda.CASES, *convolution.CASES]}
 
 
 def _check_names(names: list[str], known: list[str], hint: str) -> None:
@@ -27,11 +28,11 @@ def _check_names(names: list[str], known: list[str], hint: str) -> None:
 def bench(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[OP... | int8 | train]", help=f"By default every op: {', '.join(_OPS)}."),
+        typer.Argument(metavar="[OP... | int8 | kda | train]", help=f"By default every op: {', '.join(_OPS)}."),
     ] = None,
     against: Annotated[
         str | None,
-        typer.Option(help="Rivals, with commas: pytorch, compile, liger, cce. By default all that are here."),
+        typer.Option(help="Rivals, with commas: pytorch, compile, liger, cce, fla. By default all that are here."),
     ] = None,
     out: Annotated[Path, typer.Option(help="The folder for the JSON file and the plot.")] = Path("bench-results"),
     device: DeviceOption = None,
@@ -42,7 +43,7 @@ def bench(
     console, chosen = make_console(), choose_device(device)
     available = ["pytorch", "compile", *installed_peers(chosen)]
     rivals = available if against is None else [name.strip() for name in against.split(",") if name.strip()]
-    _check_names(names or [], [*_OPS, "int8", "train"], "OP")
+    _check_names(names or [], [*_OPS, *_FAMILIES, "train"], "OP")
     _check_names(rivals, available, "--against")
     out.mkdir(parents=True, exist_ok=True)
     stem = "-".join(dict.fromkeys(names)) if names else "ops"
@@ -62,12 +63,14 @@ def bench(
                 training.CPU_ROWS if use == "cpu" else training.GPU_ROWS, contestants, chosen, status.update
             ):
                 keep(row)
-        named = [case for case in CASES if case.op in names or (case.inference and "int8" in names)]
+        ops_named = {*names, *(case.op for name in names for case in _FAMILIES.get(name, ()))}
+        named = [case for case in CASES if case.op in ops_named]
         if cases := [case for case in named if case.use == use]:
             found["limits"] = timing.measure_limits(chosen, dtype)
         for case in cases:
             status.update(str(case))
-            keep((inference.race if case.inference else ops.race)(case, contestants, chosen, dtype, found["limits"]))
+            kind = inference if case.inference else delta if case.tolerance and use == "gpu" else ops
+            keep(kind.race(case, contestants, chosen, dtype, found["limits"]))
 
     if not found["rows"]:
         raise typer.BadParameter(f"{', '.join(names)} has no benchmark on {chosen}", param_hint="OP")
@@ -82,7 +85,7 @@ def bench(
         for name, result in row["results"].items():
             if "failed" in result:
                 console.print(f"{name} failed on {row['op']} {row['case']}: {result['failed']}")
-    if any(row["op"] == "int8_linear" for row in found["rows"]):
+    if any(row["op"] in ("int8_linear", "chunk_kda") for row in found["rows"]):
         for extension in BUILT_IN:
             if extension.device_type == chosen.type and extension.is_available() and not extension.find():
                 console.print(f"{extension.name} is not built, so it did not race; run `fusewright build`")

@@ -160,7 +160,8 @@ class KimiDeltaAttention(nn.Module):
         if attention_mask is None or not sequences:
             # NaN in the padding would reach the projections' weight gradients, as zero times NaN.
             x = x if cu_seqlens is None else packing.locate(cu_seqlens, x.shape[1]).only_real(x)
-            return self._mix(x, cache, cu_seqlens, x.shape[1])
+            one_each = cu_seqlens is not None and x.shape[1] <= sequences
+            return self._mix(x, cache, cu_seqlens, 1 if one_each else x.shape[1])
         if cu_seqlens is not None:
             raise ValueError("attention_mask and cu_seqlens are both given; pass only one of them")
         if not isinstance(attention_mask, Tensor):
@@ -175,7 +176,7 @@ class KimiDeltaAttention(nn.Module):
         y = self._mix(packed, cache, nn.functional.pad(real.sum(1).cumsum(0), (1, 0)), length)
         return torch.zeros_like(y).index_copy(1, order, y).reshape(x.shape)
 
-    def _mix(self, x: Tensor, cache: KDACache | None, cu_seqlens: Tensor | None, longest: int) -> Tensor:
+    def _mix(self, x: Tensor, cache: KDACache | None, cu_seqlens: Tensor | None, length: int) -> Tensor:
         old, new = {} if cache is None else cache.states, {}
         shared: dict[str, Any] = {"output_final_state": cache is not None, "cu_seqlens": cu_seqlens}
         heads = []
@@ -187,7 +188,7 @@ class KimiDeltaAttention(nn.Module):
                 y = nn.functional.silu(y)
             heads.append(y.unflatten(2, (count, y.shape[2] // count)))
 
-        decoding = self.mode == "fused_recurrent" or (not torch.is_grad_enabled() and longest <= 64)
+        decoding = self.mode == "fused_recurrent" or (not torch.is_grad_enabled() and length <= 64)
         rule: Any = fused_recurrent_kda if decoding else chunk_kda
         o, new["recurrent"] = rule(
             *heads,

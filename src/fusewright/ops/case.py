@@ -57,6 +57,8 @@ class Case:
     flops: int = 0
     forward_only: bool = False
     inference: Inference | None = None
+    tolerance: Callable[[str, torch.dtype], float] | None = None
+    """For an op that must round between its products: the error that a result may have, whatever PyTorch's is."""
 
     @property
     def op(self) -> str:

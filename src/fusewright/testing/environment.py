@@ -19,7 +19,7 @@ from fusewright.runtime.errors import ExtensionError
 from fusewright.testing.backends import explain_ops
 
 FORMAT = 1
-_PACKAGES = ("transformers", "accelerate", "peft", "liger-kernel", "cut-cross-entropy")
+_PACKAGES = ("transformers", "accelerate", "peft", "liger-kernel", "cut-cross-entropy", "fla-core")
 
 
 def versions() -> dict[str, str | None]:

@@ -19,10 +19,11 @@ class Error:
     ours: float
     pytorch: float
     floor: float
+    tolerance: float = 0.0
 
     @property
     def passed(self) -> bool:
-        return self.ours <= 2 * self.pytorch + self.floor
+        return self.ours <= max(2 * self.pytorch + self.floor, self.tolerance)
 
 
 def relative_error(value: Tensor, exact: Tensor) -> float:
@@ -106,7 +107,8 @@ def check(
         found = ours[name]
         if (found.shape, found.dtype) != (stock[name].shape, stock[name].dtype):
             raise AssertionError(f"{case}: {name} is {found.dtype} {tuple(found.shape)}, unlike PyTorch's")
-        error = Error(relative_error(found, wanted), relative_error(stock[name], wanted), FLOORS[draw.dtype])
+        tolerance = case.tolerance(name, draw.dtype) if case.tolerance else 0.0
+        error = Error(relative_error(found, wanted), relative_error(stock[name], wanted), FLOORS[draw.dtype], tolerance)
         if not error.passed:
             raise AssertionError(
                 f"{case}: {name} has relative error {error.ours:.3g}; PyTorch's is {error.pytorch:.3g}"

@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from tests.support.processes import run_python
+from tests.support.processes import assert_sanitized
 
 pytestmark = [pytest.mark.gpu, pytest.mark.builds]
 
@@ -14,9 +14,4 @@ pytestmark = [pytest.mark.gpu, pytest.mark.builds]
     indirect=["backend"],
 )
 def test_compute_sanitizer_is_clean(backend, tool):
-    options = "--target-processes application-only --report-api-errors no --print-limit 5 --error-exitcode 1"
-    prefix = ["compute-sanitizer", "--tool", tool, *options.split()]
-    # With PyTorch's cache, an access past a tensor's end would land in memory that the process owns.
-    result = run_python("-m", "tests.support.sanitized", backend, prefix=prefix, PYTORCH_NO_CUDA_MEMORY_CACHING="1")
-    print(result.stdout)
-    assert "every result is right" in result.stdout and " 0 " in result.stdout.splitlines()[-1]
+    assert_sanitized(tool, "int8", backend)

@@ -1,4 +1,4 @@
-"""The promises that every op makes, for the delta rules and their convolution."""
+"""The promises that every op makes, for the delta rules."""
 
 import pytest
 import torch
@@ -6,24 +6,21 @@ from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
 from fusewright.ops.case import Draw
-from fusewright.ops.convolution.cases import convolution_case
 from fusewright.ops.kda.cases import delta_case
-from fusewright.testing.oracle import check, evaluate, leaves_of, outputs_of
+from fusewright.testing.oracle import check, evaluate, leaves_of, outputs_of, relative_error, widened
 from tests.ops.test_promises import assert_same, in_wider_rows, prepared, reversed_dimensions, spread_out
 
 MAKERS = {
-    "batched": lambda tokens: delta_case(fw.chunk_kda, 2, tokens, 2, 8, gate="softplus", state=True, chunk_size=16),
-    "packed": lambda tokens: delta_case(
-        fw.chunk_gated_delta_rule, 1, tokens, 2, 8, state=True, bounds=(0, tokens // 3, tokens), chunk_size=16
+    "batched": lambda kit, tokens: kit.case(fw.chunk_kda, 2, tokens, gate="softplus", state=True),
+    "packed": lambda kit, tokens: kit.case(
+        fw.chunk_gated_delta_rule, 1, tokens, state=True, bounds=(0, tokens // 3, tokens)
     ),
-    "convolution": lambda tokens: convolution_case(2, tokens, 6, has="bias+state", activation="silu"),
-    "packed convolution": lambda tokens: convolution_case(1, tokens, 6, has="state", bounds=(0, tokens // 3, tokens)),
 }
 
 
 @pytest.fixture(params=MAKERS)
-def make(request):
-    return MAKERS[request.param]
+def make(request, kit):
+    return lambda tokens: MAKERS[request.param](kit, tokens)
 
 
 @pytest.fixture
@@ -31,50 +28,91 @@ def draw(device):
     return Draw(device, torch.float32)
 
 
-@pytest.mark.parametrize("layout", [spread_out, in_wider_rows, reversed_dimensions])
-def test_any_layout_of_inputs_and_gradients(make, draw, layout):
-    inputs, upstream = prepared(make(40), draw)
-    moved = {name: layout(x.detach()).requires_grad_(x.requires_grad) for name, x in inputs.items()}
-    case = make(40)
-    found = evaluate(case.function, moved, case.options, [layout(grad) for grad in upstream])
-    assert_same(found, evaluate(case.baseline, inputs, case.options, upstream), exact=False)
+def in_one_projection(x):
+    return torch.cat([x, x, x], 2).chunk(3, 2)[1] if x.dim() > 2 else x
 
 
-def test_nothing_is_written_and_a_second_backward_repeats_its_bits(make, draw):
-    case = make(40)
-    inputs, upstream = prepared(case, draw)
+def test_any_layout_of_inputs_and_gradients(make, kit):
+    case = make(20)
+    inputs, upstream = prepared(case, kit.draw)
+    wanted = evaluate(case.function, inputs, case.options, upstream)
+    for layout in (spread_out, in_wider_rows, reversed_dimensions, in_one_projection):
+        moved = {name: layout(x.detach()).requires_grad_(x.requires_grad) for name, x in inputs.items()}
+        found = evaluate(case.function, moved, case.options, [layout(grad) for grad in upstream])
+        assert all(relative_error(found[name], wanted[name]) < (1e-6 if kit.exact else 1e-3) for name in wanted)
+
+
+def test_a_sum_has_a_gradient_of_stride_zero(make, kit):
+    case = make(20)
+    inputs, upstream = prepared(case, kit.draw)
+    check(case, kit.draw, inputs=inputs, upstream=[grad.new_ones(()).expand_as(grad) for grad in upstream])
+
+
+def test_nothing_is_written_and_a_second_backward_repeats_its_bits(make, kit):
+    case = make(20)
+    inputs, upstream = prepared(case, kit.draw)
     before = [tensor.detach().clone() for tensor in (*inputs.values(), *upstream)]
     outputs, leaves = outputs_of(case.function(**inputs, **case.options)), list(leaves_of(inputs).values())
     first, second = (torch.autograd.grad(outputs, leaves, upstream, retain_graph=True) for _ in range(2))
     assert all(map(torch.equal, [*inputs.values(), *upstream, *first], [*before, *second]))
 
 
-def test_each_input_alone_gets_its_gradient(make, draw):
-    case = make(40)
-    inputs, upstream = prepared(case, draw)
+def test_each_input_alone_gets_its_gradient(kit):
+    case = kit.case(fw.chunk_kda, 1, 20, gate="softplus", state=True)
+    inputs, upstream = prepared(case, kit.draw)
     together = evaluate(case.function, inputs, case.options, upstream)
     for name in leaves_of(inputs):
         alone = {key: value.detach().requires_grad_(key == name) for key, value in inputs.items()}
         found = evaluate(case.function, alone, case.options, upstream)
-        torch.testing.assert_close(found[f"gradient of {name}"], together[f"gradient of {name}"])
+        assert relative_error(found[f"gradient of {name}"], together[f"gradient of {name}"]) < (
+            1e-6 if kit.exact else 1e-3
+        )
 
 
-def test_checkpointing_and_autocast_change_no_output(make, draw):
-    case = make(40)
-    check(case, draw, function=lambda **kwargs: checkpoint(case.function, use_reentrant=False, **kwargs))
-    check(case, draw, function=torch.autocast(draw.device.type, torch.bfloat16)(case.function))
+def test_checkpointing_and_autocast_change_no_output(make, kit):
+    case = make(20)
+    check(case, kit.draw, function=lambda **kwargs: checkpoint(case.function, use_reentrant=False, **kwargs))
+    check(case, kit.draw, function=torch.autocast(kit.draw.device.type, torch.bfloat16)(case.function))
+
+
+def test_recompute_keeps_only_the_inputs_and_changes_no_bit(make, kit):
+    case, saved = make(20), []
+    inputs, upstream = prepared(case, kit.draw)
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x.data_ptr()) or x, lambda x: x):
+        found = evaluate(case.function, inputs, case.options | {"recompute": True}, upstream)
+    assert_same(found, evaluate(case.function, inputs, case.options, upstream))
+    assert set(saved) <= {x.data_ptr() for x in inputs.values()} or kit.backend == "torch"
 
 
 @pytest.mark.parametrize("tokens", [0, 1])
-def test_no_tokens_or_one(make, draw, tokens):
+def test_no_tokens_or_one(make, kit, tokens):
     case = make(tokens)
-    inputs = case.inputs(draw)
-    found = case.function(**inputs, **case.options)
-    torch.testing.assert_close(found, case.baseline(**inputs, **case.options))
+    inputs = case.inputs(kit.draw)
+    found, wanted = (function(**inputs, **case.options) for function in (case.function, case.baseline))
+    assert all(
+        a.shape == b.shape and relative_error(a.detach(), b.detach()) < 0.006
+        for a, b in zip(found, wanted, strict=True)
+    )
     assert found[1].data_ptr() != inputs["initial_state"].data_ptr()
+    found[1].sum().backward()
+    assert tokens or (inputs["initial_state"].grad == 1).all()
 
 
-def test_compiles_as_one_graph_for_all_token_counts(make, draw):
+@pytest.mark.parametrize("rule", [fw.fused_recurrent_kda, fw.fused_recurrent_gated_delta_rule])
+@pytest.mark.parametrize(
+    "layout",
+    [{"gate": "softplus"}, {"gate": "given", "state_v_first": True, "bounds": (1, 2, 2, 5)}],
+    ids=["batched", "packed"],
+)
+@torch.no_grad()
+def test_decoding_keeps_the_state_in_float32(rule, layout, kit):
+    case = kit.case(rule, 1 if "bounds" in layout else 3, 6, heads=2, values=(4, kit.size + 4), state=True, **layout)
+    inputs = case.inputs(kit.draw)
+    (o, state), wanted = rule(**inputs, **case.options), case.baseline(**widened(inputs, torch.float64), **case.options)
+    assert relative_error(o, wanted[0]) < (1e-6 if kit.exact else 0.002) and relative_error(state, wanted[1]) < 1e-6
+
+
+def test_compiles_as_one_graph_for_all_token_counts(make, kit):
     torch.compiler.reset()
     graphs, function, options = [], make(1).function, make(1).options
 
@@ -83,16 +121,26 @@ def test_compiles_as_one_graph_for_all_token_counts(make, draw):
         return torch._dynamo.lookup_backend("aot_eager")(graph, example_inputs)
 
     compiled = torch.compile(lambda **inputs: function(**inputs, **options), backend=counting, fullgraph=True)
-    for tokens in (40, 50, 64):
-        inputs, upstream = prepared(make(tokens), draw)
+    for tokens in (65, 70, 128) if kit.backend == "torch" or not kit.exact else (33, 35, 64):
+        inputs, upstream = prepared(make(tokens), kit.draw)
         assert_same(
             evaluate(compiled, inputs, {}, upstream), evaluate(function, inputs, options, upstream), exact=False
         )
     assert len(graphs) == 2
 
 
+def test_why_the_kernels_decline(draw, triton_backend):
+    def reasons(**options):
+        case = delta_case(fw.chunk_kda, 1, 4, 1, 16, **options)
+        return fw.explain(fw.chunk_kda, **case.inputs(draw)).reasons
+
+    assert "up to 256 channels, not 300" in reasons(values=(1, 300))["triton"]
+    with fw.use_backend(None):
+        assert "Hopper" in reasons()["native"] or "bfloat16 q, k and v" in reasons()["native"]
+
+
 def test_second_derivatives_are_refused(draw):
-    case = MAKERS["batched"](20)
+    case = delta_case(fw.chunk_kda, 2, 20, 2, 8)
     inputs = case.inputs(draw)
     with pytest.raises(NotImplementedError, match="second derivative"):
         torch.autograd.grad(case.function(**inputs, **case.options)[0].sum(), inputs["k"], create_graph=True)

@@ -64,6 +64,14 @@ def recurrence(
     return o.to(dtype), torch.cat(finals) if options.get("output_final_state") else None
 
 
+def tolerance(name: str, dtype: torch.dtype) -> float:
+    """FLA's in bfloat16, and a quarter of that in float16. It names none for `A_log`, which gets the gate's."""
+    if dtype not in (torch.bfloat16, torch.float16):
+        return 1e-5
+    allowed = 0.005 if name.startswith("output") else 0.02 if name.split()[-1] in ("g", "beta", "A_log") else 0.008
+    return allowed if dtype is torch.bfloat16 else allowed / 4
+
+
 def delta_case(
     function: Any,
     *shape: int,
@@ -72,6 +80,7 @@ def delta_case(
     gate: str = "given",
     state: bool = False,
     bounds: tuple[int, ...] | None = None,
+    forward_only: bool = False,
     **options: Any,
 ) -> Case:
     """`shape` is q's, and `values` v's heads and size. `gate` is "given", "softplus" or "bounded"."""
@@ -102,26 +111,51 @@ def delta_case(
         "gate": gate != "given" and gate,
         "state": state,
     }
-    shown |= {"bounds": bounds and ",".join(map(str, bounds)), **options}
+    shown |= {"bounds": bounds and ",".join(map(str, bounds)), **options, "forward": forward_only}
     if gate != "given":
         options |= dict.fromkeys(("use_qk_l2norm_in_kernel", "use_gate_in_kernel", "use_beta_sigmoid_in_kernel"), True)
     options |= ({"lower_bound": -5.0} if gate == "bounded" else {}) | ({"output_final_state": True} if state else {})
-    # Forward: q, k, v and g in, and o out. Backward: those four and do in, and four gradients out.
-    elements = batch * tokens * (6 * shape[2] * size + heads * (3 * math.prod(channels) + 5 * width))
+    # Forward: q, k, v and g in, o out, and float32 states. Backward: those four and do in, and four gradients out.
+    read, written = (
+        batch * tokens * (2 * shape[2] * size + heads * (math.prod(channels) + width)),
+        batch * tokens * heads * width,
+    )
+    elements = read + written + (4 * math.prod(states) if state else 0) + (0 if forward_only else 2 * read + written)
     label = describe(shape, {name: value for name, value in shown.items() if value})
-    return Case(function, recurrence, label, inputs, options, use, elements)
+    return Case(
+        function, recurrence, label, inputs, options, use, elements, forward_only=forward_only, tolerance=tolerance
+    )
 
+
+_RACED: list[tuple[Any, dict[str, Any]]] = [
+    (chunk_kda, {"gate": "softplus"}),
+    (chunk_kda, {"gate": "bounded", "safe_gate": True}),
+    (chunk_gated_delta_rule, {"gate": "softplus"}),
+]
+_LAYOUTS: list[dict[str, Any]] = [{}, {"state_v_first": True}]
 
 CASES = [
     delta_case(chunk_kda, 2, 70, 2, 16, gate="softplus", state=True),
-    delta_case(chunk_kda, 1, 130, 1, 32),
+    delta_case(chunk_kda, 1, 130, 1, 64),
     delta_case(chunk_kda, 2, 37, 2, 12, values=(4, 20), gate="bounded", allow_neg_eigval=True, safe_gate=True),
     delta_case(chunk_kda, 1, 90, 2, 8, values=(2, 5), state=True, state_v_first=True, bounds=(0, 0, 4, 75, 75, 88)),
     delta_case(chunk_kda, 1, 40, 1, 256, values=(1, 64), gate="softplus", scale=0.5, chunk_size=16),
     delta_case(fused_recurrent_kda, 3, 1, 2, 16, values=(4, 8), gate="softplus", state=True, state_v_first=True),
     delta_case(fused_recurrent_kda, 1, 7, 2, 16, gate="bounded", state=True, bounds=(0, 1, 2, 2, 7)),
     delta_case(chunk_gated_delta_rule, 2, 70, 2, 16, values=(4, 24), state=True),
-    delta_case(chunk_gated_delta_rule, 1, 50, 3, 8, gate="softplus", bounds=(2, 33, 50), chunk_size=32),
+    delta_case(chunk_gated_delta_rule, 1, 50, 8, 8, gate="softplus", bounds=(2, 33, 50), chunk_size=32),
     delta_case(fused_recurrent_gated_delta_rule, 2, 3, 2, 12, values=(4, 20), gate="softplus", state=True),
     delta_case(chunk_kda, 2, 256, 4, 64, gate="softplus", use="cpu"),
+    *(
+        delta_case(function, *size, 32, 128, use="gpu", forward_only=forward_only, **options)
+        for forward_only in (True, False)
+        for size in ((4, 4096), (1, 16384))
+        for function, options in _RACED
+    ),
+    *(
+        delta_case(
+            fused_recurrent_kda, 256, 1, 32, 128, gate="softplus", state=True, use="gpu", forward_only=True, **layout
+        )
+        for layout in _LAYOUTS
+    ),
 ]

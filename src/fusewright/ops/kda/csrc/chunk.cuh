@@ -41,14 +41,11 @@ FUSEWRIGHT_DEVICE Span locate_chunk(const Tokens& tokens, int slot) {
   return {whole.start + before * kChunk, min(whole.count - before * kChunk, kChunk), slot};
 }
 
-// Starts to copy a chunk's q, k and g, each as two tiles side by side.
-FUSEWRIGHT_DEVICE void fetch_inputs(Tile (&to)[3][2], const Inputs& inputs, int start, int head, uint64_t* barrier) {
-  ptx::arrive_expecting(barrier, sizeof(to));
-  FUSEWRIGHT_EACH(half, 2) {
-    ptx::copy_tile(&to[0][half], inputs.q, head / inputs.group * kHead + 64 * half, start, barrier);
-    ptx::copy_tile(&to[1][half], inputs.k, head / inputs.group * kHead + 64 * half, start, barrier);
-    ptx::copy_tile(&to[2][half], inputs.g, head * kHead + 64 * half, start, barrier);
-  }
+// Starts to copy one of the six tiles of a chunk's q, k and g. The barrier waits for them all.
+FUSEWRIGHT_DEVICE void fetch_input(Tile (&to)[3][2], const Inputs& inputs, int tile, int start, int head, uint64_t* barrier) {
+  if (tile == 0) ptx::arrive_expecting(barrier, sizeof(to));
+  const int column = (tile < 4 ? head / inputs.group : head) * kHead + tile % 2 * 64;
+  ptx::copy_tile(&to[tile / 2][tile % 2], tile < 2 ? inputs.q : tile < 4 ? inputs.k : inputs.g, column, start, barrier);
 }
 
 // Makes the rest of a short chunk tokens that do nothing. The most negative raw gate is no decay. All threads call it.
@@ -60,11 +57,6 @@ FUSEWRIGHT_DEVICE void pad_inputs(Tile (&tiles)[3][2], int count, int threads) {
   __syncthreads();
 }
 
-FUSEWRIGHT_DEVICE float raw_beta(const Inputs& inputs, int64_t place) {
-  if (inputs.wide_beta) return static_cast<const float*>(inputs.beta)[place];
-  return __bfloat162float(static_cast<const __nv_bfloat16*>(inputs.beta)[place]);
-}
-
 constexpr float kLog2E = 1.44269504f;
 
 FUSEWRIGHT_DEVICE float sigmoid(float x) { return ptx::reciprocal(1 + ptx::exp2(-kLog2E * x)); }
@@ -73,9 +65,6 @@ FUSEWRIGHT_DEVICE float sigmoid(float x) { return ptx::reciprocal(1 + ptx::exp2(
 template <Gate kGate>
 struct Gates {
   float rate, bound;
-
-  FUSEWRIGHT_DEVICE Gates(const Inputs& inputs, int head)
-      : rate(inputs.a_log ? expf(inputs.a_log[head]) : 1), bound(inputs.bound) {}
 
   // The log-decays, to base 2, in float16.
   FUSEWRIGHT_DEVICE Packed exponents(const Packed& raw, const float (&bias)[2]) const {
@@ -116,6 +105,8 @@ struct Gates {
   // What the sum for A_log is still to be multiplied by.
   static constexpr float kRateUnit = kGate == Gate::kSoftplus ? 1 / kLog2E : 1;
 };
+
+FUSEWRIGHT_DEVICE float load_a_log(const Inputs& inputs, int head) { return inputs.a_log ? inputs.a_log[head] : 0; }
 
 FUSEWRIGHT_DEVICE void load_bias(float (&bias)[2], const Inputs& inputs, int head, int across) {
   FUSEWRIGHT_EACH(side, 2)

@@ -9,7 +9,11 @@
 namespace fusewright::delta {
 namespace {
 
-constexpr int kThreads = 256;
+constexpr int kThreads = 256, kMostItems = kThreads;
+
+struct alignas(16) Item {
+  int index, head, start, count;
+};
 
 struct Shared {
   struct Values {
@@ -17,89 +21,100 @@ struct Shared {
   } values;
   ChunkTiles chunk;
   Vectors vectors[2];
-  float factors[3][kChunk];  // what the products with the states lack, by token
+  float dbeta[kChunk];
+  Item items[kMostItems + 1];
   uint64_t values_loaded, inputs_loaded;
 };
 
 #if defined(FUSEWRIGHT_HOPPER)
-struct Item {
-  int index, head, start, count;
-};
-
-// The first of this block's items, from `index` on, that is not idle. Its count is 0 if there is none.
-FUSEWRIGHT_DEVICE Item find_item(const Tokens& tokens, int index) {
-  for (; index < tokens.items; index += gridDim.x) {
-    const Span span = locate_chunk(tokens, index / tokens.heads);
-    if (span.count) return {index, index % tokens.heads, span.start, span.count};
-  }
-  return {};
+// Each thread looks up one of the block's items. After the last comes one whose count is negative.
+FUSEWRIGHT_DEVICE void list_items(Shared& shared, const Tokens& tokens) {
+  const int index = blockIdx.x + threadIdx.x * gridDim.x;
+  const Span span = index < tokens.items ? locate_chunk(tokens, index / tokens.heads) : Span{0, -1, 0};
+  shared.items[threadIdx.x] = {index, index % tokens.heads, span.start, span.count};
+  if (threadIdx.x == 0) shared.items[kMostItems].count = -1;
 }
 
-FUSEWRIGHT_DEVICE void fetch_values(Shared& shared, const Gradients& call, const Item& item, int parity) {
+FUSEWRIGHT_DEVICE int skip_idle(const Shared& shared, int turn) {
+  while (shared.items[turn].count == 0) ++turn;
+  return turn;
+}
+
+// Each warp starts a share of the copies, since one would hold up the others.
+FUSEWRIGHT_DEVICE void fetch_values(Shared& shared, const Gradients& call, const Item& item, int parity, int warp) {
+  if (item.count < 0 || !ptx::elect()) return;
   auto& values = shared.values;
   uint64_t* loaded = &shared.values_loaded;
-  const int keys = item.head / call.inputs.group * kHead;
-  ptx::arrive_expecting(loaded, sizeof(values) + sizeof(Vectors));
-  ptx::copy_bytes(&shared.vectors[parity], call.vectors + item.index, sizeof(Vectors), loaded);
-  FUSEWRIGHT_EACH(half, 2) {
-    ptx::copy_tile(&values.dout[half], call.dout, item.head * kHead + 64 * half, item.start, loaded);
+  const int half = warp % 2, down = warp / 2 % 2, column = item.head * kHead + 64 * half;
+  if (warp < 4) {
+    ptx::copy_tile(&values.states[half][down], call.states, 64 * half, item.index * kHead + 64 * down, loaded);
+    ptx::copy_tile(&values.dstates[half][down], call.dstates, 64 * half, item.index * kHead + 64 * down, loaded);
+  } else if (warp < 6) {
+    ptx::copy_tile(&values.dout[half], call.dout, column, item.start, loaded);
     ptx::copy_tile(&values.dupdates[half], call.dupdates, 64 * half, item.index * kChunk, loaded);
     ptx::copy_tile(&values.errors[half], call.errors, 0, item.index * kHead + 64 * half, loaded);
-    FUSEWRIGHT_EACH(down, 2) {
-      ptx::copy_tile(&values.states[half][down], call.states, 64 * half, item.index * kHead + 64 * down, loaded);
-      ptx::copy_tile(&values.dstates[half][down], call.dstates, 64 * half, item.index * kHead + 64 * down, loaded);
-    }
+  } else {  // the tiles for q, k and g are not free yet
+    const int keys = item.head / call.inputs.group * kHead + 64 * half;
+    ptx::prefetch_tile(call.inputs.q, keys, item.start);
+    ptx::prefetch_tile(call.inputs.k, keys, item.start);
+    ptx::prefetch_tile(call.inputs.g, column, item.start);
   }
-  FUSEWRIGHT_EACH(half, 2) {  // their own tiles are not free yet
-    ptx::prefetch_tile(call.inputs.q, keys + 64 * half, item.start);
-    ptx::prefetch_tile(call.inputs.k, keys + 64 * half, item.start);
-    ptx::prefetch_tile(call.inputs.g, item.head * kHead + 64 * half, item.start);
+  if (warp == 0) {
+    ptx::arrive_expecting(loaded, sizeof(values) + sizeof(Vectors));
+    ptx::copy_bytes(&shared.vectors[parity], call.vectors + item.index, sizeof(Vectors), loaded);
   }
 }
 
-// Sixteen lanes to a token: calls `visit(row, read, write)` for the thread's four pieces of eight channels.
-template <typename Visit>
-FUSEWRIGHT_DEVICE void each_piece(const Item& item, int heads, Visit visit) {
-  const int top = threadIdx.x / 16, place = threadIdx.x % 16;
-  const int64_t first = (int64_t{item.start + top} * heads + item.head) * kHead + 8 * place;
-  FUSEWRIGHT_EACH(i, 4) {
-    const int row = top + 16 * i;
-    const auto read = [&](Tile(&tiles)[2]) { return reinterpret_cast<Packed&>(piece(&tiles[place / 8], row, place % 8)); };
-    const auto write = [&](uint16_t* to, const Packed& values) {
-      if (row < item.count) *reinterpret_cast<Packed*>(to + first + 16 * i * heads * kHead) = values;
-    };
-    visit(row, read, write);
+// A thread's part in a pass over whole tokens: eight lanes share a token, and each has eight channels of either tile.
+struct Rows {
+  int top = threadIdx.x / 8, place = threadIdx.x % 8;
+  int64_t first;
+  int count, stride;
+
+  FUSEWRIGHT_DEVICE Rows(const Item& item, int heads)
+      : first((int64_t{item.start + top} * heads + item.head) * kHead + 8 * place), count(item.count), stride(heads * kHead) {}
+
+  FUSEWRIGHT_DEVICE int row(int i) const { return top + i / 2 * 32; }
+
+  FUSEWRIGHT_DEVICE Packed read(Tile (&tiles)[2], int i) const {
+    return reinterpret_cast<Packed&>(piece(&tiles[i % 2], row(i), place));
   }
-}
+
+  FUSEWRIGHT_DEVICE void write(uint16_t* to, int i, const Packed& values) const {
+    ptx::store(to + first + i / 2 * 32 * stride + i % 2 * 64, values.r, row(i) < count);
+  }
+};
 
 // The first four warps make dA = do (beta E)^T, and the others dL = -beta Y (beta E)^T, whose diagonal gives dbeta.
-FUSEWRIGHT_DEVICE void store_pairs(Shared& shared, const Gradients& call, const Item& item, const Block (&pairs)[4],
-                                   const float (&raw)[2], int warp) {
+FUSEWRIGHT_DEVICE void store_pairs(Shared& shared, const Block (&pairs)[4], int warp) {
   const int group = warp / 4, down = warp % 4;
-  const float* by_row = &shared.factors[group][16 * down];
+  const float* by_row = &shared.chunk.factors[group][16 * down];
   const float factors[2] = {by_row[row_of(0)], by_row[row_of(2)]};
   FUSEWRIGHT_EACH(across, 4) {
-    const Block scaled = scale_rows(pairs[across], factors) * columns(&shared.factors[2][16 * across]);
+    const Block scaled = scale_rows(pairs[across], factors) * columns(&shared.chunk.factors[2][16 * across]);
     store(pack(scaled), &shared.chunk.dpairs[group], down, across);
-    if (group == 1 && across == down) {
-      FUSEWRIGHT_EACH(side, 2) {
-        const int row = 16 * down + row_of(2 * side);
-        const int64_t place = int64_t{item.start + row} * call.tokens.heads + item.head;
-        float dbeta = diagonal(pairs[across], side);
-        if (call.inputs.beta_scale != 0) dbeta *= call.inputs.beta_scale * sigmoid(raw[side]) * sigmoid(-raw[side]);
-        if (lane() % 4 || row >= item.count) continue;
-        if (call.inputs.wide_beta) static_cast<float*>(call.dbeta)[place] = dbeta;
-        else static_cast<__nv_bfloat16*>(call.dbeta)[place] = __float2bfloat16_rn(dbeta);
-      }
+    FUSEWRIGHT_EACH(side, 2) {
+      const float own = lane() & 4 ? pairs[across].v[6 * side + 1] : pairs[across].v[6 * side];
+      if (warp == 4 + across && lane() % 4 == lane() / 8) shared.dbeta[16 * across + row_of(2 * side)] = own;
     }
   }
+}
+
+FUSEWRIGHT_DEVICE void write_dbeta(const Shared& shared, const Gradients& call, const Item& item, const Vectors& vectors) {
+  const int row = threadIdx.x;
+  if (row >= item.count) return;
+  const float beta = vectors.beta[row], most = call.inputs.beta_scale;
+  const float dbeta = shared.dbeta[row] * (most != 0 ? beta * (1 - beta * ptx::reciprocal(most)) : 1);
+  const int64_t place = int64_t{item.start + row} * call.tokens.heads + item.head;
+  if (call.inputs.wide_beta) static_cast<float*>(call.dbeta)[place] = dbeta;
+  else static_cast<__nv_bfloat16*>(call.dbeta)[place] = __float2bfloat16_rn(dbeta);
 }
 
 FUSEWRIGHT_DEVICE void contract_values(Shared& shared, const Gradients& call, const Item& item, const Vectors& vectors,
-                                       const float (&raw)[2], int warp, FromStates& found) {
+                                       int warp, FromStates& found) {
   auto& values = shared.values;
   Packed tokens[8], state[8], dstate[8];
-  Block pairs[4], whole = {};
+  Block pairs[4], dq[4], whole = {};
   FUSEWRIGHT_EACH(i, 8) tokens[i] = load(warp < 4 ? values.dout : values.dupdates, warp % 4, i);
   FUSEWRIGHT_EACH(i, 8) dstate[i] = load(values.dstates[0], warp, i, 2);
   pin_all(tokens, dstate);
@@ -110,44 +125,52 @@ FUSEWRIGHT_DEVICE void contract_values(Shared& shared, const Gradients& call, co
   ptx::end_wgmmas();
   if (const int row = threadIdx.x; row < kChunk) {
     const float weight = vectors.beta[row] * vectors.k_norm[row];
-    shared.factors[0][row] = call.inputs.scale * vectors.q_norm[row];
-    shared.factors[1][row] = -weight, shared.factors[2][row] = weight;
+    shared.chunk.factors[0][row] = call.inputs.scale * vectors.q_norm[row];
+    shared.chunk.factors[1][row] = -weight, shared.chunk.factors[2][row] = weight;
   }
-  FUSEWRIGHT_EACH(i, 8) state[i] = load(values.states[0], warp, i, 2);
-  __syncthreads();
+  __syncthreads();  // also, the last item's results have been read
+  if (warp < 6 && ptx::elect()) fetch_input(shared.chunk.inputs, call.inputs, warp, item.start, item.head, &shared.inputs_loaded);
   ptx::wait_for_wgmmas<1>();
-  pin_all(pairs, tokens, state);
+  pin_all(pairs, tokens);
+  FUSEWRIGHT_EACH(i, 8) state[i] = load(values.states[0], warp, i, 2);
+  pin_all(state);
 
   ptx::begin_wgmmas();
-  start_product<false, false>(found.dq, state, values.dout);
+  start_product<false, false>(dq, state, values.dout);
   start_product<false, false>(found.dread, state, values.dupdates);
   ptx::end_wgmmas();
-  store_pairs(shared, call, item, pairs, raw, warp);
-  each_piece(item, call.tokens.heads, [&](int row, auto read, auto write) {
-    const Block dupdate = unpack(read(values.dupdates));
-    const float beta = vectors.beta[row];
-    write(call.dv, pack(block_of([&](int i) { return beta * dupdate.v[i]; })));
-  });
+  store_pairs(shared, pairs, warp);
+  const Rows rows(item, call.tokens.heads);
+  FUSEWRIGHT_EACH(i, 4) {
+    const Block dupdate = unpack(rows.read(values.dupdates, i));
+    const float beta = vectors.beta[rows.row(i)];
+    rows.write(call.dv, i, pack(block_of([&](int j) { return beta * dupdate.v[j]; })));
+  }
   ptx::wait_for_wgmmas<0>();
-  pin_all(found.dq, found.dread, found.dwrite, state, dstate);
+  pin_all(dq, found.dread, found.dwrite, state, dstate);
 
   FUSEWRIGHT_EACH(i, 8) whole = product(state[i], dstate[i], whole);
   FUSEWRIGHT_EACH(side, 2) found.dwhole[side] = diagonal(whole, side);
-  FUSEWRIGHT_EACH(i, 4) {
-    found.dq[i] = found.dq[i] * columns(&shared.factors[0][16 * i]);
-    found.dread[i] = found.dread[i] * columns(&shared.factors[1][16 * i]);
-    found.dwrite[i] = found.dwrite[i] * columns(&shared.factors[2][16 * i]);
-  }
+  FUSEWRIGHT_EACH(i, 4) park(dq[i], shared.chunk, i, warp);
 }
 
-// l2norm's own share: takes from the gradient its part along x.
-FUSEWRIGHT_DEVICE Packed project(const Packed& gradient, const Packed& input, float norm) {
-  const Block dx = unpack(gradient), x = unpack(input);
-  float along = 0;
-  FUSEWRIGHT_EACH(i, 8) along += dx.v[i] * x.v[i];
-  FUSEWRIGHT_EACH(i, 4) along += __shfl_xor_sync(~0u, along, 1 << i);
-  along *= norm * norm;
-  return pack(block_of([&](int i) { return dx.v[i] - along * x.v[i]; }));
+// Writes dq, dk and dg. l2norm's own share takes from the first two their part along q and k.
+FUSEWRIGHT_DEVICE void write_results(ChunkTiles& chunk, const Gradients& call, const Item& item, const Vectors& vectors) {
+  const Rows rows(item, call.tokens.heads);
+  Block x[2][4], dx[2][4];
+  float along[2][2] = {};
+  FUSEWRIGHT_EACH(i, 4) {
+    rows.write(call.dg, i, rows.read(chunk.inputs[2], i));
+    FUSEWRIGHT_EACH(key, 2) {
+      x[key][i] = unpack(rows.read(chunk.inputs[key], i)), dx[key][i] = unpack(rows.read(key ? chunk.dk : chunk.dq, i));
+      FUSEWRIGHT_EACH(j, 8) along[key][i / 2] += x[key][i].v[j] * dx[key][i].v[j];
+    }
+  }
+  FUSEWRIGHT_EACH(bit, 3) FUSEWRIGHT_EACH(i, 4) along[i / 2][i % 2] += __shfl_xor_sync(~0u, along[i / 2][i % 2], 1 << bit);
+  FUSEWRIGHT_EACH(key, 2) FUSEWRIGHT_EACH(i, 4) {
+    const float norm = (key ? vectors.k_norm : vectors.q_norm)[rows.row(i)], share = along[key][i / 2] * norm * norm;
+    rows.write(key ? call.dk : call.dq, i, pack(block_of([&](int j) { return dx[key][i].v[j] - share * x[key][i].v[j]; })));
+  }
 }
 #endif
 
@@ -156,28 +179,24 @@ __global__ void __launch_bounds__(kThreads, 1) delta_gradients(const __grid_cons
 #if defined(FUSEWRIGHT_HOPPER)
   Shared& shared = shared_memory<Shared>();
   ChunkTiles& chunk = shared.chunk;
-  const int warp = warp_index(), heads = call.tokens.heads;
-  Item item = find_item(call.tokens, blockIdx.x);
-  if (item.count == 0) return;
-  if (warp == 0 && ptx::elect()) {
+  const int warp = warp_index();
+  list_items(shared, call.tokens);
+  if (threadIdx.x == 0) {
     ptx::init_barrier(&shared.values_loaded, 1);
     ptx::init_barrier(&shared.inputs_loaded, 1);
     ptx::publish_barriers();
-    fetch_values(shared, call, item, 0);
   }
+  __syncthreads();
+  int turn = skip_idle(shared, 0);
+  fetch_values(shared, call, shared.items[turn], 0, warp);
 
-  for (int parity = 0; item.count; parity ^= 1) {
-    ptx::publish();
-    __syncthreads();
-    if (warp == 0 && ptx::elect()) fetch_inputs(chunk.inputs, call.inputs, item.start, item.head, &shared.inputs_loaded);
+  for (int parity = 0; shared.items[turn].count > 0; parity ^= 1) {
+    const Item& item = shared.items[turn];
     const Vectors& vectors = shared.vectors[parity];
-    const Gates<kGate> gates(call.inputs, item.head);
-    float bias[2], raw[2];
+    turn = skip_idle(shared, turn + 1);
+    float bias[2];
     load_bias(bias, call.inputs, item.head, warp);
-    FUSEWRIGHT_EACH(side, 2) {
-      const int row = min(warp % 4 * 16 + row_of(2 * side), item.count - 1);
-      raw[side] = raw_beta(call.inputs, int64_t{item.start + row} * heads + item.head);
-    }
+    const float a_log = load_a_log(call.inputs, item.head);
     ptx::wait(&shared.values_loaded, parity);
     if (item.count < kChunk) {
       fill_tail(shared.values.dout, 2, item.count, 0, kThreads);
@@ -185,29 +204,24 @@ __global__ void __launch_bounds__(kThreads, 1) delta_gradients(const __grid_cons
       __syncthreads();
     }
     FromStates found;
-    contract_values(shared, call, item, vectors, raw, warp, found);
-    const Item next = find_item(call.tokens, item.index + gridDim.x);
+    contract_values(shared, call, item, vectors, warp, found);
     __syncthreads();
-    if (warp == 1 && next.count && ptx::elect()) fetch_values(shared, call, next, parity ^ 1);
+    fetch_values(shared, call, shared.items[turn], parity ^ 1, warp);
+    write_dbeta(shared, call, item, vectors);
 
     ptx::wait(&shared.inputs_loaded, parity);
     pad_inputs<kGate>(chunk.inputs, item.count, kThreads);
+    const Gates<kGate> gates = {expf(a_log), call.inputs.bound};
     float dbias[2] = {}, drate[2] = {};
     pair_gradients(chunk, found, gates, bias, warp, dbias, drate);
-    if (call.partials) {
-      FUSEWRIGHT_EACH(side, 2) {
-        float* sums = call.partials + int64_t{item.index} * 2 * kHead + 16 * warp + row_of(2 * side);
-        const float by_bias = row_sum(dbias[side]), by_rate = row_sum(drate[side]) * gates.kRateUnit;
-        if (lane() % 4 == 0) sums[0] = by_bias, sums[kHead] = by_rate;
-      }
+    FUSEWRIGHT_EACH(side, 2) {
+      float* sums = call.partials + int64_t{item.index} * 2 * kHead + 16 * warp + row_of(2 * side);
+      const float by_bias = row_sum(dbias[side]), by_rate = row_sum(drate[side]) * gates.kRateUnit;
+      if (call.partials && lane() % 4 == 0) sums[0] = by_bias, sums[kHead] = by_rate;
     }
+    ptx::publish();
     __syncthreads();
-    each_piece(item, heads, [&](int row, auto read, auto write) {
-      write(call.dq, project(read(chunk.dq), read(chunk.inputs[0]), vectors.q_norm[row]));
-      write(call.dk, project(read(chunk.dk), read(chunk.inputs[1]), vectors.k_norm[row]));
-      write(call.dg, read(chunk.inputs[2]));
-    });
-    item = next;
+    write_results(chunk, call, item, vectors);
   }
 #else
   __trap();
@@ -220,7 +234,8 @@ cudaError_t gradients(const Gradients& call, int multiprocessors, cudaStream_t s
   const auto kernel = call.inputs.gate == Gate::kGiven      ? delta_gradients<Gate::kGiven>
                       : call.inputs.gate == Gate::kSoftplus ? delta_gradients<Gate::kSoftplus>
                                                             : delta_gradients<Gate::kBounded>;
-  return launch(kernel, call, std::min(call.tokens.items, multiprocessors), kThreads, sizeof(Shared), stream);
+  const int waves = (call.tokens.items - 1) / (kMostItems * multiprocessors) + 1;
+  return launch(kernel, call, std::min(call.tokens.items, waves * multiprocessors), kThreads, sizeof(Shared), stream);
 }
 
 }  // namespace fusewright::delta

@@ -16,12 +16,13 @@ struct ChunkTiles {
   Tile inputs[3][2];  // q, k, and g, which becomes dg
   Tile dpairs[2];     // dA and dL, of which only the lower triangles count
   Tile dq[2], dk[2];
+  float factors[3][kChunk];  // what the products with the states lack, by token: for dq, dread and dwrite
 };
 
 #if defined(FUSEWRIGHT_HOPPER)
-// The gradients of q and k decayed from the chunk's entry, of k decayed to its exit, and of the whole chunk's decay.
+// The gradients of k decayed from the chunk's entry and to its exit, and of the whole chunk's decay. q's is parked.
 struct FromStates {
-  Block dq[4], dread[4], dwrite[4];
+  Block dread[4], dwrite[4];
   float dwhole[2];
 };
 
@@ -74,8 +75,24 @@ FUSEWRIGHT_DEVICE void add_rows(float (&sums)[2], const Block& a, const Block& b
   FUSEWRIGHT_EACH(i, 8) sums[side_of(i)] += a.v[i] * b.v[i];
 }
 
+// Until a block's dq and dk are stored, their place holds eight of the lane's floats. Spilled registers would have to
+// go to L2, since shared memory leaves next to no L1.
+FUSEWRIGHT_DEVICE float4& parking(ChunkTiles& chunk, int half, int block, int warp) {
+  Tile* tile = &(half ? chunk.dk : chunk.dq)[warp / 4];
+  return reinterpret_cast<float4&>(piece(tile, 16 * block + lane() % 16, warp % 4 * 2 + lane() / 16));
+}
+
+FUSEWRIGHT_DEVICE void park(const Block& a, ChunkTiles& chunk, int block, int warp) {
+  FUSEWRIGHT_EACH(i, 2) parking(chunk, i, block, warp) = {a.v[4 * i], a.v[4 * i + 1], a.v[4 * i + 2], a.v[4 * i + 3]};
+}
+
+FUSEWRIGHT_DEVICE Block parked(ChunkTiles& chunk, int block, int warp) {
+  const float4 a = parking(chunk, 0, block, warp), b = parking(chunk, 1, block, warp);
+  return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+}
+
 template <Gate kGate>
-FUSEWRIGHT_DEVICE void pair_gradients(ChunkTiles& chunk, const FromStates& found, const Gates<kGate>& gates,
+FUSEWRIGHT_DEVICE void pair_gradients(ChunkTiles& chunk, FromStates& found, const Gates<kGate>& gates,
                                       const float (&bias)[2], int warp, float (&dbias)[2], float (&drate)[2]) {
   const auto input = [&](int which, int block) { return load<true>(chunk.inputs[which], block, warp); };
   Packed exponents[4], written[4], asked[4], read[4];  // k to a block's end; q and k from a block's start
@@ -93,6 +110,7 @@ FUSEWRIGHT_DEVICE void pair_gradients(ChunkTiles& chunk, const FromStates& found
       if (block < 3) crossing[block + 1][side] = crossing[block][side] * whole[block][side];
       FUSEWRIGHT_EACH(earlier, block + 1) crossing[earlier][side] *= whole[block][side];
     }
+    found.dwrite[block] = found.dwrite[block] * columns(&chunk.factors[2][16 * block]);
     if (block < 3) {
       const Block k = unpack(input(1, block)) * to_end(block);
       written[block] = pack(k);
@@ -107,7 +125,8 @@ FUSEWRIGHT_DEVICE void pair_gradients(ChunkTiles& chunk, const FromStates& found
     const Block q = unpack(raw_q) * from_start, k = unpack(raw_k) * from_start;
     asked[block] = pack(q), read[block] = pack(k);
 
-    Block dq = found.dq[block], dread = found.dread[block], dwrite = found.dwrite[block];
+    Block dq = parked(chunk, block, warp) * columns(&chunk.factors[0][16 * block]);
+    Block dread = found.dread[block] * columns(&chunk.factors[1][16 * block]), dwrite = found.dwrite[block];
     FUSEWRIGHT_EACH(earlier, block) {
       dq = scale_rows(dq, whole[earlier]), dread = scale_rows(dread, whole[earlier]);
       float across[2] = {};
@@ -132,9 +151,11 @@ FUSEWRIGHT_DEVICE void pair_gradients(ChunkTiles& chunk, const FromStates& found
     const Block dlogs = block_of([&](int i) { return q.v[i] * dq.v[i] + k.v[i] * dread.v[i]; });
     sums.dg = product(pack(dlogs), summing_block<kBf16, true>(true), sums.dg);
     sums.dg = product(pack(unpack(raw_k) * dwrite), summing_block<kBf16, true>(false), sums.dg);
+    ptx::end_stretch();
     add_inner_pairs(sums, chunk, block, raw_q, raw_k, exponents[block]);
 
     const Block draw = gates.backward(sums.dg, input(2, block), exponents[block], bias, dbias, drate);
+    __syncwarp();
     store<true>(pack(sums.dq), chunk.dq, block, warp);
     store<true>(pack(sums.dk), chunk.dk, block, warp);
     store<true>(pack(draw), chunk.inputs[2], block, warp);

@@ -37,6 +37,11 @@ struct Norms {
   float q[2], k[2], own[2];  // for the lane's two tokens: 1 / |q|, 1 / |k|, and q . k
 };
 
+FUSEWRIGHT_DEVICE float load_beta(const Inputs& inputs, int64_t place) {
+  if (inputs.wide_beta) return static_cast<const float*>(inputs.beta)[place];
+  return __bfloat162float(static_cast<const __nv_bfloat16*>(inputs.beta)[place]);
+}
+
 // Turns g into exponents in place, and adds them up.
 template <Gate kGate>
 FUSEWRIGHT_DEVICE Norms activate(Shared& shared, const Gates<kGate>& gates, const float (&biases)[8][2], int warp) {
@@ -183,24 +188,23 @@ __global__ void __launch_bounds__(kThreads, 3) delta_prepare(const __grid_consta
   if (warp == 0 && ptx::elect()) {
     ptx::init_barrier(&shared.loaded, 1);
     ptx::publish_barriers();
-    fetch_inputs(shared.inputs, inputs, span.start, head, &shared.loaded);
+    FUSEWRIGHT_EACH(tile, 6) fetch_input(shared.inputs, inputs, tile, span.start, head, &shared.loaded);
   }
   Vectors& vectors = call.vectors[item];
+  const int row = threadIdx.x - kChunk;  // of beta, for the warps that are not busy with the copies
+  const float beta = row >= 0 && row < span.count ? load_beta(inputs, int64_t{span.start + row} * call.tokens.heads + head) : 0;
   float biases[8][2];
   FUSEWRIGHT_EACH(across, 8) load_bias(biases[across], inputs, head, across);
-  const Gates<kGate> gates(inputs, head);
-  if (const int row = threadIdx.x; row < kChunk) {
-    const float raw = row < span.count ? raw_beta(inputs, int64_t{span.start + row} * call.tokens.heads + head) : 0;
-    shared.beta[row] = vectors.beta[row] = inputs.beta_scale != 0 ? inputs.beta_scale * sigmoid(raw) : raw;
-  }
+  const Gates<kGate> gates = {expf(load_a_log(inputs, head)), inputs.bound};
+  if (row >= 0) shared.beta[row] = vectors.beta[row] = inputs.beta_scale != 0 ? inputs.beta_scale * sigmoid(beta) : beta;
   __syncthreads();
   ptx::wait(&shared.loaded, 0);
   pad_inputs<kGate>(shared.inputs, span.count, kThreads);
 
   Norms norms = activate(shared, gates, biases, warp);
   FUSEWRIGHT_EACH(side, 2) {
-    const int row = 16 * warp + row_of(2 * side);
-    if (lane() % 4 == 0) vectors.q_norm[row] = norms.q[side], vectors.k_norm[row] = norms.k[side];
+    const int token = 16 * warp + row_of(2 * side);
+    if (lane() % 4 == 0) vectors.q_norm[token] = norms.q[side], vectors.k_norm[token] = norms.k[side];
     norms.q[side] *= inputs.scale;
   }
   __syncthreads();

@@ -32,6 +32,12 @@ FUSEWRIGHT_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+// Sixteen bytes, if wanted. A branch in place of the predicate would keep what leads up to several stores apart.
+FUSEWRIGHT_DEVICE void store(void* to, const uint32_t (&r)[4], bool wanted) {
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.u32 [%4], {%0, %1, %2, %3};\n}" ::"r"(r[0]), "r"(r[1]),
+               "r"(r[2]), "r"(r[3]), "l"(to), "r"(static_cast<int>(wanted)));
+}
+
 // Four matrices of 8 by 8. Lanes 8i to 8i + 7 name the rows of the i-th.
 #define FUSEWRIGHT_MATRICES(name, transposed)                                              \
   FUSEWRIGHT_DEVICE void load_##name(uint32_t (&r)[4], uint32_t row) {                     \
@@ -102,6 +108,13 @@ FUSEWRIGHT_DEVICE bool elect() {
   uint32_t chosen;
   asm volatile("{\n.reg .pred p;\nelect.sync _|p, 0xffffffff;\nselp.b32 %0, 1, 0, p;\n}" : "=r"(chosen));
   return chosen;
+}
+
+// A branch that is never taken, and that ptxas cannot move. Without one it interleaves long straight code until it spills.
+FUSEWRIGHT_DEVICE void end_stretch() {
+  asm volatile(
+      "{\n.reg .pred p;\n.reg .b32 t;\nmov.u32 t, %clock;\nsetp.eq.u32 p, t, 0;\n"
+      "mov.u32 t, %nctaid.y;\nsetp.eq.and.u32 p, t, 0, p;\n@p trap;\n}" ::: "memory");
 }
 
 // Orders this thread's use of shared memory before the copy engine's and wgmma's.

@@ -99,5 +99,7 @@ def add_up(
 
 
 @triton.jit
-def decay(run: tl.tensor, ones: tl.tensor, exponents: tl.tensor, PTX: tl.constexpr, PRECISION: tl.constexpr) -> tl.tensor:
+def decay(
+    run: tl.tensor, ones: tl.tensor, exponents: tl.tensor, PTX: tl.constexpr, PRECISION: tl.constexpr
+) -> tl.tensor:
     return tl.exp2(add_up(run, ones, exponents, tl.zeros(exponents.shape, tl.float32), PTX, PRECISION))

@@ -127,7 +127,7 @@ class Steps:
         kernel.configure(
             cut.warps, HEADS=self.heads, KEY=self.key, KEYS=self.keys, VALUE=self.value, VALUES=self.values,
             CHUNK=self.chunk, PRECISION=self.plan.precision, V_FIRST=self.options.v_first, STRIDE=stride,
-            SLICE=cut.slice, NUM_STAGES=cut.stages,
+            SLICE=cut.slice, PTX=self.plan.ptx, NUM_STAGES=cut.stages,
         )(
             self.sequences * self.heads * (self.values // cut.slice),
             x, dense(state), dense(self.bounds), *work[:3], *results, self.tokens,

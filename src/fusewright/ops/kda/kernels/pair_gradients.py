@@ -31,7 +31,7 @@ def delta_pair_gradients(
     G_STRIDE: tl.constexpr, GATE: tl.constexpr, SCALAR: tl.constexpr, L2NORM: tl.constexpr,
     PTX: tl.constexpr, SLICE: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Adds to one slice of a chunk's dq, dk and DLOGS, and takes that through the gate to DG, which may be DLOGS itself.
+    """Adds to one slice of a chunk's dq, dk and DLOGS, and takes that through the gate to DG, which may be DLOGS.
 
     It moves nine and a half times the size of k, but its arithmetic takes longer.
     """

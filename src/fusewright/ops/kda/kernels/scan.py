@@ -7,6 +7,7 @@ registers, and its right one comes from memory ahead of time.
 import triton
 import triton.language as tl
 
+from fusewright.ops.kda.kernels.halving import as_product, square_of_ones
 from fusewright.ops.kda.kernels.tokens import load_tokens, locate_sequence, state_offsets, store_tokens
 from fusewright.runtime.launch import Kernel
 
@@ -33,7 +34,7 @@ def delta_scan(
     OUT: tl.tensor, FINAL: tl.tensor, STATES: tl.tensor, ERRORS: tl.tensor, tokens: tl.tensor,
     HEADS: tl.constexpr, KEY: tl.constexpr, KEYS: tl.constexpr, VALUE: tl.constexpr, VALUES: tl.constexpr,
     CHUNK: tl.constexpr, PRECISION: tl.constexpr, V_FIRST: tl.constexpr, STRIDE: tl.constexpr, SLICE: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
+    PTX: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Z = V - K̄S, E = Z + XβZ, O = Q̃S + AβE, S' = DS + K̃ᵀβE, for one sequence, head and slice of the values.
 
@@ -48,14 +49,21 @@ def delta_scan(
     state = tl.zeros([SLICE, KEYS], tl.float32)
     if INITIAL is not None:
         state = tl.load(INITIAL + owner.to(tl.int64) * (KEY * VALUE) + offsets, exist, 0.0).to(tl.float32)
+    # Only a product's operand is fetched ahead into shared memory. A single group of warps lacks the registers for v.
+    THROUGH_PRODUCT: tl.constexpr = PTX and SLICE == 64
+    ones = square_of_ones(SLICE, DTYPE, THROUGH_PRODUCT)
 
     for chunk in tl.range(tl.cdiv(length, CHUNK).to(tl.int32), num_stages=NUM_STAGES):
         item, done = (slot + chunk) * HEADS + head, tl.cast(chunk, tl.int64) * CHUNK
         count = tl.minimum(length - done, CHUNK).to(tl.int32)
-        queries, reads, writes, scores, solved, beta, decay = _load_prepared(DECAYED, MIXING, VECTORS, item, CHUNK, KEYS)
+        queries, reads, writes, scores, solved, beta, decay = _load_prepared(
+            DECAYED, MIXING, VECTORS, item, CHUNK, KEYS
+        )
         v = load_tokens(V + (start + done) * STRIDE + head * VALUE, count, rows, values, STRIDE, VALUE)
         entry = state.to(DTYPE)
-        error = tl.dot(entry, tl.trans(reads), tl.trans(v).to(tl.float32), input_precision=PRECISION)
+        error = tl.dot(
+            entry, tl.trans(reads), as_product(tl.trans(v), ones, THROUGH_PRODUCT), input_precision=PRECISION
+        )
         o = tl.dot(entry, tl.trans(queries), input_precision=PRECISION)
         if STATES is not None:
             tl.store(STATES + item * (VALUES * KEYS) + (keys[:, None] * VALUES + values[None, :]), tl.trans(entry))
@@ -79,7 +87,7 @@ def delta_scan_backward(
     DINITIAL: tl.tensor, DSTATES: tl.tensor, DUPDATES: tl.tensor, tokens: tl.tensor,
     HEADS: tl.constexpr, KEY: tl.constexpr, KEYS: tl.constexpr, VALUE: tl.constexpr, VALUES: tl.constexpr,
     CHUNK: tl.constexpr, PRECISION: tl.constexpr, V_FIRST: tl.constexpr, STRIDE: tl.constexpr, SLICE: tl.constexpr,
-    NUM_STAGES: tl.constexpr,
+    PTX: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Z = AᵀdO + K̃dS', Y = Z + XᵀβZ, dS = DdS' + Q̃ᵀdO - K̄ᵀβY, from the last chunk to the first.
 
@@ -99,7 +107,9 @@ def delta_scan_backward(
         chunk = chunks - 1 - step
         item, done = (slot + chunk) * HEADS + head, chunk * CHUNK
         count = tl.minimum(length - done, CHUNK).to(tl.int32)
-        queries, reads, writes, scores, solved, beta, decay = _load_prepared(DECAYED, MIXING, VECTORS, item, CHUNK, KEYS)
+        queries, reads, writes, scores, solved, beta, decay = _load_prepared(
+            DECAYED, MIXING, VECTORS, item, CHUNK, KEYS
+        )
         do = load_tokens(DOUT + (start + done) * STRIDE + head * VALUE, count, rows, values, STRIDE, VALUE)
         do, dexit = tl.trans(do.to(DTYPE)), dstate.to(DTYPE)
         dupdate = tl.dot(do, scores, input_precision=PRECISION)

@@ -34,8 +34,9 @@ def plan(device: torch.device, itemsize: int, keys: int, values: int, longest: i
     room, wide = facts.shared_memory or 65536, itemsize == 4
     # Products of 64 rows use Hopper's wgmma. ptxas 12.8 miscompiles a kernel in which two of their operands have the
     # same address and different swizzles. So a kernel's tiles are all 64 wide or more, or all 32, and small heads get
-    # shorter chunks. tests/support/cross_compile.py checks that.
-    chunk = min(longest, 32 if wide or min(keys, values) < 64 else 64)
+    # shorter chunks. tests/support/cross_compile.py checks that. Other GPUs would spill registers with 64.
+    long = (facts.architecture == "sm_90" or facts.vendor == "cpu") and not wide and min(keys, values) >= 64
+    chunk = min(longest, 64 if long else 32)
     # tf32x3 keeps two copies of an operand, and the last kernel holds three tiles of values.
     while chunk > 16 and chunk * max(keys, values) * itemsize * (8 if wide else 5) > room:
         chunk //= 2
@@ -52,7 +53,7 @@ def plan(device: torch.device, itemsize: int, keys: int, values: int, longest: i
         prepare=Cut(min(keys, 32 if wide else 64), 4),
         scan=scan(64 if keys > 128 else 128),
         narrow_scan=scan(64),
-        gradients=Cut(64 if chunk == 64 else min(keys, 32), 4),
+        gradients=Cut(64 if chunk == 64 else min(keys, 16 if wide else 32), 4),
         pairs=Cut(min(keys, 32), 4 if chunk == 64 else 2),
     )
 
