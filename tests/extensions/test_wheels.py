@@ -59,7 +59,9 @@ def test_a_wheel_holds_binaries_that_run_without_a_compiler(tmp_path, compiler):
     assert len(used) == 1 + torch.cuda.is_available()
     assert "abi3" in next(site.glob("*.dist-info/WHEEL")).read_text()
     if find_nvcc() and not torch.cuda.is_available():
-        assert {80, 90} <= set(read_manifest(site / "fusewright/ops/int8/fusewright_int8_cuda.so").architectures)
+        for family in ("int8", "kda"):
+            binary = site / f"fusewright/ops/{family}/fusewright_{family}_cuda.so"
+            assert {80, 90} <= set(read_manifest(binary).architectures)
 
 
 def test_a_plain_install_needs_no_compiler_and_builds_on_demand(tmp_path, compiler):

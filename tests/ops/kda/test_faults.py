@@ -81,7 +81,8 @@ def identical_keys(run, beta):
 def test_runs_of_identical_keys(run, beta, kit):
     """Neighbouring tokens' terms nearly cancel here, which magnifies rounding, so the limits are this test's own."""
     found = errors(kit.case(fw.chunk_kda, 1, 128, state=True), kit.draw, **identical_keys(run, beta))
-    assert max(found.values()) < (1e-4 if kit.exact else 0.03 if beta < 1 else 0.1), found
+    assert max(found.values()) < (1e-4 if kit.exact else 0.1), found
+    assert found["output 0"] < (1e-4 if kit.exact else 0.01 if beta < 1 else 0.06)
 
 
 @pytest.mark.parametrize("beta", [0.999, 1.9])

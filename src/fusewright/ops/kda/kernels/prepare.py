@@ -14,17 +14,19 @@ def _solve(
     overlaps: tl.tensor, beta: tl.tensor, rows: tl.tensor, ones: tl.tensor, LEVELS: tl.constexpr,
     PTX: tl.constexpr, PRECISION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Xᵀ = -(L (I + βL)⁻¹)ᵀ from Lᵀ, by substitution in blocks that double. A series in L would lose repeated keys.
+    """Xᵀ from Lᵀ, by substitution in blocks that double: X₂₁ = -(I + X₂₂β) L₂₁ (I + βX₁₁).
 
-    For unit keys every entry is at most 2, so float16 holds them, with three more bits than bfloat16.
+    A series in L, or a product of L with the whole inverse, would lose runs of one key to cancellation. For unit keys
+    every entry is at most 2, so float16 holds them, with three more bits than bfloat16.
     """
     WORK: tl.constexpr = ones.dtype
-    step = (overlaps * -beta[None, :]).to(WORK)
-    inverse = only(partners(rows, 0), step, PTX) + only((rows, rows + 1), ones, PTX)
+    step, eye = (-overlaps).to(WORK), only((rows, rows + 1), ones, PTX)
+    solved = only(partners(rows, 0), step, PTX)
     for level in range(1, LEVELS):
-        half = tl.dot(inverse, step, input_precision=PRECISION).to(WORK)
-        inverse += only(partners(rows, level), tl.dot(half, inverse, input_precision=PRECISION).to(WORK), PTX)
-    return -tl.dot(inverse, overlaps.to(WORK), input_precision=PRECISION)
+        before, after = eye + (solved * beta[None, :]).to(WORK), eye + (solved * beta[:, None]).to(WORK)
+        half = tl.dot(before, step, input_precision=PRECISION).to(WORK)
+        solved += only(partners(rows, level), tl.dot(half, after, input_precision=PRECISION).to(WORK), PTX)
+    return solved
 
 
 @triton.jit
