@@ -57,6 +57,7 @@ def delta():
     packed = delta_case(fw.chunk_kda, 1, 150, 2, 128, gate="softplus", state=True, bounds=(3, 3, 20, 149))
     run(packed, torch.bfloat16)
     run(delta_case(fw.chunk_kda, 70, 2, 2, 128, gate="softplus", state=True), torch.bfloat16)  # more items than blocks
+    run(delta_case(fw.chunk_gated_delta_rule, 70, 2, 2, 128, use_qk_l2norm_in_kernel=True), torch.bfloat16)
 
 
 if __name__ == "__main__":

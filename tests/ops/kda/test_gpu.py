@@ -42,11 +42,15 @@ def test_other_sizes_and_dtypes(dtype, case, device, triton_backend):
     check(case, Draw(device, dtype))
 
 
-@pytest.mark.parametrize("wide", [("beta",), ("g", "beta"), ("q", "k")], ids="+".join)
-def test_some_inputs_in_float32(wide, gpu_kit):
+@pytest.mark.parametrize(
+    ("rule", "gate", "wide"),
+    [(KDA, "softplus", "g beta"), (KDA, "softplus", "q k"), (KDA, "given", "g beta"), (GATED, "given", "g")],
+)
+def test_some_inputs_in_float32(rule, gate, wide, gpu_kit):
+    wide = wide.split()
     if gpu_kit.backend == "native" and "q" in wide:
         pytest.skip("the native kernels take only bfloat16 q and k")
-    case = gpu_kit.case(KDA, 2, 130, gate="softplus", state=True)
+    case = gpu_kit.case(rule, 2, 130, gate=gate, state=True)
     inputs = case.inputs(gpu_kit.draw)
     check(case, gpu_kit.draw, inputs=inputs | {name: inputs[name].detach().float().requires_grad_() for name in wide})
 

@@ -26,17 +26,20 @@ def _floats(x: Tensor | None) -> Tensor | None:
 
 
 class NativeSteps(Steps):
-    """The scans take every call that has tokens. The other two take Kimi Delta Attention as models call it."""
+    """The scans take every call that has tokens. The other two steps take the rule as models call it."""
 
     def _is_usual(self) -> bool:
-        dtypes = self.g.dtype is torch.bfloat16 and self.beta.dtype is not torch.float16
-        return dtypes and self.options.l2norm and not self.scalar and self.v.numel() > 0
+        """A float32 gate for each channel is read as float16, which is too coarse for a raw one."""
+        wide_gate = self.g.dtype is torch.float32 and (self.scalar or self.gate == "given")
+        dtypes = (self.g.dtype is torch.bfloat16 or wide_gate) and self.beta.dtype is not torch.float16
+        return dtypes and self.options.l2norm and self.v.numel() > 0
 
     def _inputs(self) -> tuple[Any, ...]:
-        options = self.options
+        options, g = self.options, self.g
+        g = g.contiguous().view(-1, self.heads) if self.scalar else _matrix(g if g.itemsize == 2 else g.half())
         return (
-            _matrix(self.q), _matrix(self.k), _matrix(self.g), self.beta.contiguous(), _floats(self.a_log),
-            _floats(self.dt_bias), _GATES[self.gate], options.scale, options.lower_bound, options.beta_scale,
+            _matrix(self.q), _matrix(self.k), g, self.beta.contiguous(), _floats(self.a_log), _floats(self.dt_bias),
+            _GATES[self.gate], options.scale, options.lower_bound, options.beta_scale,
         )  # fmt: skip
 
     def _tokens(self) -> tuple[Any, ...]:
@@ -47,7 +50,7 @@ class NativeSteps(Steps):
         extensions.CUDA.load().scan.default(_matrix(x), _floats(state), *work[:3], *results, *switches, *self._tokens())
 
     def prepare(self, work: Work) -> None:
-        if not self._is_usual():
+        if self.scalar or not self._is_usual():
             return super().prepare(work)
         extensions.CUDA.load().prepare.default(*self._inputs(), *work[:3], *self._tokens())
 
@@ -66,10 +69,13 @@ class NativeSteps(Steps):
     def gradients(self, work: Work, o: Tensor, do: Tensor, dstates: Tensor, dupdates: Tensor, into: Gradients) -> None:
         if not self._is_usual():
             return super().gradients(work, o, do, dstates, dupdates, into)
+        dg = into.dg if self.scalar or into.dg.itemsize == 2 else torch.empty_like(into.dg, dtype=torch.bfloat16)
         extensions.CUDA.load().gradients.default(
-            *self._inputs(), _matrix(do), work.vectors, work.states, work.errors, dstates, dupdates, *into,
-            *self._tokens(),
+            *self._inputs(), _matrix(do), work.vectors, work.states, work.errors, dstates, dupdates,
+            *into._replace(dg=dg), *self._tokens(),
         )  # fmt: skip
+        if dg is not into.dg:
+            into.dg.copy_(dg)
 
 
 delta_rule = backend_of("native_delta_rule", NativeSteps)

@@ -174,13 +174,19 @@ FUSEWRIGHT_DEVICE void start_product(Block* sums, const Packed (&a)[kDepth], con
   }
 }
 
-FUSEWRIGHT_DEVICE void pin(Block& block) { FUSEWRIGHT_EACH(i, 8) ptx::pin(block.v[i]); }
-FUSEWRIGHT_DEVICE void pin(Packed& block) { FUSEWRIGHT_EACH(i, 4) ptx::pin(block.r[i]); }
+FUSEWRIGHT_DEVICE void pin(Block& block) {
+  FUSEWRIGHT_EACH(i, 8) ptx::pin(block.v[i]);
+}
+FUSEWRIGHT_DEVICE void pin(Packed& block) {
+  FUSEWRIGHT_EACH(i, 4) ptx::pin(block.r[i]);
+}
 
 // Holds the operands and results of wgmmas on their side of the call that begins or awaits them.
 template <typename... Arrays>
 FUSEWRIGHT_DEVICE void pin_all(Arrays&... arrays) {
-  const auto pin_each = [](auto& array) { FUSEWRIGHT_EACH(i, int{sizeof(array) / sizeof(array[0])}) pin(array[i]); };
+  const auto pin_each = [](auto& array) {
+    FUSEWRIGHT_EACH(i, int{sizeof(array) / sizeof(array[0])}) pin(array[i]);
+  };
   (pin_each(arrays), ...);
 }
 

@@ -24,12 +24,18 @@ struct Tokens {
 
 enum class Gate { kGiven, kSoftplus, kBounded };
 
+// A number for each token and head, in bfloat16 or else float32.
+struct ByHead {
+  void* data;
+  bool wide;
+};
+
 // What the kernels that work on one item at a time need to know of q, k, g and beta.
 struct Inputs {
   CUtensorMap q, k, g;
-  const void* beta;
+  ByHead beta, head_g;           // with one gate for each head, that takes the place of g
   const float *a_log, *dt_bias;  // either may be null
-  bool wide_beta;
+  bool half_g;                   // a given g is float16, not bfloat16
   int group;
   Gate gate;
   float scale, bound, beta_scale;
@@ -42,7 +48,8 @@ struct Prepare {
   Tokens tokens;
 };
 
-// Forward, `in` is v, `out` is o, and `errors` gets E. Backward, `in` is do, `out` gets Y, and the states are gradients.
+// Forward, `in` is v, `out` is o, and `errors` gets E. Backward, `in` is do, `out` gets Y, and the states are
+// gradients.
 struct Scan {
   CUtensorMap in, decayed, mixing, out, states, errors;
   const Vectors* vectors;
@@ -58,7 +65,7 @@ struct Gradients {
   CUtensorMap dout, dupdates, errors, states, dstates;
   const Vectors* vectors;
   uint16_t *dq, *dk, *dv, *dg;
-  void* dbeta;
+  ByHead dbeta, dhead_g;
   float* partials;  // or null
   Tokens tokens;
 };
@@ -68,7 +75,8 @@ cudaError_t scan(const Scan& call, bool backward, bool whole_heads, cudaStream_t
 cudaError_t gradients(const Gradients& call, int multiprocessors, cudaStream_t stream);
 
 template <typename Call>
-cudaError_t launch(void (*kernel)(Call), const Call& call, int blocks, int threads, size_t shared, cudaStream_t stream) {
+cudaError_t launch(void (*kernel)(Call), const Call& call, int blocks, int threads, size_t shared,
+                   cudaStream_t stream) {
   const void* function = reinterpret_cast<const void*>(kernel);
   if (const cudaError_t error = cudaFuncSetAttribute(function, cudaFuncAttributeMaxDynamicSharedMemorySize, shared))
     return error;

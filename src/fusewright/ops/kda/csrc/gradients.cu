@@ -3,7 +3,9 @@
 // A block stays on its multiprocessor and takes item after item. First wgmma contracts over the values, which frees
 // their tiles for the next item. Then each warp takes 16 channels through all the pairs of tokens, in registers.
 #include <algorithm>
+#include <type_traits>
 
+#include "gates.cuh"
 #include "pair_gradients.cuh"
 
 namespace fusewright::delta {
@@ -57,7 +59,7 @@ FUSEWRIGHT_DEVICE void fetch_values(Shared& shared, const Gradients& call, const
     const int keys = item.head / call.inputs.group * kHead + 64 * half;
     ptx::prefetch_tile(call.inputs.q, keys, item.start);
     ptx::prefetch_tile(call.inputs.k, keys, item.start);
-    ptx::prefetch_tile(call.inputs.g, column, item.start);
+    if (!call.inputs.head_g.data) ptx::prefetch_tile(call.inputs.g, column, item.start);
   }
   if (warp == 0) {
     ptx::arrive_expecting(loaded, sizeof(values) + sizeof(Vectors));
@@ -72,7 +74,9 @@ struct Rows {
   int count, stride;
 
   FUSEWRIGHT_DEVICE Rows(const Item& item, int heads)
-      : first((int64_t{item.start + top} * heads + item.head) * kHead + 8 * place), count(item.count), stride(heads * kHead) {}
+      : first((int64_t{item.start + top} * heads + item.head) * kHead + 8 * place),
+        count(item.count),
+        stride(heads * kHead) {}
 
   FUSEWRIGHT_DEVICE int row(int i) const { return top + i / 2 * 32; }
 
@@ -100,18 +104,17 @@ FUSEWRIGHT_DEVICE void store_pairs(Shared& shared, const Block (&pairs)[4], int 
   }
 }
 
-FUSEWRIGHT_DEVICE void write_dbeta(const Shared& shared, const Gradients& call, const Item& item, const Vectors& vectors) {
+FUSEWRIGHT_DEVICE void write_dbeta(const Shared& shared, const Gradients& call, const Item& item,
+                                   const Vectors& vectors) {
   const int row = threadIdx.x;
   if (row >= item.count) return;
   const float beta = vectors.beta[row], most = call.inputs.beta_scale;
   const float dbeta = shared.dbeta[row] * (most != 0 ? beta * (1 - beta * ptx::reciprocal(most)) : 1);
-  const int64_t place = int64_t{item.start + row} * call.tokens.heads + item.head;
-  if (call.inputs.wide_beta) static_cast<float*>(call.dbeta)[place] = dbeta;
-  else static_cast<__nv_bfloat16*>(call.dbeta)[place] = __float2bfloat16_rn(dbeta);
+  write(call.dbeta, int64_t{item.start + row} * call.tokens.heads + item.head, dbeta);
 }
 
 FUSEWRIGHT_DEVICE void contract_values(Shared& shared, const Gradients& call, const Item& item, const Vectors& vectors,
-                                       int warp, FromStates& found) {
+                                       int input_tiles, int warp, FromStates& found) {
   auto& values = shared.values;
   Packed tokens[8], state[8], dstate[8];
   Block pairs[4], dq[4], whole = {};
@@ -129,7 +132,8 @@ FUSEWRIGHT_DEVICE void contract_values(Shared& shared, const Gradients& call, co
     shared.chunk.factors[1][row] = -weight, shared.chunk.factors[2][row] = weight;
   }
   __syncthreads();  // also, the last item's results have been read
-  if (warp < 6 && ptx::elect()) fetch_input(shared.chunk.inputs, call.inputs, warp, item.start, item.head, &shared.inputs_loaded);
+  if (warp < input_tiles && ptx::elect())
+    fetch_input(shared.chunk.inputs, call.inputs, warp, input_tiles, item.start, item.head, &shared.inputs_loaded);
   ptx::wait_for_wgmmas<1>();
   pin_all(pairs, tokens);
   FUSEWRIGHT_EACH(i, 8) state[i] = load(values.states[0], warp, i, 2);
@@ -155,31 +159,37 @@ FUSEWRIGHT_DEVICE void contract_values(Shared& shared, const Gradients& call, co
 }
 
 // Writes dq, dk and dg. l2norm's own share takes from the first two their part along q and k.
-FUSEWRIGHT_DEVICE void write_results(ChunkTiles& chunk, const Gradients& call, const Item& item, const Vectors& vectors) {
+template <bool kWithGates>
+FUSEWRIGHT_DEVICE void write_results(ChunkTiles& chunk, const Gradients& call, const Item& item,
+                                     const Vectors& vectors) {
   const Rows rows(item, call.tokens.heads);
   Block x[2][4], dx[2][4];
   float along[2][2] = {};
   FUSEWRIGHT_EACH(i, 4) {
-    rows.write(call.dg, i, rows.read(chunk.inputs[2], i));
+    if (kWithGates) rows.write(call.dg, i, rows.read(chunk.inputs[2], i));
     FUSEWRIGHT_EACH(key, 2) {
       x[key][i] = unpack(rows.read(chunk.inputs[key], i)), dx[key][i] = unpack(rows.read(key ? chunk.dk : chunk.dq, i));
       FUSEWRIGHT_EACH(j, 8) along[key][i / 2] += x[key][i].v[j] * dx[key][i].v[j];
     }
   }
-  FUSEWRIGHT_EACH(bit, 3) FUSEWRIGHT_EACH(i, 4) along[i / 2][i % 2] += __shfl_xor_sync(~0u, along[i / 2][i % 2], 1 << bit);
-  FUSEWRIGHT_EACH(key, 2) FUSEWRIGHT_EACH(i, 4) {
-    const float norm = (key ? vectors.k_norm : vectors.q_norm)[rows.row(i)], share = along[key][i / 2] * norm * norm;
-    rows.write(key ? call.dk : call.dq, i, pack(block_of([&](int j) { return dx[key][i].v[j] - share * x[key][i].v[j]; })));
-  }
+  FUSEWRIGHT_EACH(bit, 3)
+    FUSEWRIGHT_EACH(i, 4) along[i / 2][i % 2] += __shfl_xor_sync(~0u, along[i / 2][i % 2], 1 << bit);
+  FUSEWRIGHT_EACH(key, 2)
+    FUSEWRIGHT_EACH(i, 4) {
+      const float norm = (key ? vectors.k_norm : vectors.q_norm)[rows.row(i)], share = along[key][i / 2] * norm * norm;
+      rows.write(key ? call.dk : call.dq, i,
+                 pack(block_of([&](int j) { return dx[key][i].v[j] - share * x[key][i].v[j]; })));
+    }
 }
 #endif
 
-template <Gate kGate>
+template <typename Gates>
 __global__ void __launch_bounds__(kThreads, 1) delta_gradients(const __grid_constant__ Gradients call) {
 #if defined(FUSEWRIGHT_HOPPER)
+  constexpr bool kByHead = std::is_same_v<Gates, HeadGates>;
   Shared& shared = shared_memory<Shared>();
   ChunkTiles& chunk = shared.chunk;
-  const int warp = warp_index();
+  const int warp = warp_index(), heads = call.tokens.heads;
   list_items(shared, call.tokens);
   if (threadIdx.x == 0) {
     ptx::init_barrier(&shared.values_loaded, 1);
@@ -194,9 +204,10 @@ __global__ void __launch_bounds__(kThreads, 1) delta_gradients(const __grid_cons
     const Item& item = shared.items[turn];
     const Vectors& vectors = shared.vectors[parity];
     turn = skip_idle(shared, turn + 1);
-    float bias[2];
-    load_bias(bias, call.inputs, item.head, warp);
-    const float a_log = load_a_log(call.inputs, item.head);
+    const int64_t first = int64_t{item.start} * heads + item.head;
+    Gates gates(call.inputs, item.head, warp);
+    if constexpr (kByHead)
+      if (warp == 0) gates.load_tokens(first, heads, item.count);
     ptx::wait(&shared.values_loaded, parity);
     if (item.count < kChunk) {
       fill_tail(shared.values.dout, 2, item.count, 0, kThreads);
@@ -204,24 +215,24 @@ __global__ void __launch_bounds__(kThreads, 1) delta_gradients(const __grid_cons
       __syncthreads();
     }
     FromStates found;
-    contract_values(shared, call, item, vectors, warp, found);
+    contract_values(shared, call, item, vectors, Gates::kInputTiles, warp, found);
+    if constexpr (kByHead)
+      if (warp == 0) gates.activate(chunk.inputs[2], item.count);
     __syncthreads();
     fetch_values(shared, call, shared.items[turn], parity ^ 1, warp);
     write_dbeta(shared, call, item, vectors);
 
     ptx::wait(&shared.inputs_loaded, parity);
-    pad_inputs<kGate>(chunk.inputs, item.count, kThreads);
-    const Gates<kGate> gates = {expf(a_log), call.inputs.bound};
-    float dbias[2] = {}, drate[2] = {};
-    pair_gradients(chunk, found, gates, bias, warp, dbias, drate);
-    FUSEWRIGHT_EACH(side, 2) {
-      float* sums = call.partials + int64_t{item.index} * 2 * kHead + 16 * warp + row_of(2 * side);
-      const float by_bias = row_sum(dbias[side]), by_rate = row_sum(drate[side]) * gates.kRateUnit;
-      if (call.partials && lane() % 4 == 0) sums[0] = by_bias, sums[kHead] = by_rate;
-    }
+    pad_inputs<Gates>(chunk.inputs, item.count, kThreads);
+    pair_gradients(chunk, found, gates, warp);
+    float* partials = call.partials ? call.partials + int64_t{item.index} * 2 * (kByHead ? 1 : kHead) : nullptr;
+    if constexpr (!kByHead)
+      if (partials) gates.write_sums(partials);
     ptx::publish();
     __syncthreads();
-    write_results(chunk, call, item, vectors);
+    write_results<!kByHead>(chunk, call, item, vectors);
+    if constexpr (kByHead)
+      if (warp == 0) gates.write_tokens(chunk.inputs[2], call.dhead_g, partials, first, heads, item.count);
   }
 #else
   __trap();
@@ -231,9 +242,10 @@ __global__ void __launch_bounds__(kThreads, 1) delta_gradients(const __grid_cons
 }  // namespace
 
 cudaError_t gradients(const Gradients& call, int multiprocessors, cudaStream_t stream) {
-  const auto kernel = call.inputs.gate == Gate::kGiven      ? delta_gradients<Gate::kGiven>
-                      : call.inputs.gate == Gate::kSoftplus ? delta_gradients<Gate::kSoftplus>
-                                                            : delta_gradients<Gate::kBounded>;
+  const auto kernel = call.inputs.head_g.data               ? delta_gradients<HeadGates>
+                      : call.inputs.gate == Gate::kGiven    ? delta_gradients<ChannelGates<Gate::kGiven>>
+                      : call.inputs.gate == Gate::kSoftplus ? delta_gradients<ChannelGates<Gate::kSoftplus>>
+                                                            : delta_gradients<ChannelGates<Gate::kBounded>>;
   const int waves = (call.tokens.items - 1) / (kMostItems * multiprocessors) + 1;
   return launch(kernel, call, std::min(call.tokens.items, waves * multiprocessors), kThreads, sizeof(Shared), stream);
 }

@@ -43,8 +43,11 @@ FUSEWRIGHT_DEVICE void add_inner_pairs(BlockGradients& sums, const ChunkTiles& c
 
   FUSEWRIGHT_EACH(level, kInnerLevels) {
     // Only the bits of the token that vary with the lane cost a choice at run time.
-    const auto late = [&](int i) { return level == 0 ? i % 2 == 1 : level == 3 ? i >= 4 : is_late(column_of(0), level); };
-    const Block logs = sparse_product<kFp16>(exponents, summing_quarter<kFp16>(level, 0), summing_quarter<kFp16>(level, 1));
+    const auto late = [&](int i) {
+      return level == 0 ? i % 2 == 1 : level == 3 ? i >= 4 : is_late(column_of(0), level);
+    };
+    const Block logs =
+        sparse_product<kFp16>(exponents, summing_quarter<kFp16>(level, 0), summing_quarter<kFp16>(level, 1));
     const Block factor = block_of([&](int i) { return level == 0 && !late(i) ? 1 : ptx::exp2(logs.v[i]); });
     const Block right = k * factor, left = block_of([&](int i) { return (late(i) ? q.v[i] : k.v[i]) * factor.v[i]; });
     Block dleft, dright;
@@ -65,8 +68,8 @@ FUSEWRIGHT_DEVICE void add_inner_pairs(BlockGradients& sums, const ChunkTiles& c
       else sums.dk.v[i] += dleft.v[i] * factor.v[i];
     }
     const Block dlogs = block_of([&](int i) { return left.v[i] * dleft.v[i] + right.v[i] * dright.v[i]; });
-    sums.dg = sparse_product(pack(dlogs), summing_quarter<kBf16, true>(level, 0), summing_quarter<kBf16, true>(level, 1),
-                             sums.dg);
+    sums.dg = sparse_product(pack(dlogs), summing_quarter<kBf16, true>(level, 0),
+                             summing_quarter<kBf16, true>(level, 1), sums.dg);
   }
 }
 
@@ -91,9 +94,9 @@ FUSEWRIGHT_DEVICE Block parked(ChunkTiles& chunk, int block, int warp) {
   return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
 }
 
-template <Gate kGate>
-FUSEWRIGHT_DEVICE void pair_gradients(ChunkTiles& chunk, FromStates& found, const Gates<kGate>& gates,
-                                      const float (&bias)[2], int warp, float (&dbias)[2], float (&drate)[2]) {
+template <typename Gates>
+FUSEWRIGHT_DEVICE void pair_gradients(ChunkTiles& chunk, FromStates& found, Gates& gates, int warp) {
+  const float rate = expf(gates.a_log);
   const auto input = [&](int which, int block) { return load<true>(chunk.inputs[which], block, warp); };
   Packed exponents[4], written[4], asked[4], read[4];  // k to a block's end; q and k from a block's start
   const auto to_end = [&](int block) { return exp2(product<kFp16>(exponents[block], summing_block<kFp16>(false))); };
@@ -102,7 +105,7 @@ FUSEWRIGHT_DEVICE void pair_gradients(ChunkTiles& chunk, FromStates& found, cons
 
   FUSEWRIGHT_EACH(side, 2) crossing[0][side] = found.dwhole[side] / 4;
   FUSEWRIGHT_EACH(block, 4) {
-    exponents[block] = gates.exponents(input(2, block), bias);
+    exponents[block] = gates.exponents(chunk.inputs[2], block, rate);
     float total[4] = {};
     ptx::mma16<kFp16>(total, exponents[block].r, kOnes<kFp16>, kOnes<kFp16>);
     FUSEWRIGHT_EACH(side, 2) {
@@ -140,7 +143,8 @@ FUSEWRIGHT_DEVICE void pair_gradients(ChunkTiles& chunk, FromStates& found, cons
     }
     FUSEWRIGHT_EACH(done, step) {
       const int later = 3 - done;
-      dwrite = product(asked[later], load_right<true>(&chunk.dpairs[0], later, block), scale_rows(dwrite, whole[later]));
+      dwrite =
+          product(asked[later], load_right<true>(&chunk.dpairs[0], later, block), scale_rows(dwrite, whole[later]));
       dwrite = product(read[later], load_right<true>(&chunk.dpairs[1], later, block), dwrite);
     }
     dwrite = dwrite * to_end(block);
@@ -154,11 +158,10 @@ FUSEWRIGHT_DEVICE void pair_gradients(ChunkTiles& chunk, FromStates& found, cons
     ptx::end_stretch();
     add_inner_pairs(sums, chunk, block, raw_q, raw_k, exponents[block]);
 
-    const Block draw = gates.backward(sums.dg, input(2, block), exponents[block], bias, dbias, drate);
+    gates.backward(sums.dg, chunk.inputs[2], block, exponents[block], rate);
     __syncwarp();
     store<true>(pack(sums.dq), chunk.dq, block, warp);
     store<true>(pack(sums.dk), chunk.dk, block, warp);
-    store<true>(pack(draw), chunk.inputs[2], block, warp);
   }
 }
 #endif

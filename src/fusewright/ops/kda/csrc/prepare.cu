@@ -4,6 +4,7 @@
 // made is also that of its transpose. Only the two outer levels pass through shared memory. Three blocks share a
 // multiprocessor, so that one's copies hide behind the others' arithmetic.
 #include "chunk.cuh"
+#include "gates.cuh"
 
 namespace fusewright::delta {
 namespace {
@@ -37,19 +38,15 @@ struct Norms {
   float q[2], k[2], own[2];  // for the lane's two tokens: 1 / |q|, 1 / |k|, and q . k
 };
 
-FUSEWRIGHT_DEVICE float load_beta(const Inputs& inputs, int64_t place) {
-  if (inputs.wide_beta) return static_cast<const float*>(inputs.beta)[place];
-  return __bfloat162float(static_cast<const __nv_bfloat16*>(inputs.beta)[place]);
-}
-
 // Turns g into exponents in place, and adds them up.
 template <Gate kGate>
-FUSEWRIGHT_DEVICE Norms activate(Shared& shared, const Gates<kGate>& gates, const float (&biases)[8][2], int warp) {
+FUSEWRIGHT_DEVICE Norms activate(Shared& shared, const ChannelGates<kGate> (&gates)[8], int warp) {
+  const float rate = expf(gates[0].a_log);
   Block qq = {}, kk = {}, qk = {};
   FUSEWRIGHT_EACH(across, 8) {
     const Packed q = load(shared.inputs[0], warp, across), k = load(shared.inputs[1], warp, across);
     qq = product(q, q, qq), kk = product(k, k, kk), qk = product(q, k, qk);
-    const Packed exponents = gates.exponents(load<true>(shared.inputs[2], warp, across), biases[across]);
+    const Packed exponents = gates[across].exponents(shared.inputs[2], warp, rate);
     store<true>(exponents, shared.inputs[2], warp, across);
     float total[4] = {};
     ptx::mma16<kFp16>(total, exponents.r, kOnes<kFp16>, kOnes<kFp16>);
@@ -84,11 +81,18 @@ struct Pairs {
 };
 
 FUSEWRIGHT_DEVICE Pairs pair_up(Shared& shared, const Norms& norms, int warp) {
-  Packed summing[kInnerLevels];
-  FUSEWRIGHT_EACH(level, kInnerLevels)
-    summing[level] = {{summing_quarter<kFp16>(level, 0), 0, 0, summing_quarter<kFp16>(level, 1)}};
-  Packed from_start = summing_block<kFp16>(true), to_end = summing_block<kFp16>(false);
-  Packed summing_near = summing_block<kFp16>(warp & 1), summing_far = summing_block<kFp16>(warp & 2);
+  const auto kept = [](uint32_t x) { return __shfl_sync(~0u, x, lane()); };  // or it is made again at each step
+  const auto kept_block = [&](bool late) {
+    Packed ones = summing_block<kFp16>(late);
+    FUSEWRIGHT_EACH(i, 4) ones.r[i] = kept(ones.r[i]);
+    return ones;
+  };
+  uint32_t summing[2][kInnerLevels];
+  FUSEWRIGHT_EACH(half, 2)
+    FUSEWRIGHT_EACH(level, kInnerLevels)
+      summing[half][level] = half && level < 2 ? summing[0][level] : kept(summing_quarter<kFp16>(level, half));
+  const Packed from_start = kept_block(true), to_end = kept_block(false);
+  const Packed summing_near = kept_block(warp & 1), summing_far = kept_block(warp & 2);
   Pairs pairs = {};
 
 #pragma unroll 1
@@ -107,11 +111,21 @@ FUSEWRIGHT_DEVICE Pairs pair_up(Shared& shared, const Norms& norms, int warp) {
     keys[0][warp][lane()] = to_right(near_k), keys[1][warp][lane()] = to_right(far_k);
     const Packed near_left = warp & 1 ? pack(q * near) : near_k, far_left = warp & 2 ? pack(q * far) : far_k;
 
+    // An inner level's sums stay within eight tokens, so one small product serves two levels.
+    Block logs[kInnerLevels];
+    FUSEWRIGHT_EACH(pair, 2)
+      FUSEWRIGHT_EACH(half, 2)
+        FUSEWRIGHT_EACH(side, 2) {
+          float sums[4] = {};
+          ptx::mma8<kFp16>(sums, summing[half][2 * pair], summing[half][2 * pair + 1], exponents.r[2 * half + side]);
+          FUSEWRIGHT_EACH(i, 4) logs[2 * pair + i / 2].v[4 * side + 2 * half + i % 2] = sums[i];
+        }
     FUSEWRIGHT_EACH(level, kInnerLevels) {
-      const Block factor = decay(summing[level], {});
+      const Block factor = exp2(logs[level]);
       const Packed right = pack(k * factor), asking = pack(q * factor);
       Packed left;
-      FUSEWRIGHT_EACH(i, 4) left.r[i] = is_late(level == 3 ? 8 * (i % 2) : lane() / 4, level) ? asking.r[i] : right.r[i];
+      FUSEWRIGHT_EACH(i, 4)
+        left.r[i] = is_late(level == 3 ? 8 * (i % 2) : lane() / 4, level) ? asking.r[i] : right.r[i];
       pairs.inner[level] = product(left, right, pairs.inner[level]);
     }
 
@@ -120,7 +134,7 @@ FUSEWRIGHT_DEVICE Pairs pair_up(Shared& shared, const Norms& norms, int warp) {
     store(pack(block_of([&](int i) { return -k.v[i] * from_entry.v[i]; })), shared.inputs[1], warp, across);
     store(pack(k * decay(to_end, offset(kExit))), shared.inputs[2], warp, across);
 
-    ptx::publish();
+    if (across == 7) ptx::publish();
     __syncthreads();
     pairs.near = product(near_left, from_right(keys[0][warp ^ 1][lane()]), pairs.near);
     FUSEWRIGHT_EACH(i, 2) pairs.far[i] = product(far_left, from_right(keys[1][(~warp & 2) + i][lane()]), pairs.far[i]);
@@ -168,7 +182,8 @@ FUSEWRIGHT_DEVICE void solve(Shared& shared, int warp) {
   Packed weighted[4];
   FUSEWRIGHT_EACH(across, 4) {
     Block sum = unpack<kFp16>(load(&shared.overlaps, warp, across));
-    FUSEWRIGHT_EACH(down, across) sum = product<kFp16>(weighted[down], load_right<true>(&shared.overlaps, down, across), sum);
+    FUSEWRIGHT_EACH(down, across)
+      sum = product<kFp16>(weighted[down], load_right<true>(&shared.overlaps, down, across), sum);
     sum = product<kFp16>(pack<kFp16>(sum), from_right(shared.inverses[across][lane()]));
     const Block solved = block_of([&](int i) { return -sum.v[i]; });
     store(pack(solved), &shared.solved, warp, across);
@@ -188,20 +203,22 @@ __global__ void __launch_bounds__(kThreads, 3) delta_prepare(const __grid_consta
   if (warp == 0 && ptx::elect()) {
     ptx::init_barrier(&shared.loaded, 1);
     ptx::publish_barriers();
-    FUSEWRIGHT_EACH(tile, 6) fetch_input(shared.inputs, inputs, tile, span.start, head, &shared.loaded);
+    FUSEWRIGHT_EACH(tile, 6) fetch_input(shared.inputs, inputs, tile, 6, span.start, head, &shared.loaded);
   }
   Vectors& vectors = call.vectors[item];
   const int row = threadIdx.x - kChunk;  // of beta, for the warps that are not busy with the copies
-  const float beta = row >= 0 && row < span.count ? load_beta(inputs, int64_t{span.start + row} * call.tokens.heads + head) : 0;
-  float biases[8][2];
-  FUSEWRIGHT_EACH(across, 8) load_bias(biases[across], inputs, head, across);
-  const Gates<kGate> gates = {expf(load_a_log(inputs, head)), inputs.bound};
-  if (row >= 0) shared.beta[row] = vectors.beta[row] = inputs.beta_scale != 0 ? inputs.beta_scale * sigmoid(beta) : beta;
+  const float beta =
+      row >= 0 && row < span.count ? read(inputs.beta, int64_t{span.start + row} * call.tokens.heads + head) : 0;
+  const auto gates_of = [&](int across) { return ChannelGates<kGate>(inputs, head, across); };
+  const ChannelGates<kGate> gates[8] = {gates_of(0), gates_of(1), gates_of(2), gates_of(3),
+                                        gates_of(4), gates_of(5), gates_of(6), gates_of(7)};
+  if (row >= 0)
+    shared.beta[row] = vectors.beta[row] = inputs.beta_scale != 0 ? inputs.beta_scale * sigmoid(beta) : beta;
   __syncthreads();
   ptx::wait(&shared.loaded, 0);
-  pad_inputs<kGate>(shared.inputs, span.count, kThreads);
+  pad_inputs<ChannelGates<kGate>>(shared.inputs, span.count, kThreads);
 
-  Norms norms = activate(shared, gates, biases, warp);
+  Norms norms = activate(shared, gates, warp);
   FUSEWRIGHT_EACH(side, 2) {
     const int token = 16 * warp + row_of(2 * side);
     if (lane() % 4 == 0) vectors.q_norm[token] = norms.q[side], vectors.k_norm[token] = norms.k[side];
@@ -211,7 +228,8 @@ __global__ void __launch_bounds__(kThreads, 3) delta_prepare(const __grid_consta
   spread_totals(shared, vectors, warp);
   const Pairs pairs = pair_up(shared, norms, warp);
   if (warp == 3 && ptx::elect())
-    FUSEWRIGHT_EACH(i, 6) ptx::store_tile(&shared.inputs[i / 2][i % 2], call.decayed, i % 2 * 64, (3 * item + i / 2) * kChunk);
+    FUSEWRIGHT_EACH(i, 6)
+      ptx::store_tile(&shared.inputs[i / 2][i % 2], call.decayed, i % 2 * 64, (3 * item + i / 2) * kChunk);
 
   separate(shared, pairs, norms, warp);
   __syncthreads();

@@ -34,19 +34,22 @@ FUSEWRIGHT_DEVICE uint32_t pack(float low, float high) {
 
 // Sixteen bytes, if wanted. A branch in place of the predicate would keep what leads up to several stores apart.
 FUSEWRIGHT_DEVICE void store(void* to, const uint32_t (&r)[4], bool wanted) {
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.u32 [%4], {%0, %1, %2, %3};\n}" ::"r"(r[0]), "r"(r[1]),
-               "r"(r[2]), "r"(r[3]), "l"(to), "r"(static_cast<int>(wanted)));
+  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.u32 [%4], {%0, %1, %2, %3};\n}" ::"r"(r[0]),
+               "r"(r[1]), "r"(r[2]), "r"(r[3]), "l"(to), "r"(static_cast<int>(wanted)));
 }
 
 // Four matrices of 8 by 8. Lanes 8i to 8i + 7 name the rows of the i-th.
-#define FUSEWRIGHT_MATRICES(name, transposed)                                              \
-  FUSEWRIGHT_DEVICE void load_##name(uint32_t (&r)[4], uint32_t row) {                     \
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 {%0, %1, %2, %3}, [%4];" \
-                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3]) : "r"(row) : "memory");  \
-  }                                                                                        \
-  FUSEWRIGHT_DEVICE void store_##name(const uint32_t (&r)[4], uint32_t row) {              \
-    asm volatile("stmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 [%4], {%0, %1, %2, %3};" \
-                 :: "r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(row) : "memory");      \
+#define FUSEWRIGHT_MATRICES(name, transposed)                                                                  \
+  FUSEWRIGHT_DEVICE void load_##name(uint32_t (&r)[4], uint32_t row) {                                         \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 {%0, %1, %2, %3}, [%4];"              \
+                 : "=r"(r[0]), "=r"(r[1]), "=r"(r[2]), "=r"(r[3])                                              \
+                 : "r"(row)                                                                                    \
+                 : "memory");                                                                                  \
+  }                                                                                                            \
+  FUSEWRIGHT_DEVICE void store_##name(const uint32_t (&r)[4], uint32_t row) {                                  \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" transposed ".shared.b16 [%4], {%0, %1, %2, %3};" ::"r"(r[0]), \
+                 "r"(r[1]), "r"(r[2]), "r"(r[3]), "r"(row)                                                     \
+                 : "memory");                                                                                  \
   }
 FUSEWRIGHT_MATRICES(matrices, "")
 FUSEWRIGHT_MATRICES(transposed_matrices, ".trans")
@@ -57,7 +60,7 @@ FUSEWRIGHT_DEVICE uint32_t transpose(uint32_t matrix) {
 }
 
 #define FUSEWRIGHT_SUMS4(s) "+f"((s)[0]), "+f"((s)[1]), "+f"((s)[2]), "+f"((s)[3])
-#define FUSEWRIGHT_BY_TYPE(before, after, ...)                                           \
+#define FUSEWRIGHT_BY_TYPE(before, after, ...)                                        \
   if constexpr (kType == Narrow::kFloat16) asm(before "f16.f16" after : __VA_ARGS__); \
   else asm(before "bf16.bf16" after : __VA_ARGS__)
 
@@ -72,16 +75,17 @@ FUSEWRIGHT_DEVICE void mma16(float* sums, const uint32_t (&a)[4], uint32_t b0, u
 // sums[16, 8] += a[16, 8] * b[8, 8]^T.
 template <Narrow kType>
 FUSEWRIGHT_DEVICE void mma8(float* sums, uint32_t a0, uint32_t a1, uint32_t b) {
-  FUSEWRIGHT_BY_TYPE("mma.sync.aligned.m16n8k8.row.col.f32.", ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};",
-                     FUSEWRIGHT_SUMS4(sums) : "r"(a0), "r"(a1), "r"(b));
+  FUSEWRIGHT_BY_TYPE("mma.sync.aligned.m16n8k8.row.col.f32.",
+                     ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};", FUSEWRIGHT_SUMS4(sums) : "r"(a0),
+                     "r"(a1), "r"(b));
 }
 
 #define FUSEWRIGHT_SUMS8(s) FUSEWRIGHT_SUMS4(s), FUSEWRIGHT_SUMS4((s) + 4)
 #define FUSEWRIGHT_SUMS32(s) \
   FUSEWRIGHT_SUMS8(s[0].v), FUSEWRIGHT_SUMS8(s[1].v), FUSEWRIGHT_SUMS8(s[2].v), FUSEWRIGHT_SUMS8(s[3].v)
-#define FUSEWRIGHT_WGMMA                                                                            \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FUSEWRIGHT_TEN() FUSEWRIGHT_TEN(1) FUSEWRIGHT_TEN(2) \
-  "%30, %31}, "
+#define FUSEWRIGHT_WGMMA                                                                      \
+  "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FUSEWRIGHT_TEN() FUSEWRIGHT_TEN(1) \
+      FUSEWRIGHT_TEN(2) "%30, %31}, "
 
 // Starts sums[64, 64] = a[64, 16] * b[64, 16]^T + (kAdd ? sums : 0), across four warps. b is in swizzled rows of 128
 // bytes, and `b` is its address over 16. With kFlipped those rows are b's columns. Each descriptor is put together
@@ -110,11 +114,13 @@ FUSEWRIGHT_DEVICE bool elect() {
   return chosen;
 }
 
-// A branch that is never taken, and that ptxas cannot move. Without one it interleaves long straight code until it spills.
+// A branch that is never taken, and that ptxas cannot move. Without one it interleaves long straight code until it
+// spills.
 FUSEWRIGHT_DEVICE void end_stretch() {
   asm volatile(
       "{\n.reg .pred p;\n.reg .b32 t;\nmov.u32 t, %clock;\nsetp.eq.u32 p, t, 0;\n"
-      "mov.u32 t, %nctaid.y;\nsetp.eq.and.u32 p, t, 0, p;\n@p trap;\n}" ::: "memory");
+      "mov.u32 t, %nctaid.y;\nsetp.eq.and.u32 p, t, 0, p;\n@p trap;\n}" ::
+          : "memory");
 }
 
 // Orders this thread's use of shared memory before the copy engine's and wgmma's.

@@ -44,7 +44,8 @@ FUSEWRIGHT_DEVICE void fetch(Shared<kGroups>& shared, const Scan& call, const Wa
   uint64_t* loaded = &shared.loaded[step % kStages];
   const int item = walk.item(step);
   ptx::arrive_expecting(loaded, sizeof(stage) + sizeof(Vectors));
-  FUSEWRIGHT_EACH(group, kGroups) ptx::copy_tile(&stage.in[group], call.in, walk.column(group), walk.start(step), loaded);
+  FUSEWRIGHT_EACH(group, kGroups)
+    ptx::copy_tile(&stage.in[group], call.in, walk.column(group), walk.start(step), loaded);
   FUSEWRIGHT_EACH(half, 2) {
     ptx::copy_tile(&stage.queries[half], call.decayed, 64 * half, 3 * item * kChunk, loaded);
     ptx::copy_tile(&stage.reads[half], call.decayed, 64 * half, (3 * item + 1) * kChunk, loaded);
@@ -79,7 +80,8 @@ FUSEWRIGHT_DEVICE void deliver(Shared<kGroups>& shared, const Scan& call, const 
 
 template <int kGroups, bool kBackward>
 FUSEWRIGHT_DEVICE void copy(Shared<kGroups>& shared, const Scan& call, const Walk<kBackward>& walk) {
-  if (ptx::elect()) FUSEWRIGHT_EACH(step, kStages) fetch(shared, call, walk, step);
+  if (ptx::elect())
+    FUSEWRIGHT_EACH(step, kStages) fetch(shared, call, walk, step);
   for (int step = 0; step < walk.steps; ++step) {
     __syncwarp();
     ptx::sync_threads<kLeft>(128 * kGroups + 32);
@@ -118,8 +120,12 @@ FUSEWRIGHT_DEVICE void carry(Shared<kGroups>& shared, const Scan& call, const Wa
       ptx::sync_threads<kPadded>(128 * kGroups);
     }
     FUSEWRIGHT_EACH(i, 4) in[i] = load<true>(&stage.in[group], i, down);
-    const auto decay_state = [&] { FUSEWRIGHT_EACH(i, 8) state[i] = state[i] * columns(&vectors.decay[16 * i]); };
-    const auto weigh = [&] { FUSEWRIGHT_EACH(i, 4) weighted[i] = pack(inner[i] * columns(&vectors.beta[16 * i])); };
+    const auto decay_state = [&] {
+      FUSEWRIGHT_EACH(i, 8) state[i] = state[i] * columns(&vectors.decay[16 * i]);
+    };
+    const auto weigh = [&] {
+      FUSEWRIGHT_EACH(i, 4) weighted[i] = pack(inner[i] * columns(&vectors.beta[16 * i]));
+    };
     const auto start_update = [&](const Packed(&a)[4], const Tile(&b)[2]) {
       FUSEWRIGHT_EACH(half, 2) start_product<true, true>(state + 4 * half, a, &b[half]);
     };
@@ -167,8 +173,10 @@ FUSEWRIGHT_DEVICE void carry(Shared<kGroups>& shared, const Scan& call, const Wa
     ptx::end_wgmmas();
 
     ptx::sync_threads<kLeft>(128 * kGroups + 32);
-    if (call.has_states) FUSEWRIGHT_EACH(i, 8) store<true>(entry[i], results.state, i, down);
-    if (!kBackward && call.has_errors) FUSEWRIGHT_EACH(i, 4) store(pack(inner[i]), &results.errors, down, i);
+    if (call.has_states)
+      FUSEWRIGHT_EACH(i, 8) store<true>(entry[i], results.state, i, down);
+    if (!kBackward && call.has_errors)
+      FUSEWRIGHT_EACH(i, 4) store(pack(inner[i]), &results.errors, down, i);
     ptx::wait_for_wgmmas<1>();
     if (!kBackward) pin_all(out);
     FUSEWRIGHT_EACH(i, 4) store<true>(pack(kBackward ? inner[i] : out[i]), &results.out, i, down);
@@ -187,7 +195,8 @@ __global__ void __launch_bounds__(128 * kGroups + 128, 1) delta_scan(const __gri
   auto& shared = shared_memory<Shared<kGroups>>();
   const int owner = blockIdx.x * kGroups / 2, heads = call.tokens.heads, warp = warp_index();
   const Span span = locate_sequence(call.tokens, owner / heads);
-  const Walk<kBackward> walk = {span, owner % heads, heads, static_cast<int>(blockIdx.x * kGroups % 2), chunks_in(span.count)};
+  const Walk<kBackward> walk = {span, owner % heads, heads, static_cast<int>(blockIdx.x * kGroups % 2),
+                                chunks_in(span.count)};
   if (threadIdx.x == 0) {
     FUSEWRIGHT_EACH(stage, kStages) ptx::init_barrier(&shared.loaded[stage], 1);
     ptx::publish_barriers();
