@@ -5,6 +5,7 @@ With `--check` it changes nothing, and fails if a table is out of date.
 
 import re
 import sys
+import textwrap
 from pathlib import Path
 
 from fusewright.bench import results
@@ -30,6 +31,31 @@ def _int8_headline(gpu: list[dict], cpu: list[dict]) -> str:
     )
 
 
+def _kda_blocks() -> dict[str, str]:
+    run, seconds = load("kda"), load("first_call")["seconds"]
+    found = {f"kda_{table.bound}": table.markdown() for table in tables(run)}
+
+    def span(contestant: str, forward: bool) -> str:
+        rows = [row for row in run["rows"] if row["op"] == "chunk_kda" and row["case"].endswith("forward") == forward]
+        ratios = [results.headline(row, "fla") / results.headline(row, contestant) for row in rows]
+        return f"{min(ratios):.1f} to {max(ratios):.1f}"
+
+    found["kda_headline"] = textwrap.fill(
+        f"With the native kernels built, `chunk_kda` trains {span('fusewright', False)} times as fast as Flash Linear "
+        f"Attention's on that GPU, and runs forward {span('fusewright', True)} times as fast "
+        f"([shapes](docs/benchmarks.md#the-delta-rule)). Without them it trains {span('triton', False)} times as fast.",
+        120,
+        break_on_hyphens=False,
+    )
+    found["kda_setup"] = textwrap.fill(
+        f"FLA is {run['environment']['fla-core']}, already tuned. With empty caches, our first forward and backward "
+        f"call took {seconds['triton']:.0f} s on Triton, and {seconds['native']:.0f} s on the native backend, its "
+        "build included.",
+        120,
+    )
+    return found
+
+
 def blocks() -> dict[str, str]:
     ops, train, int8, curve, cpu = map(load, ("ops", "train", "int8", "loss_curve", "train_cpu"))
     found = {table.bound: table.markdown() for run in (ops, train, int8) for table in tables(run)}
@@ -39,6 +65,7 @@ def blocks() -> dict[str, str]:
         for row in run["rows"]
     ]
     found["int8_cpu"] = tables({"rows": rows})[0]._replace(title="Two cores, against float32: wall ms").markdown()
+    found |= _kda_blocks()
     found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()
 

@@ -426,3 +426,16 @@ class Forgetful(nn.Module):
 def test_a_stack_that_drops_keywords_is_reported():
     report = fw.patch(Forgetful(first_layer(pair("qwen3_5")[0])))
     assert "layers.0" in report.patched and "do not reach" in report.skipped[""]
+
+
+def test_padding_that_repeats_position_zero_costs_no_chunk_for_each_token():
+    found = documents.from_positions(torch.tensor([[*range(64), *[0] * 64]]), None, 1, 128)
+    assert found.bounds is None and found.starts.sum() == 64
+
+
+@pytest.mark.parametrize("rows", [1, 2])
+def test_boundaries_leave_no_token_out_and_must_not_decrease(rows):
+    found = documents.from_keywords({"cu_seq_lens_q": torch.tensor([0, 5])}, rows, 12)
+    assert found.bounds.unique().tolist() == [0, 5, 12, 24][: 2 + rows]
+    with pytest.raises(ValueError, match="must not decrease"):
+        documents.from_keywords({"cu_seq_lens_q": torch.tensor([0, 9, 5, 12])}, rows, 12)

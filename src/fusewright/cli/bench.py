@@ -4,14 +4,17 @@ import datetime
 from pathlib import Path
 from typing import Annotated, Any
 
+import torch
 import typer
 
 from fusewright.bench import delta, inference, ops, results, timing, training
 from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
+from fusewright.extensions import Extension
 from fusewright.ops.cases import CASES, convolution, int8, kda
-from fusewright.ops.extensions import BUILT_IN
+from fusewright.ops.int8 import extensions as int8_extensions
+from fusewright.ops.kda import extensions as kda_extensions
 from fusewright.runtime.device import device_facts
 from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
@@ -23,6 +26,12 @@ _FAMILIES = {"int8": int8.CASES, "kda": [*kda.CASES, *convolution.CASES]}
 def _check_names(names: list[str], known: list[str], hint: str) -> None:
     if unknown := [name for name in names if name not in known]:
         raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(known)}", param_hint=hint)
+
+
+def _extension_for(op: str, device: torch.device) -> Extension | None:
+    if op == "int8_linear":
+        return {"cpu": int8_extensions.CPU, "cuda": int8_extensions.CUDA}.get(device.type)
+    return kda_extensions.CUDA if op.startswith("chunk_") and device_facts(device).capability == (9, 0) else None
 
 
 def bench(
@@ -85,9 +94,8 @@ def bench(
         for name, result in row["results"].items():
             if "failed" in result:
                 console.print(f"{name} failed on {row['op']} {row['case']}: {result['failed']}")
-    if any(row["op"] in ("int8_linear", "chunk_kda") for row in found["rows"]):
-        for extension in BUILT_IN:
-            if extension.device_type == chosen.type and extension.is_available() and not extension.find():
-                console.print(f"{extension.name} is not built, so it did not race; run `fusewright build`")
+    for extension in dict.fromkeys(_extension_for(row["op"], chosen) for row in found["rows"]):
+        if extension and extension.is_available() and not extension.find():
+            console.print(f"{extension.name} is not built, so it did not race; run `fusewright build`")
     plot(out / f"{stem}.png", found)
     console.print(f"Wrote {out / stem}.json and {out / stem}.png")

@@ -63,6 +63,16 @@ def test_raw_gates_of_any_size(gate, kit):
     assert_within_tolerance(kit.case(fw.chunk_kda, 1, 70, gate=gate, state=True), kit.draw, **changes)
 
 
+def test_a_decay_that_is_nearly_none(kit):
+    case = kit.case(fw.chunk_kda, 1, 70, gate="softplus", state=True)
+    assert_within_tolerance(case, kit.draw, dt_bias=lambda bias: bias - 17)
+
+
+def test_long_keys_with_a_small_beta_and_no_l2norm(kit):
+    case = kit.case(fw.chunk_kda, 1, 70, state=True, use_qk_l2norm_in_kernel=False)
+    assert_within_tolerance(case, kit.draw, k=lambda k: 512 * k, beta=lambda beta: beta / 512**2)
+
+
 @pytest.mark.parametrize("rule", [fw.chunk_kda, fw.chunk_gated_delta_rule])
 @pytest.mark.parametrize("decay", [-5.0, -12.0])
 def test_gate_gradient_under_a_constant_strong_decay(rule, decay, kit):

@@ -57,6 +57,14 @@ def test_nothing_is_written_and_a_second_backward_repeats_its_bits(make, kit):
     assert all(map(torch.equal, [*inputs.values(), *upstream, *first], [*before, *second]))
 
 
+def test_the_output_may_be_changed_in_place(kit):
+    case = kit.case(fw.chunk_kda, 1, 20, state=True, use_qk_l2norm_in_kernel=kit.backend != "triton")
+    inputs = case.inputs(kit.draw)
+    (once,) = torch.autograd.grad(case.function(**inputs, **case.options)[0].sum(), inputs["q"])
+    (twice,) = torch.autograd.grad(case.function(**inputs, **case.options)[0].mul_(2).sum(), inputs["q"])
+    assert torch.equal(twice, 2 * once)
+
+
 def test_each_input_alone_gets_its_gradient(kit):
     case = kit.case(fw.chunk_kda, 1, 20, gate="softplus", state=True)
     inputs, upstream = prepared(case, kit.draw)

@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.ops.packing import check_bounds
 from fusewright.runtime.device import is_capturing
 
 KEYWORD = "fusewright_documents"
@@ -22,7 +23,7 @@ class Documents(NamedTuple):
     bounds: Tensor | None = None
     """`cu_seqlens` of the rows laid end to end."""
     starts: Tensor | None = None
-    """`[rows, tokens]`, True where a document follows another. It serves where the host cannot count them."""
+    """`[rows, tokens]`, True where a document follows another. It serves where they are many, or uncounted."""
 
     def sequence_at(self, column: int, bounds: Tensor) -> Tensor:
         """For each row, the sequence of `bounds` that holds its token in this column."""
@@ -42,6 +43,10 @@ def _from_starts(later: Tensor, rows: int) -> Documents | None:
         return Documents(rows, tokens, starts=F.pad(later, (1, 0)))
     marks = F.pad(F.pad(later, (1, 0), value=True).flatten(), (0, 1), value=True)
     bounds = marks.nonzero()[:, 0]  # waits for the device, since the count of documents is a shape
+    if (
+        bounds.shape[0] > rows + 32 + rows * tokens // 32
+    ):  # as when padding repeats position 0. Each would cost a chunk.
+        return Documents(rows, tokens, starts=F.pad(later, (1, 0)))
     return Documents(rows, tokens, bounds.int()) if bounds.shape[0] > rows + 1 else None
 
 
@@ -51,12 +56,12 @@ def from_keywords(kwargs: dict[str, Any], rows: int, tokens: int) -> Documents |
     for name in BOUNDS_KEYWORDS:
         if (bounds := kwargs.get(name)) is None:
             continue
-        if not isinstance(bounds, Tensor) or bounds.dim() != 1 or bounds.is_floating_point():
-            raise ValueError(f"{name} is {_describe(bounds)}; pass the boundaries as an integer tensor [documents + 1]")
-        if rows > 1:  # no document runs on into the next row
-            edges = torch.arange(rows + 1, device=bounds.device, dtype=bounds.dtype) * tokens
-            bounds = torch.cat([bounds, edges]).sort().values
-        return Documents(rows, tokens, bounds)
+        if not isinstance(bounds, Tensor) or bounds.dim() != 1 or bounds.dtype not in (torch.int32, torch.int64):
+            raise ValueError(f"{name} is {_describe(bounds)}; pass the boundaries as int32 or int64 [documents + 1]")
+        check_bounds(bounds, rows * tokens)
+        # No document runs on into the next row, and no token is left out.
+        edges = torch.arange(rows + 1, device=bounds.device, dtype=bounds.dtype) * tokens
+        return Documents(rows, tokens, torch.cat([bounds, edges]).sort().values)
     if (index := kwargs.get(INDEX_KEYWORD)) is None:
         return None
     if not _covers(index, rows, tokens):

@@ -38,7 +38,7 @@ def causal_conv1d(
     weight: Tensor,
     bias: Tensor | None = None,
     *,
-    activation: Literal["silu"] | None = None,
+    activation: Literal["silu", "swish"] | None = None,
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
@@ -62,11 +62,11 @@ def causal_conv1d(
         )
     check_device("weight", weight, "x", x)
     check_companion("bias", bias, (width,), "x", x)
-    check_choice("activation", activation, (None, "silu"))
+    check_choice("activation", activation, (None, "silu", "swish"))
     # The built-in backends check the boundaries' values themselves. A registered one is handed checked arguments.
     sequences = packing.count_sequences(cu_seqlens, "x", x, check_values=bool(CONVOLUTION.guests))
     check_companion("initial_state", initial_state, (sequences, width, taps), "x", x)
-    options = ConvolutionOptions(activation == "silu", bool(output_final_state))
+    options = ConvolutionOptions(activation is not None, bool(output_final_state))
     public = (x, weight, bias, activation, initial_state, output_final_state, cu_seqlens)
     args = (options, x, weight.reshape(width, taps), bias, initial_state, cu_seqlens)
     if CONVOLUTION.guests and (result := CONVOLUTION.offer(public, *args)) is not None:

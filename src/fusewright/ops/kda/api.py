@@ -8,7 +8,7 @@ from torch import Tensor
 from fusewright.extensions.backends import extension_refusal
 from fusewright.ops.kda import extensions
 from fusewright.ops.kda.checks import MAX_KEY_SIZE, checked
-from fusewright.ops.kda.options import DeltaOptions
+from fusewright.ops.kda.options import DeltaOptions, needs_gradient
 from fusewright.runtime.device import read_facts
 from fusewright.runtime.dispatch import Backend, Op, trace_constant
 from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
@@ -54,10 +54,10 @@ CHUNK, GATED_DELTA = _op("chunk_kda", native=True), _op("chunk_gated_delta_rule"
 RECURRENT, RECURRENT_GATED_DELTA = _op("fused_recurrent_kda"), _op("fused_recurrent_gated_delta_rule")
 
 
-def _run(op: Op, public: tuple[Any, ...], args: tuple[Any, ...]) -> Any:
+def _run(op: Op, public: tuple[Any, ...], args: tuple[Any, ...], in_training: Op | None = None) -> Any:
     if op.guests and (result := op.offer(public, *args)) is not None:
         return result
-    o, final_state, entry_states = op(*args)
+    o, final_state, entry_states = (in_training if in_training and needs_gradient(args[1:]) else op)(*args)
     return (o, final_state) if entry_states is None else (o, final_state, entry_states)
 
 
@@ -172,7 +172,7 @@ def fused_recurrent_kda(
         v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, lower_bound=lower_bound,
         safe_gate=safe_gate, recurrent=True, cp_context=cp_context,
     )  # fmt: skip
-    return _run(RECURRENT, public, args)
+    return _run(RECURRENT, public, args, in_training=CHUNK)
 
 
 def chunk_gated_delta_rule(
@@ -252,4 +252,4 @@ def fused_recurrent_gated_delta_rule(
         raw_beta=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
         v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, scalar_gate=True, recurrent=True,
     )  # fmt: skip
-    return _run(RECURRENT_GATED_DELTA, public, args)
+    return _run(RECURRENT_GATED_DELTA, public, args, in_training=GATED_DELTA)

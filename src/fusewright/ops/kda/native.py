@@ -34,6 +34,9 @@ class NativeSteps(Steps):
         dtypes = (self.g.dtype is torch.bfloat16 or wide_gate) and self.beta.dtype is not torch.float16
         return dtypes and self.options.l2norm and self.v.numel() > 0
 
+    def reads_output(self) -> bool:
+        return super().reads_output() and not self._is_usual()
+
     def _inputs(self) -> tuple[Any, ...]:
         options, g = self.options, self.g
         g = g.contiguous().view(-1, self.heads) if self.scalar else _matrix(g if g.itemsize == 2 else g.half())
@@ -66,7 +69,7 @@ class NativeSteps(Steps):
             return super().scan_backward(work, do, dfinal, dinitial, dstates, dupdates)
         self._scan(do, dfinal, work, dupdates, dinitial, dstates, None, backward=True)
 
-    def gradients(self, work: Work, o: Tensor, do: Tensor, dstates: Tensor, dupdates: Tensor, into: Gradients) -> None:
+    def gradients(self, work: Work, o: Any, do: Tensor, dstates: Tensor, dupdates: Tensor, into: Gradients) -> None:
         if not self._is_usual():
             return super().gradients(work, o, do, dstates, dupdates, into)
         dg = into.dg if self.scalar or into.dg.itemsize == 2 else torch.empty_like(into.dg, dtype=torch.bfloat16)

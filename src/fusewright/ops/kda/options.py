@@ -1,6 +1,10 @@
 """What the delta rule's backends are told beside its tensors."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
+
+import torch
+from torch import Tensor
 
 
 class DeltaOptions(NamedTuple):
@@ -19,3 +23,7 @@ class DeltaOptions(NamedTuple):
     """A token at a time, where no gradient is needed."""
     recompute: bool
     """Keep nothing for the backward pass but the inputs."""
+
+
+def needs_gradient(tensors: Sequence[Tensor | None]) -> bool:
+    return torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.kda.kernels.launchers import Gradients, Steps, Work
-from fusewright.ops.kda.options import DeltaOptions
+from fusewright.ops.kda.options import DeltaOptions, needs_gradient
 from fusewright.runtime.autograd import Tensors, differentiable
 from fusewright.runtime.launch import dense_like
 
@@ -27,7 +27,14 @@ def _forward(kind: type[Steps], options: DeltaOptions, *tensors: Any, dry: bool)
             steps.scan(work, o, final)
         steps.clear_padding(o)
     outputs = [x for x in (o, final, work.states if work and options.entry_states else None) if x is not None]
-    return outputs, list(work) if work and kept else []
+    if not (work and kept):
+        return outputs, []
+    return outputs, [*work, o.new_empty(0)] if steps.reads_output() else list(work)  # the mark is for `_save`
+
+
+def _save(inputs: Sequence[Any], outputs: list[Tensor], kept: list[Tensor]) -> Tensors:
+    buffers = len(Work._fields)
+    return *inputs, outputs[0] if len(kept) > buffers else None, *kept[:buffers]
 
 
 def _backward(
@@ -88,14 +95,13 @@ def backend_of(name: str, kind: type[Steps]) -> Callable[..., tuple[Tensor | Non
         inputs=_INPUTS,
         options=DeltaOptions,
         forward=partial(_forward, kind),
-        save=lambda inputs, outputs, work: (*inputs, outputs[0], *work) if work else inputs,
+        save=_save,
         backward=partial(_backward, kind),
         second_derivative="",
     )
 
     def run(options: DeltaOptions, *tensors: Any) -> tuple[Tensor | None, ...]:
-        trains = torch.is_grad_enabled() and any(x is not None and x.requires_grad for x in tensors)
-        options = options._replace(recurrent=False) if trains else options._replace(recompute=True)
+        options = options._replace(recurrent=False) if needs_gradient(tensors) else options._replace(recompute=True)
         o, *states = op(options, *tensors)
         entries = _entry_states(kind(options, tensors), states[-1]) if options.entry_states else None
         return o, states[0] if options.final_state else None, entries

@@ -44,7 +44,10 @@ FUSEWRIGHT_DEVICE float exponent_of(Gate gate, float z, float rate, float bound)
 FUSEWRIGHT_DEVICE float gate_gradient(Gate gate, float dg, float z, float exponent, float rate, float bound,
                                       float& drate) {
   if (gate == Gate::kGiven) return dg;
-  if (gate == Gate::kSoftplus) return drate += dg * exponent, dg * (-rate * sigmoid(z));
+  if (gate == Gate::kSoftplus) {  // far below 0 the gate equals its slope, and a float16 exponent has lost its bits
+    const float slope = -rate * sigmoid(z);
+    return drate += dg * (z < -7 ? kLog2E * slope : exponent), dg * slope;
+  }
   const float small = ptx::exp2(-kLog2E * rate * fabsf(z)), larger = ptx::reciprocal(1 + small);
   const float dz = dg * (bound * rate * small * larger * larger);
   return drate += dz * z, dz;

@@ -130,7 +130,8 @@ STABLE_TORCH_LIBRARY(fusewright_kda_cuda, m) {
         "Tensor(a!) decayed, Tensor(b!) mixing, Tensor(c!) vectors, " FUSEWRIGHT_TOKENS_SCHEMA);
   m.def(
       "scan(Tensor x, Tensor? first, Tensor decayed, Tensor mixing, Tensor vectors, Tensor(a!) out, Tensor(b!)? last, "
-      "Tensor(c!)? states, Tensor(d!)? errors, bool backward, bool v_first, bool whole_heads, " FUSEWRIGHT_TOKENS_SCHEMA);
+      "Tensor(c!)? states, Tensor(d!)? errors, bool backward, bool v_first, "
+      "bool whole_heads, " FUSEWRIGHT_TOKENS_SCHEMA);
   m.def(
       "gradients(" FUSEWRIGHT_INPUTS_SCHEMA
       "Tensor dout, Tensor vectors, Tensor states, Tensor errors, "

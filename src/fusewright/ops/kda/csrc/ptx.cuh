@@ -89,7 +89,7 @@ FUSEWRIGHT_DEVICE void mma8(float* sums, uint32_t a0, uint32_t a1, uint32_t b) {
 
 // Starts sums[64, 64] = a[64, 16] * b[64, 16]^T + (kAdd ? sums : 0), across four warps. b is in swizzled rows of 128
 // bytes, and `b` is its address over 16. With kFlipped those rows are b's columns. Each descriptor is put together
-// beside its one use, since ptxas before 13.1 can lose half of one that several wgmmas share.
+// beside its one use, since ptxas has been seen to lose half of one that several wgmmas share.
 template <bool kFlipped, bool kAdd, typename Block>
 FUSEWRIGHT_DEVICE void wgmma(Block* sums, const uint32_t (&a)[4], uint32_t b) {
   asm volatile("{\n.reg .b64 b;\nmov.b64 b, {%36, 0x40000040};\n" FUSEWRIGHT_WGMMA

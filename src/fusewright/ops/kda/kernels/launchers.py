@@ -101,6 +101,10 @@ class Steps:
         sizes = (self.value, self.key) if self.options.v_first else (self.key, self.value)
         return self.v.new_empty((self.sequences, self.heads, *sizes), dtype=torch.float32)
 
+    def reads_output(self) -> bool:
+        """Whether `gradients` needs o."""
+        return self.options.l2norm
+
     def has_few_heads(self) -> bool:
         """Whether a scan with a program for each sequence and head would leave much of the GPU idle."""
         return bool(2 * self.sequences * self.heads <= read_facts(self.v.device).multiprocessors)
@@ -145,7 +149,7 @@ class Steps:
     ) -> None:
         self._by_sequence(delta_scan_backward, do, dfinal, work, dinitial, dstates, dupdates)
 
-    def gradients(self, work: Work, o: Tensor, do: Tensor, dstates: Tensor, dupdates: Tensor, into: Gradients) -> None:
+    def gradients(self, work: Work, o: Any, do: Tensor, dstates: Tensor, dupdates: Tensor, into: Gradients) -> None:
         (do, do_stride), (v, v_stride) = token_rows(do), token_rows(self.v)
         dpairs = None if self.scalar else self.buffer(self.chunk, self.chunk)
         # The log-decay's gradient waits for the second kernel in dg's memory, unless that would round it further.
