@@ -18,14 +18,15 @@ from fusewright.testing import oracle
 
 
 def _some_heads(x: Tensor, heads: int) -> Tensor:
-    """The first and the last, of an input or a result."""
+    """Eight, from the first to the last, of an input or a result. Fewer would let chance decide a head's single sum."""
+    chosen = torch.linspace(0, heads - 1, min(8, heads), device=x.device).long()
     if x.dim() == 1:
-        return x.unflatten(0, (heads, -1))[:: heads - 1].flatten()
-    return x[:, :, :: heads - 1] if x.shape[2] == heads else x[:, :: heads - 1]
+        return x.unflatten(0, (heads, -1))[chosen].flatten()
+    return x.index_select(2 if x.shape[2] == heads else 1, chosen)
 
 
 def _check(case: Case, inputs: dict[str, Any], draw: Draw) -> dict[str, float]:
-    """The whole call runs. Two of its heads are compared with the torch backend's in float64."""
+    """The whole call runs. Some of its heads are compared with the torch backend's in float64."""
     assert case.tolerance is not None
     inputs = {name: x.detach().requires_grad_(not case.forward_only) for name, x in inputs.items()}
     heads = inputs["v"].shape[2]

@@ -63,6 +63,11 @@ def test_raw_gates_of_any_size(gate, kit):
     assert_within_tolerance(kit.case(fw.chunk_kda, 1, 70, gate=gate, state=True), kit.draw, **changes)
 
 
+def test_a_bounded_gate_at_its_bound(kit):
+    case = kit.case(fw.chunk_kda, 1, 70, gate="bounded", state=True)
+    assert_within_tolerance(case, kit.draw, dt_bias=lambda bias: bias + 8)
+
+
 def test_a_decay_that_is_nearly_none(kit):
     case = kit.case(fw.chunk_kda, 1, 70, gate="softplus", state=True)
     assert_within_tolerance(case, kit.draw, dt_bias=lambda bias: bias - 17)
@@ -102,9 +107,11 @@ def test_identical_keys_in_float16_without_l2norm(beta, device):
     assert max(found.values()) < 1e-3
 
 
-@pytest.mark.parametrize("rule", [fw.chunk_kda, fw.chunk_gated_delta_rule])
-def test_a_later_token_changes_no_earlier_bit(rule, kit):
-    case = kit.case(rule, 1, 70, gate="softplus", state=True)
+@pytest.mark.parametrize(
+    ("rule", "gate"), [(fw.chunk_kda, "softplus"), (fw.chunk_kda, "bounded"), (fw.chunk_gated_delta_rule, "softplus")]
+)
+def test_a_later_token_changes_no_earlier_bit(rule, gate, kit):
+    case = kit.case(rule, 1, 70, gate=gate, state=True)
     inputs = {key: value.detach() for key, value in case.inputs(kit.draw).items()}
     before = case.function(**inputs, **case.options)[0]
     for start in (1, 7, 8, 40, 64, 69):

@@ -139,7 +139,8 @@ class Steps:
 
     def prepare(self, work: Work) -> None:
         beta, beta_scale = self.beta.contiguous(), self.options.beta_scale
-        self._by_chunk(delta_prepare, self.plan.prepare, beta, *work[:3], BETA_SCALE=beta_scale)
+        mild = -5 <= self.options.lower_bound < 0 and self.options.l2norm and self.dtype is torch.bfloat16
+        self._by_chunk(delta_prepare, self.plan.prepare, beta, *work[:3], BETA_SCALE=beta_scale, MILD=mild)
 
     def scan(self, work: Work, o: Tensor, final: Tensor | None) -> None:
         self._by_sequence(delta_scan, self.v, self.initial, work, o, final, work.states, work.errors)

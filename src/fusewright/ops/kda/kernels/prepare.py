@@ -4,7 +4,16 @@ import triton
 import triton.language as tl
 
 from fusewright.ops.kda.kernels.gates import LOG2_E, gate, inverse_length, load_bias, load_rate, scalar_decays, strength
-from fusewright.ops.kda.kernels.halving import as_product, decay, is_late, only, partners, square_of_ones, summed
+from fusewright.ops.kda.kernels.halving import (
+    add_up,
+    as_product,
+    decay,
+    is_late,
+    only,
+    partners,
+    square_of_ones,
+    summed,
+)
 from fusewright.ops.kda.kernels.tokens import load_tokens, locate_chunk
 from fusewright.runtime.launch import Kernel
 
@@ -30,6 +39,24 @@ def _solve(
 
 
 @triton.jit
+def _add_mild_pairs(
+    pairs: tl.tensor, q: tl.tensor, k: tl.tensor, exponents: tl.tensor, ones: tl.tensor, DTYPE: tl.constexpr,
+    PTX: tl.constexpr, PRECISION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """All pairs within blocks of 16 at once. With g at least -5 a block decays by 2⁻¹⁰⁹ at most, which bfloat16 spans.
+
+    Both factors start from the block's first token, so neither holds a later one's gate.
+    """
+    rows = tl.arange(0, q.shape[0])
+    logs = add_up(((rows & -16) + 1, rows + 1), ones, exponents, tl.full(q.shape, 54, tl.float32), PTX, PRECISION)
+    earlier, later = (k * tl.exp2(-logs)).to(DTYPE), tl.exp2(logs)
+    below = tl.dot((q * later).to(DTYPE), tl.trans(earlier), input_precision=PRECISION)
+    above = tl.dot(earlier, tl.trans((k * later).to(DTYPE)), input_precision=PRECISION)
+    found = tl.where(rows[:, None] >= rows[None, :], below, above)
+    return tl.where(rows[:, None] >> 4 == rows[None, :] >> 4, pairs + found, pairs)
+
+
+@triton.jit
 def _store_decayed(
     DECAYED: tl.tensor, q: tl.tensor, k: tl.tensor, from_entry: tl.tensor, to_exit: tl.tensor,
     rows: tl.tensor, channels: tl.tensor, KEYS: tl.constexpr,
@@ -49,7 +76,7 @@ def delta_prepare(
     HEADS: tl.constexpr, GROUP: tl.constexpr, KEY: tl.constexpr, KEYS: tl.constexpr, CHUNK: tl.constexpr,
     LEVELS: tl.constexpr, PRECISION: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr,
     G_STRIDE: tl.constexpr, GATE: tl.constexpr, SCALAR: tl.constexpr, BETA_SCALE: tl.constexpr, L2NORM: tl.constexpr,
-    PTX: tl.constexpr, SLICE: tl.constexpr, NUM_STAGES: tl.constexpr,
+    MILD: tl.constexpr, PTX: tl.constexpr, SLICE: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Fills one chunk's and head's work buffers. It reads q, k and g, and writes four times the size of k.
 
@@ -108,8 +135,11 @@ def delta_prepare(
             from_entry = decay((rows * 0, rows + 1), gate_ones, exponents, PTX, PRECISION)
             to_exit = decay((rows + 1, rows * 0 + CHUNK), gate_ones, exponents, PTX, PRECISION)
             _store_decayed(DECAYED, q, k, from_entry, to_exit, rows, channels, KEYS)
-            pairs += tl.where(rows[:, None] == rows[None, :], tl.sum(q * k, 1)[:, None], 0.0)
-            for level in range(LEVELS):
+            if MILD:
+                pairs = _add_mild_pairs(pairs, q, k, exponents, gate_ones, DTYPE, PTX, PRECISION)
+            else:
+                pairs += tl.where(rows[:, None] == rows[None, :], tl.sum(q * k, 1)[:, None], 0.0)
+            for level in range(4 if MILD else 0, LEVELS):
                 factor = decay(summed(rows, level), gate_ones, exponents, PTX, PRECISION)
                 left = (tl.where(is_late(rows, level)[:, None], q, k) * factor).to(DTYPE)
                 product = tl.dot(left, tl.trans((k * factor).to(DTYPE)), input_precision=PRECISION)
