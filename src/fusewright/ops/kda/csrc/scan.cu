@@ -56,6 +56,16 @@ FUSEWRIGHT_DEVICE void fetch(Shared<kGroups>& shared, const Scan& call, const Wa
   ptx::copy_bytes(&shared.vectors[step % kStages], call.vectors + item, sizeof(Vectors), loaded);
 }
 
+// With few blocks, two stages do not cover the memory's latency. Each of a head's two asks L2 for its half of the item.
+template <bool kBackward>
+FUSEWRIGHT_DEVICE void prefetch(const Scan& call, const Walk<kBackward>& walk, int step) {
+  if (step >= walk.steps) return;
+  const int item = walk.item(step), half = walk.first_group;
+  ptx::prefetch_tile(call.in, walk.column(0), walk.start(step));
+  FUSEWRIGHT_EACH(i, 3) ptx::prefetch_tile(call.decayed, 64 * half, (3 * item + i) * kChunk);
+  ptx::prefetch_tile(call.mixing, 0, (2 * item + half) * kChunk);
+}
+
 template <int kGroups, bool kBackward>
 FUSEWRIGHT_DEVICE void deliver(Shared<kGroups>& shared, const Scan& call, const Walk<kBackward>& walk, int step) {
   const int item = walk.item(step), count = walk.count(step);
@@ -88,6 +98,7 @@ FUSEWRIGHT_DEVICE void copy(Shared<kGroups>& shared, const Scan& call, const Wal
     ptx::sync_threads<kReady>(128 * kGroups + 32);
     if (ptx::elect()) fetch(shared, call, walk, step + kStages);
     deliver(shared, call, walk, step);
+    if (kGroups == 1 && ptx::elect()) prefetch(call, walk, step + kStages + 1);
     if (ptx::elect()) ptx::wait_for_stores();
   }
 }
