@@ -86,11 +86,10 @@ def _activated(
     if options.raw_gate:
         z = g if dt_bias is None else g + dt_bias.to(g.dtype).reshape(g.shape[2:])
         rate = 1.0 if a_log is None else a_log.to(g.dtype).reshape(-1, 1).exp()
-        g = (
-            options.lower_bound * torch.sigmoid(rate * z)
-            if options.lower_bound
-            else -rate * F.softplus(z, threshold=40)
-        )
+        if options.lower_bound:  # sigmoid's own derivative, y (1 - y), cancels where the gate nears its bound
+            g = options.lower_bound * F.logsigmoid(rate * z).exp()
+        else:
+            g = -rate * F.softplus(z, threshold=40)
     return [q * options.scale, k, v, g, options.beta_scale * beta.sigmoid() if options.beta_scale else beta]
 
 
