@@ -8,6 +8,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -26,6 +27,7 @@ from fusewright.ops.int8 import tuning, tuning_table
 from fusewright.ops.int8.kernels.linear import int8_persistent_product
 from fusewright.ops.int8.tiles import Native, Plan, Tile
 from fusewright.ops.kda.cases import delta_case
+from fusewright.ops.kda.kernels import tuning as delta_tuning
 from fusewright.runtime import device, launch, triton_support
 from fusewright.runtime.dispatch import OPS
 from fusewright.testing.oracle import evaluate, outputs_of
@@ -80,14 +82,13 @@ def main(name, use="test"):
                 f"{kernel.name} needs too much shared memory"
             )
 
-    cpu = torch.device("cpu")
-    facts = device.DeviceFacts(
-        cpu, "nvidia" if name[:2] == "sm" else "amd", name, name, multiprocessors=132, shared_memory=shared_memory
-    )
+    cpu, vendor = torch.device("cpu"), "nvidia" if target.backend == "cuda" else "amd"
+    facts = device.DeviceFacts(cpu, "unknown", name, name, multiprocessors=132, shared_memory=shared_memory)
     with (
         mock.patch.object(launch.Kernel, "_launch_slowly", compile_instead),
         mock.patch.object(triton_support, "_cached_device_refusal", return_value=None),
         mock.patch.dict(device._READERS, cpu=lambda _: facts),
+        mock.patch.object(delta_tuning, "read_facts", return_value=replace(facts, vendor=vendor)),
         mock.patch.object(torch, "mm", lambda a, b, out=None: a.new_empty(len(a), b.shape[1])),
         mock.patch.object(torch.Tensor, "add_", lambda self, other: self),
         mock.patch.object(exp_kernels, "_pays", lambda chunk: chunk.x.shape[1] >= 512),
