@@ -35,12 +35,8 @@ class MlpRecipe(Recipe):
         children: dict[str, Any] = module._modules
         if kwargs or len(args) != 1 or not is_plain(args[0]) or args[0].dim() < 2:
             return stock_forward(module, *args, **kwargs)
-        if not all(name in children for name in (*self.projections, *self.tail)):
+        if not self.fits(children):
             return stock_forward(module, *args)
-        for name, kind in self.bypassed:
-            child: Any = children.get(name)
-            if type(child) is not kind or is_replaced(child) or has_hooks(child):
-                return stock_forward(module, *args)
 
         if len(self.tail) == 1 and not (self.up_first and len(self.projections) == 1):
             layers = [children[name] for name in (*self.projections, *self.tail)]
@@ -49,17 +45,28 @@ class MlpRecipe(Recipe):
                 gate, *up = weights[::-1] if self.up_first else weights
                 return gated_mlp(args[0], gate, up[0] if up else None, down, activation=self.activation)
 
-        parts = [children[name](args[0]) for name in self.projections]
-        if self.up_first:
-            parts = (parts if len(parts) == 2 else list(parts[0].chunk(2, -1)))[::-1]
-        if self.activation == "silu":
-            x = swiglu(*parts)
-        else:
-            x = geglu(*parts, approximate="tanh" if self.activation == "gelu_tanh" else "none")
-        del parts  # without gradients nothing else holds them, and the tail is about to allocate
+        x = self.gated(self.project(children, args[0]))
         for name in self.tail:
             x = children[name](x)
         return x
+
+    def fits(self, children: dict[str, Any]) -> bool:
+        """Whether the children are still those that were probed."""
+        for name, kind in self.bypassed:
+            child: Any = children.get(name)
+            if type(child) is not kind or is_replaced(child) or has_hooks(child):
+                return False
+        return all(name in children for name in (*self.projections, *self.tail))
+
+    def project(self, children: dict[str, Any], x: Any) -> list[Tensor]:
+        """Gate and up, or one tensor with both in that order."""
+        parts = [children[name](x) for name in self.projections]
+        return (parts if len(parts) == 2 else list(parts[0].chunk(2, -1)))[::-1] if self.up_first else parts
+
+    def gated(self, parts: list[Tensor]) -> Tensor:
+        if self.activation == "silu":
+            return swiglu(*parts)
+        return geglu(*parts, approximate="tanh" if self.activation == "gelu_tanh" else "none")
 
 
 def _is_kept(child: nn.Module) -> bool:

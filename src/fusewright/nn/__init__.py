@@ -1,6 +1,7 @@
 """`torch.nn.Module` forms of the ops."""
 
 from fusewright.nn.activation import GeGLU, SwiGLU
+from fusewright.nn.int8 import Int8Linear
 from fusewright.nn.kda import KDACache, KimiDeltaAttention
 from fusewright.nn.loss import CrossEntropyLoss, LinearCrossEntropyLoss
 from fusewright.nn.norm import AddRMSNorm, LayerNorm, RMSNorm
@@ -10,6 +11,7 @@ __all__ = [
     "AddRMSNorm",
     "CrossEntropyLoss",
     "GeGLU",
+    "Int8Linear",
     "KDACache",
     "KimiDeltaAttention",
     "LayerNorm",

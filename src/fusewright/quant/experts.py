@@ -1,0 +1,105 @@
+"""Mixtures of experts whose weights are stacked: recognising them, and their int8 form."""
+
+import inspect
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.hf import probe
+from fusewright.nn.int8 import Int8Linear
+from fusewright.ops.activation.api import geglu, swiglu
+from fusewright.ops.int8.api import int8_linear
+from fusewright.ops.int8.producers import int8_swiglu
+
+STACKS = ("gate_up_proj", "down_proj")
+"""`[experts, 2 * inner, hidden]` with the gate first, and `[experts, hidden, inner]`."""
+GATINGS: dict[str, Callable[[Tensor], Tensor]] = {
+    "silu": swiglu,
+    "gelu_tanh": geglu,
+    "gelu": lambda both: geglu(both, approximate="none"),
+}
+
+
+def is_stack(module: nn.Module) -> bool:
+    return sum(p is not None and p.dim() == 3 for p in module._parameters.values()) >= 2
+
+
+def eager_forward(module: nn.Module) -> Callable[..., Any]:
+    """The class's own loop over its experts, under the decorator that chooses a grouped product instead."""
+    return inspect.unwrap(type(module).forward)  # type: ignore[no-any-return]
+
+
+def routed(chosen: Tensor, count: int) -> Iterator[tuple[int, Tensor]]:
+    """Each expert that has tokens, with its positions in the flattened `chosen`. The host waits once, for the counts."""
+    chosen = chosen.flatten()
+    parts = chosen.argsort(stable=True).split(torch.bincount(chosen, minlength=count).tolist())
+    return ((expert, positions) for expert, positions in enumerate(parts[:count]) if len(positions))
+
+
+def mix(run_expert: Callable[[int, Tensor], Tensor], count: int, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+    results = x.new_zeros(chosen.numel(), x.shape[-1])
+    for expert, positions in routed(chosen, count):
+        results[positions] = run_expert(expert, x[positions // chosen.shape[1]]).to(x.dtype)
+    return (results.view(*chosen.shape, x.shape[-1]) * weights[..., None]).sum(1).to(x.dtype)
+
+
+def _gating_of(module: nn.Module) -> str | None:
+    """The key in GATINGS, if the module computes what `Int8Experts` does. It probes a narrow stand-in."""
+    parameters = dict(module.named_parameters())
+    if tuple(sorted(parameters, reverse=True)) != STACKS or not is_stack(module):
+        return None
+    count, hidden, inner = parameters["down_proj"].shape
+    if parameters["gate_up_proj"].shape != (count, 2 * inner, hidden):
+        return None
+    with probe.sandbox(), torch.no_grad():
+        copy: Any = object.__new__(type(module))
+        gate_up, down = torch.randn(count, 6, hidden) / hidden**0.5, torch.randn(count, hidden, 3)
+        copy.__dict__.update(module.__dict__, _parameters=dict(zip(STACKS, (gate_up, down), strict=True)))
+        chosen, weights, found = torch.rand(5, count).argsort(1)[:, :2], torch.rand(5, 2)[:, :count], set(GATINGS)
+        for scale in probe.SCALES:
+            x = torch.randn(5, hidden) * scale
+            try:
+                stock = eager_forward(module)(copy, x, chosen, weights)
+            except Exception:  # the model's own code, on inputs it was not written for
+                return None
+            for name, gating in GATINGS.items():
+                ours = mix(lambda e, rows, f=gating: f(rows @ gate_up[e].T) @ down[e].T, count, x, chosen, weights)  # type: ignore[misc]
+                found -= set() if probe.close(stock, ours) else {name}
+    return min(found, default=None)
+
+
+def gatings(stacks: Iterable[nn.Module]) -> dict[nn.Module, str | None]:
+    """Stacks that are alike share one probe."""
+    keys = {module: probe.fingerprint(module) for module in stacks}
+    found = {key: _gating_of(module) for key, module in {key: module for module, key in keys.items()}.items()}
+    return {module: found[key] for module, key in keys.items()}
+
+
+class Int8Experts(nn.Module):
+    """Each child holds one matrix of every expert, one above the other. The experts run one after another."""
+
+    def __init__(self, count: int, gating: str, gate_up_proj: Int8Linear, down_proj: Int8Linear) -> None:
+        super().__init__()
+        self.num_experts, self.gating, self.gate_up_proj, self.down_proj = count, gating, gate_up_proj, down_proj
+
+    def _product(self, layer: Int8Linear, expert: int, x: Tensor, scale: Any, dtype: torch.dtype) -> Tensor:
+        height = layer.out_features // self.num_experts
+        rows = slice(expert * height, (expert + 1) * height)
+        return int8_linear(x, layer.weight[rows], layer.weight_scale[rows], input_scale=scale, out_dtype=dtype)
+
+    def _run_expert(self, expert: int, x: Tensor) -> Tensor:
+        both = self._product(self.gate_up_proj, expert, x, self.gate_up_proj.scale_argument, x.dtype)
+        scale = self.down_proj.scale_argument
+        if self.gating == "silu" and self.down_proj.activations != "tensor":
+            inner, scale = int8_swiglu(both, scale=scale)
+        else:
+            inner = GATINGS[self.gating](both)
+        return self._product(self.down_proj, expert, inner, scale, x.dtype)
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        return mix(self._run_expert, self.num_experts, hidden_states, top_k_index, top_k_weights)
+
+    def extra_repr(self) -> str:
+        return f"{self.num_experts}, gating={self.gating!r}"

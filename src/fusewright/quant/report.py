@@ -1,0 +1,54 @@
+"""What `quantize` did."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+from fusewright.hf.report import module_table, without_numbers
+
+
+@dataclass(frozen=True, repr=False)
+class QuantizeReport:
+    """Prints as a table, with the layers of a stack on one row. Every key is a module's path."""
+
+    scheme: str
+    """In words."""
+    quantized: tuple[str, ...]
+    kept_float: dict[str, str]
+    """Why each other linear layer stayed float."""
+    smoothed: dict[str, float]
+    """The alpha of each norm or projection that was scaled into the layers that read it."""
+    unsmoothed: dict[str, str]
+    """Why one was not."""
+    rolled_back: dict[str, str]
+    """Those whose smoothing changed the float model's output, and by how much."""
+    fused: dict[str, str]
+    """The fused step that now runs there."""
+    float_bytes: int
+    """Of the quantised layers, before."""
+    int8_bytes: int
+    """Of the same layers now, with their scales."""
+
+    def _alpha_ranges(self) -> dict[str, str]:
+        stacks = defaultdict(list)
+        for path, alpha in self.smoothed.items():
+            stacks[without_numbers(path)].append(alpha)
+        ends = {path: sorted({min(found := stacks[without_numbers(path)]), max(found)}) for path in self.smoothed}
+        return {path: "alpha " + " to ".join(f"{alpha:g}" for alpha in both) for path, both in ends.items()}
+
+    def table(self) -> str:
+        return module_table(
+            {
+                "int8": dict.fromkeys(self.quantized, ""),
+                "float": self.kept_float,
+                "smoothed": self._alpha_ranges(),
+                "unsmoothed": self.unsmoothed,
+                "rolled back": self.rolled_back,
+                "fused": self.fused,
+            }
+        )
+
+    def __repr__(self) -> str:
+        return (
+            f"fusewright quantised {len(self.quantized)} layers, from {self.float_bytes / 1e6:,.1f} MB "
+            f"to {self.int8_bytes / 1e6:,.1f} MB: {self.scheme}\n{self.table()}"
+        )

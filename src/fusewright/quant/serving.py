@@ -1,0 +1,2 @@
+def prepare(model, transposed):
+    model.eval().requires_grad_(False); return {}
