@@ -8,6 +8,7 @@ from fusewright.ops.activation.api import geglu, swiglu
 from fusewright.ops.convolution.api import causal_conv1d
 from fusewright.ops.cross_entropy.api import CrossEntropyOutput, cross_entropy, linear_cross_entropy
 from fusewright.ops.int8.api import int8_linear, int8_ternary_matmul, pack_ternary, unpack_ternary
+from fusewright.ops.int8.attention.api import int8_attention
 from fusewright.ops.int8.producers import int8_layer_norm, int8_quantize, int8_rms_norm, int8_rope, int8_swiglu
 from fusewright.ops.kda.api import (
     chunk_gated_delta_rule,
@@ -45,6 +46,7 @@ __all__ = [
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "geglu",
+    "int8_attention",
     "int8_layer_norm",
     "int8_linear",
     "int8_quantize",

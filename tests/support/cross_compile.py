@@ -24,6 +24,8 @@ from fusewright.ops.cross_entropy import cases as losses
 from fusewright.ops.cross_entropy import exp_kernels
 from fusewright.ops.int8 import cases as int8
 from fusewright.ops.int8 import tuning, tuning_table
+from fusewright.ops.int8.attention.api import APPEND, attend
+from fusewright.ops.int8.attention.reference import AttentionOptions
 from fusewright.ops.int8.kernels.linear import int8_persistent_product
 from fusewright.ops.int8.tiles import Native, Plan, Tile
 from fusewright.ops.kda.cases import delta_case
@@ -59,6 +61,18 @@ def registers(binary):
     return re.search(r"REG:\d+ STACK:\d+", usage).group()
 
 
+def compile_caches(dtype):
+    """What no public case reaches: writing a cache, decoding from a float one, and the widest tiles."""
+    for size in (64, 128, 256):
+        new, at = torch.empty(1, 2, 1, size, dtype=dtype), torch.zeros(1, dtype=torch.int64)
+        floats, scales = torch.empty(1, 2, 512, size, dtype=dtype), torch.empty(1, 2, 512)
+        ints, seen = floats.to(torch.int8), torch.ones(1, 1, 1, 512, dtype=torch.bool)
+        APPEND(new, new, ints, ints, scales, scales, at)
+        APPEND(new, new, floats, floats, None, None, None)
+        attend(AttentionOptions(1.0, False, dtype), new, floats, floats, None, None, None, None, seen, None, at)
+        fw.int8_attention(floats, ints, ints, scales, scales, mask=floats.new_empty(512, 512))
+
+
 def main(name, use="test"):
     target, shared_memory = TARGETS[name]
     seen = set()
@@ -68,6 +82,7 @@ def main(name, use="test"):
         wide = constants.get("WIDTH", 0) > constants.get("BLOCK", 0)
         variant = (kernel.name, tuple(arg is None for arg in args), switches, wide)
         variant += tuple(constants.get(name) for name in ("ROWS", "COLS", "DEPTH")) if "DEPTH" in constants else ()
+        variant += (args[0].dtype, constants["K_BLOCK"], constants["ROWS"]) if kernel.name == "int8_attend" else ()
         if variant not in seen:
             seen.add(variant)
             binary = kernel.compile(target, args, warps, constants)
@@ -75,7 +90,7 @@ def main(name, use="test"):
             # See `plan` in the delta rule's tuning.py. A tile of 16 rows feeds a product that is never run.
             tiles = re.findall(r"memdesc<(?!16x)[^>]*?(#shared\d*)", binary.asm["ttgir"])
             swizzles = re.findall(r"(#shared\d*) = #ttg.nvmma_shared<.swizzlingByteWidth = (\d+)", binary.asm["ttgir"])
-            if name == "sm_90" and kernel.name.startswith("delta") and "warp_group_dot" in binary.asm["ttgir"]:
+            if name == "sm_90" and kernel.name.startswith(("delta", "int8_attend")) and "warp_group_dot" in binary.asm["ttgir"]:
                 assert len({width for tile, width in swizzles if tile in tiles}) == 1, f"{kernel.name} mixes swizzles"
             used_here = name == "sm_90" or kernel not in HOPPER_ONLY
             assert binary.metadata.shared <= shared_memory or not used_here, (
@@ -107,6 +122,8 @@ def main(name, use="test"):
             evaluate(case.function, inputs, case.options, upstream)
             if case.op.startswith("fused_recurrent"):
                 torch.no_grad()(case.function)(**inputs, **case.options)
+        for dtype in (torch.float32, torch.bfloat16):
+            compile_caches(dtype)
         plans = {row[2] for row in (tuning_table.HOPPER if name == "sm_90" else tuning.ELSEWHERE)}
         plans.add(Plan("triton", Native(), Tile(128, 256, 128, 8, 3, "persistent")))
         for plan in plans:

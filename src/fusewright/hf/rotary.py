@@ -41,7 +41,7 @@ class _Formula:
 _FORMULAS = [_Formula(*pair) for pair in itertools.product((False, True), ("full", "half", "first half"))]
 
 
-class _FusedRotary:
+class FusedRotary:
     """Takes the place of a rotary function `f(q, [k,] cos, sin, ...)`."""
 
     def __init__(self, stock: Callable[..., Any]) -> None:
@@ -167,7 +167,7 @@ class _FusedRotary:
 class RotaryRecipe(Recipe):
     forward: Callable[..., Any]
     """The class's own forward code, seeing fused rotary functions among its globals."""
-    functions: dict[str, _FusedRotary]
+    functions: dict[str, FusedRotary]
     joined: tuple[str, tuple[str, ...]] | None = None
     """The module's first argument, and the linear children that read it."""
     norms: tuple[str, ...] = ()
@@ -212,7 +212,7 @@ def recognise(module: nn.Module) -> RotaryRecipe | None:
     """The answer depends on the module's class alone."""
     forward = type(module).forward
     used = rebind.globals_used(forward)
-    fused = {name: _FusedRotary(value) for name, value in used.items() if _takes_tables(value)}
+    fused = {name: FusedRotary(value) for name, value in used.items() if _takes_tables(value)}
     if fused:
         return RotaryRecipe(rebind.rebind(forward, fused), fused)
     if any(_NAMED_SO.search(name) for name in used):

@@ -60,10 +60,14 @@ class Int8Linear(nn.Module):
         """`int8_linear`'s `input_scale` for float input."""
         return self.input_scale if self.activations == "static" else self.activations
 
+    def product(self, x: Tensor, scale: Any, **options: Any) -> Tensor:
+        """`int8_linear` with this layer's tensors."""
+        return int8_linear(x, self.weight, self.weight_scale, bias=self.bias, input_scale=scale, **options)
+
     def forward(self, input: Tensor) -> Tensor:
         if feed := getattr(type(input), "feed", None):  # the step before has quantised it already
             return feed(input, self)  # type: ignore[no-any-return]
-        return int8_linear(input, self.weight, self.weight_scale, bias=self.bias, input_scale=self.scale_argument)
+        return self.product(input, self.scale_argument)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, activations={self.activations!r}"

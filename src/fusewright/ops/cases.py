@@ -4,10 +4,11 @@ from fusewright.ops.activation import cases as activation
 from fusewright.ops.convolution import cases as convolution
 from fusewright.ops.cross_entropy import cases as cross_entropy
 from fusewright.ops.int8 import cases as int8
+from fusewright.ops.int8.attention import cases as int8_attention
 from fusewright.ops.kda import cases as kda
 from fusewright.ops.norm import cases as norm
 from fusewright.ops.rope import cases as rope
 
 DENSE = [*norm.CASES, *rope.CASES, *activation.CASES, *cross_entropy.CASES]
 """The ops that train a dense transformer."""
-CASES = [*DENSE, *kda.CASES, *convolution.CASES, *int8.CASES]
+CASES = [*DENSE, *kda.CASES, *convolution.CASES, *int8.CASES, *int8_attention.CASES]

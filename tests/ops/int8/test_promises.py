@@ -5,7 +5,7 @@ import torch
 
 import fusewright as fw
 from fusewright.ops.case import Draw
-from fusewright.ops.int8.cases import CASES
+from fusewright.ops.cases import CASES
 from fusewright.testing.oracle import check_inference, outputs_of
 from tests.ops.test_promises import in_wider_rows, reversed_dimensions, spread_out
 
@@ -17,6 +17,7 @@ NAMES = [
     "int8_swiglu 37x96 has=up",
     "int8_rope 2x3x9x16 width=16 table=2",
     "int8_ternary_matmul 5x96x40",
+    "int8_attention 3x6x2x9x70x24 has=ragged causal",
 ]
 each_op = pytest.mark.parametrize("case", [case for case in CASES if str(case) in NAMES], ids=str)
 
@@ -31,7 +32,7 @@ def first_row_repeated(x):
 
 
 def with_tokens(case, inputs, count):
-    per_token = {"x": 2, "cos": 1, "sin": 1} if case.function is fw.int8_rope else {"x": 0, "gate": 0, "up": 0}
+    per_token = {"x": 2, "cos": 1, "sin": 1} if case.function is fw.int8_rope else {"x": 0, "gate": 0, "up": 0, "q": 2}
 
     def resize(value, dim):
         return value.index_select(dim, torch.arange(count, device=value.device) % value.shape[dim])
@@ -125,6 +126,7 @@ def test_cuda_graph_replays_on_new_values(case, backend, draw):
 
 x, weight, scales, table = torch.ones(4, 8), torch.ones(5, 8, dtype=torch.int8), torch.ones(5), torch.ones(4, 8)
 heads, packed = torch.ones(1, 2, 4, 8, dtype=torch.int8), torch.ones(2, 3, dtype=torch.uint8)
+queries = torch.ones(1, 4, 3, 8)
 CALLS = [
     (lambda: fw.int8_linear(x.double(), weight, scales), TypeError, "x has dtype torch.float64"),
     (lambda: fw.int8_linear(x, weight.float(), scales), TypeError, "weight has dtype.*int8_quantize"),
@@ -154,6 +156,16 @@ CALLS = [
     (lambda: fw.int8_rope(heads.float(), table, table, 1, 1), TypeError, "x has dtype"),
     (lambda: fw.int8_rope(weight, table, table, 1, 1), ValueError, r"x has shape \(5, 8\)"),
     (lambda: fw.int8_rope(heads, table, table, scales, 1), ValueError, "input_scale has shape"),
+    (lambda: fw.int8_attention(queries, queries, heads, 1, 1), TypeError, r"k has dtype.*int8_quantize\(k\)"),
+    (lambda: fw.int8_attention(x, heads, heads, 1, 1), ValueError, r"q has shape \(4, 8\)"),
+    (lambda: fw.int8_attention(queries[:, :3], heads, heads, 1, 1), ValueError, "a divisor of 3"),
+    (lambda: fw.int8_attention(queries, heads, heads[:, :1], 1, 1), ValueError, "v has shape"),
+    (lambda: fw.int8_attention(heads, heads, heads, 1, 1), ValueError, "pass a scale for int8 q"),
+    (lambda: fw.int8_attention(queries, heads, heads, scales, 1), ValueError, r"k_scale has shape.*\(1, 2, 4\)"),
+    (lambda: fw.int8_attention(queries, heads, heads, 1, 1, mask=x), ValueError, "mask has shape.*broadcast"),
+    (lambda: fw.int8_attention(queries, heads, heads, 1, 1, lengths=scales), TypeError, "lengths has dtype"),
+    (lambda: fw.int8_attention(queries, heads, heads, 1, 1, starts=scales.int()), ValueError, "starts has shape"),
+    (lambda: fw.int8_attention(queries, heads, heads, 1, 1, scale=x), ValueError, "pass a finite number"),
     (lambda: fw.int8_ternary_matmul(weight, packed.T), ValueError, r"packed has shape \(3, 2\).*\[2, out\]"),
     (lambda: fw.int8_ternary_matmul(weight, weight), TypeError, "pack_ternary"),
     (lambda: fw.pack_ternary(x / 2), ValueError, "weight holds 0.5"),

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 import fusewright as fw
 from fusewright.ops.case import Draw
 from fusewright.ops.int8 import cases, oracle
+from fusewright.ops.int8.attention import cases as attention_cases
 from fusewright.testing.oracle import check_inference
 
-TESTED = [case for case in cases.CASES if case.use == "test"]
+TESTED = [case for case in [*cases.CASES, *attention_cases.CASES] if case.use == "test"]
 
 
 @pytest.mark.parametrize("case", TESTED, ids=str)
@@ -24,8 +25,9 @@ def test_every_element_against_float64(case, backend, dtype, device):
 def test_the_oracle_sees_one_wrong_element(case, device):
     def spoiled(**arguments):
         result = case.function(**arguments)
-        values = (result if isinstance(result, torch.Tensor) else result[0]).view(-1)
-        values[-1] += (0.01 if values.is_floating_point() else 2) * (-1 if values[-1] > 0 else 1)
+        values = result if isinstance(result, torch.Tensor) else result[0]
+        last = values[(-1,) * values.dim()]
+        last += (0.01 if values.is_floating_point() else 2) * (-1 if last > 0 else 1)
         return result
 
     with fw.use_backend("torch"), pytest.raises(AssertionError, match="wrong at 1 of"):

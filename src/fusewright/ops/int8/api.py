@@ -69,7 +69,7 @@ _linear = inference_only(LINEAR, inputs=6, options=LinearOptions, allocate=_allo
 _ternary = inference_only(TERNARY, inputs=2, options=TernaryOptions, allocate=_allocate_ternary)
 
 
-def _out_dtype(x: Tensor, requantised: bool, out_dtype: torch.dtype | None) -> torch.dtype:
+def result_dtype(x: Tensor, requantised: bool, out_dtype: torch.dtype | None) -> torch.dtype:
     if requantised:
         if out_dtype not in (None, torch.int8):
             raise ValueError(f"out_dtype is {out_dtype}, but output_scale asks for int8; pass only one of them")
@@ -130,7 +130,7 @@ def int8_linear(
         x_scale = check_scale("input_scale", input_scale, x.shape[:-1], "x", x)
     scales = check_scale("weight_scale", weight_scale, outputs, "weight", weight)
     out_scale = None if output_scale is None else check_scale("output_scale", output_scale, (), "x", x)
-    dtype = _out_dtype(x, out_scale is not None, out_dtype)
+    dtype = result_dtype(x, out_scale is not None, out_dtype)
     options = LinearOptions(dtype, activation == "silu", x_scale is None and input_scale == "tensor")
     args = (options, x, x_scale, weight, scales, bias, out_scale)
     public = (x, weight, weight_scale, bias, activation, input_scale, output_scale, out_dtype)

@@ -22,7 +22,7 @@ def integers(draw: Draw, *shape: int, dtype: torch.dtype = torch.int8) -> Tensor
     return torch.randint(low, low + 256, shape, device=draw.device, generator=draw.generator, dtype=dtype)
 
 
-def _scales(draw: Draw, *shape: int, around: float) -> Tensor:
+def random_scales(draw: Draw, *shape: int, around: float) -> Tensor:
     return draw.normal(*shape, std=0.3, dtype=torch.float32).exp() * around
 
 
@@ -54,13 +54,13 @@ def linear_case(
             "x": integers(draw, *leading, k) if x.startswith("int8") else draw.normal(*leading, k),
             "weight": weight,
         }
-        made["weight_scale"] = _scales(draw, *([] if per_tensor else [n]), around=max(k, 1) ** -0.5 / 64)
+        made["weight_scale"] = random_scales(draw, *([] if per_tensor else [n]), around=max(k, 1) ** -0.5 / 64)
         if x in ("static", "int8", "int8 rows"):  # small enough for a static scale to saturate
-            made["input_scale"] = _scales(draw, *(leading if x == "int8 rows" else []), around=1 / 64)
+            made["input_scale"] = random_scales(draw, *(leading if x == "int8 rows" else []), around=1 / 64)
         if "bias" in has:
             made["bias"] = draw.normal(n)
         if "output_scale" in has:
-            made["output_scale"] = _scales(draw, around=1 / 64)
+            made["output_scale"] = random_scales(draw, around=1 / 64)
         return made
 
     shown = {**({} if x == "token" else {"x": x}), **({"per_tensor": True} if per_tensor else {})}
@@ -98,7 +98,7 @@ def row_case(function: Any, *shape: int, use: Use = "test", has: str = "", mean:
         made = {"gate" if gated else "x": first}
         made |= {name: draw.normal(shape[-1]) for name in ("weight", "bias") if name in has}
         made |= {"up": draw.normal(*shape)} if "up" in has else {}
-        return made | ({"scale": _scales(draw, around=1 / 64)} if "scale" in has else {})
+        return made | ({"scale": random_scales(draw, around=1 / 64)} if "scale" in has else {})
 
     def baseline(**arguments: Any) -> Any:
         return _quantize(formula(**arguments))
@@ -124,7 +124,7 @@ def rope_case(*shape: int, width: int, table: tuple[int, ...] = (), use: Use = "
             "cos": angles.cos(),
             "sin": angles.sin(),
         }
-        return made | {"input_scale": _scales(draw, around=0.05), "output_scale": _scales(draw, around=0.05)}
+        return made | {"input_scale": random_scales(draw, around=0.05), "output_scale": random_scales(draw, around=0.05)}
 
     label = describe(shape, {"width": width, **({"table": table[0]} if table else {}), **options})
     judge = Inference(oracle.rope, int8_bytes=2 * math.prod(shape))

@@ -4,6 +4,7 @@ Each check takes an op's result and then its arguments. It returns the worst err
 raises `AssertionError` above 1.
 """
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -106,6 +107,46 @@ def rope(
     y[..., first] = real[..., first] * cos[..., one] - real[..., second] * sin[..., one]
     y[..., second] = real[..., second] * cos[..., two] + real[..., first] * sin[..., two]
     return _rounded(found, y / _number(output_scale, x), 1e-3)
+
+
+def attention(
+    found: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    k_scale: Any,
+    v_scale: Any,
+    causal: bool = False,
+    mask: Tensor | None = None,
+    starts: Tensor | None = None,
+    lengths: Tensor | None = None,
+    scale: float | None = None,
+    q_scale: Any = 1.0,
+    output_scale: Any = None,
+    out_dtype: torch.dtype | None = None,
+) -> float:
+    """One sequence and head at a time. Unless the result is float32, the weights may be rounded to bfloat16."""
+    (batch, heads, tokens, size), keys = q.shape, k.shape[2]
+    queries = q.detach().double() * _number(q_scale, q) * (size**-0.5 if scale is None else scale)
+    k, v = k.double() * _per_row(k_scale, k), v.double() * _per_row(v_scale, v)
+    y, spread = queries.new_zeros(2, batch, heads, tokens, v.shape[3])
+    for b, h in itertools.product(range(batch), range(heads)):
+        start = 0 if starts is None else max(int(starts.expand(batch)[b]), 0)
+        end = keys if lengths is None else min(max(int(lengths.expand(batch)[b]), 0), keys)
+        shared = b, h // (heads // k.shape[1]), slice(start, end)
+        logits = queries[b, h] @ k[shared].T
+        if mask is not None:
+            given = mask.expand(batch, heads, tokens, keys)[b, h, :, start:end]
+            logits = logits + (given.double().log() if mask.dtype is torch.bool else given.double())
+        if causal:
+            logits = logits + torch.full_like(logits, -torch.inf).triu(end - start - tokens + 1)
+        weights = logits.softmax(1).nan_to_num(0)
+        y[b, h], spread[b, h] = weights @ v[shared], weights @ v[shared].abs()
+    slack = spread * (2e-5 if torch.float32 in (q.dtype, found.dtype) else 2.0**-8) + 1e-30
+    if output_scale is not None:
+        return _rounded(found, y / _number(output_scale, q), slack / _number(output_scale, q))
+    kind = torch.finfo(found.dtype)
+    return _within("the result", found, y, y.abs().clamp(min=kind.tiny) * (kind.eps / 2) + slack)
 
 
 def ternary_matmul(found: Tensor, x: Tensor, packed: Tensor) -> float:
