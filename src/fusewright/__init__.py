@@ -1,5 +1,7 @@
 """Fused kernels for language models. `fusewright.patch(model)` speeds up any Hugging Face model."""
 
+from typing import TYPE_CHECKING, Any
+
 from fusewright import extensions, nn
 from fusewright.hf.patch import patch, unpatch
 from fusewright.hf.report import PatchReport
@@ -18,9 +20,15 @@ from fusewright.ops.kda.api import (
 )
 from fusewright.ops.norm.api import add_rms_norm, layer_norm, rms_norm
 from fusewright.ops.rope.api import rope
+from fusewright.quant.api import quantize
+from fusewright.quant.checkpoint.load import load_quantized
+from fusewright.quant.report import QuantizeReport
 from fusewright.runtime.device import DeviceFacts, device_facts
 from fusewright.runtime.dispatch import Explanation, explain, use_backend
 from fusewright.runtime.errors import BackendError, ExtensionError, FusewrightError, PatchError, StaleLogitsError
+
+if TYPE_CHECKING:
+    from fusewright.quant.cache.api import Int8Cache
 
 __version__ = "0.1.0"
 
@@ -31,8 +39,10 @@ __all__ = [
     "Explanation",
     "ExtensionError",
     "FusewrightError",
+    "Int8Cache",
     "PatchError",
     "PatchReport",
+    "QuantizeReport",
     "StaleLogitsError",
     "Verification",
     "add_rms_norm",
@@ -56,9 +66,11 @@ __all__ = [
     "int8_ternary_matmul",
     "layer_norm",
     "linear_cross_entropy",
+    "load_quantized",
     "nn",
     "pack_ternary",
     "patch",
+    "quantize",
     "rms_norm",
     "rope",
     "swiglu",
@@ -67,3 +79,12 @@ __all__ = [
     "use_backend",
     "verify",
 ]
+
+
+def __getattr__(name: str) -> Any:
+    """`Int8Cache` derives from a class of transformers, which takes seconds to import."""
+    if name != "Int8Cache":
+        raise AttributeError(f"module 'fusewright' has no attribute {name!r}")
+    from fusewright.quant.cache.api import Int8Cache
+
+    return Int8Cache

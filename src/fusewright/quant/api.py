@@ -154,7 +154,8 @@ def quantize(
     float_bytes = _bytes(model, paths)
     with uninterrupted(), torch.inference_mode(False), torch.no_grad():
         conversion.apply(model)
-        fused = prepare(model, transposed=[layer.path for layer in layers if layer.transposed])
+        foreign = [layer for layer in layers if not (layer.gating or isinstance(layer.module, nn.Linear))]
+        fused = prepare(model, {layer.path: layer.transposed for layer in foreign})
     return QuantizeReport(
         scheme=str(scheme),
         quantized=paths,

@@ -1,1 +1,1 @@
-"""The compressed-tensors checkpoint."""
+"""The compressed-tensors checkpoint. docs/quantization.md describes its files."""

@@ -1,0 +1,97 @@
+"""Replaces a checkpoint's files as one step, and leaves the folder's other files alone.
+
+New files are written into a hidden folder. Renaming that to READY commits them. If the process dies after that, the
+next load or save finishes moving them. `config.json` goes first and returns last, so no loader sees a mixture.
+"""
+
+import os
+import re
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from fusewright.runtime.signals import uninterrupted
+
+CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
+WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
+SIDECAR = "fusewright.scales"
+"""A safetensors file. With that suffix, vLLM would take it for a shard."""
+WRITING, READY = ".fusewright-writing", ".fusewright-ready-1"
+_OLD_FILES_REMAIN = ".old-files-remain"
+_SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+@contextmanager
+def _locked(folder: Path) -> Iterator[None]:
+    """Where the system can lock a folder. Windows and some network drives cannot."""
+    with ExitStack() as stack:
+        if sys.platform != "win32":
+            import fcntl
+
+            with suppress(OSError):
+                fcntl.flock(stack.enter_context(_opened(folder)), fcntl.LOCK_EX)
+        yield
+
+
+def _flush(*paths: Path) -> None:
+    for path in paths if sys.platform != "win32" else ():
+        with _opened(path) as descriptor:
+            os.fsync(descriptor)
+
+
+def _move_in(folder: Path) -> None:
+    ready = folder / READY
+    if not ready.is_dir():
+        return
+    if (ready / _OLD_FILES_REMAIN).exists():
+        shards = [path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name)]
+        for name in (CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, SIDECAR, *shards):
+            (folder / name).unlink(missing_ok=True)
+        (ready / _OLD_FILES_REMAIN).unlink()
+    for path in sorted(ready.rglob("*"), key=lambda path: path == ready / CONFIG):
+        if path.is_file():
+            target = folder / path.relative_to(ready)
+            target.parent.mkdir(exist_ok=True)
+            os.replace(path, target)
+    shutil.rmtree(ready)
+
+
+def finish_save(folder: Path) -> None:
+    """Completes a save that was committed and then cut off."""
+    if (folder / READY).is_dir():
+        with _locked(folder):
+            _move_in(folder)
+
+
+@contextmanager
+def replacing(folder: Path) -> Iterator[Path]:
+    """Yields an empty folder. Its files replace the checkpoint in `folder`, unless the block raises."""
+    if folder.exists() and not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is a file; a checkpoint needs a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    with _locked(folder):
+        _move_in(folder)
+        writing = folder / WRITING
+        shutil.rmtree(writing, ignore_errors=True)
+        writing.mkdir()
+        try:
+            yield writing
+            (writing / _OLD_FILES_REMAIN).touch()
+            _flush(*writing.rglob("*"), writing)
+            with uninterrupted():
+                os.replace(writing, folder / READY)
+                _flush(folder)
+                _move_in(folder)
+        finally:
+            shutil.rmtree(writing, ignore_errors=True)

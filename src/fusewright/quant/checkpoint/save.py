@@ -1,0 +1,167 @@
+"""An int8 model's `save_pretrained`."""
+
+import copy
+import os
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from torch import Tensor, nn
+
+from fusewright.nn.int8 import Activations, Int8Linear
+from fusewright.quant.checkpoint import config, names, sidecar
+from fusewright.quant.checkpoint.folder import replacing
+from fusewright.quant.checkpoint.names import Piece
+from fusewright.quant.checkpoint.shards import write_shards
+from fusewright.quant.experts import STACKS, Int8Experts, is_stack
+from fusewright.quant.survey import is_matrix_layer
+
+Foreign = Mapping[str, bool]
+"""The path of each int8 layer that was no `nn.Linear`: whether its weight was `[in, out]`."""
+_UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
+_HARMLESS = {"safe_serialization": True, "save_compressed": True, "save_original_format": True}
+_UNSUPPORTED = {"state_dict": None, "variant": None, "push_to_hub": False}
+
+
+class _Matrix(NamedTuple):
+    path: str
+    layer: Int8Linear
+    shape: tuple[int, ...]
+    pieces: list[Piece]
+    on_grid: bool
+    """Stock transformers loads int8 into `nn.Linear` alone, so the others are stored as the floats they stand for."""
+    transposed: bool
+
+
+def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
+    """Of every matrix, int8 or float."""
+    found: dict[str, tuple[int, ...]] = {}
+    for path, module in model.named_modules():
+        if isinstance(module, Int8Experts):
+            for name in STACKS:
+                found[f"{path}.{name}"] = module.num_experts, getattr(module, name).out_features // module.num_experts
+        elif is_matrix_layer(module) and path not in found:
+            found[f"{path}.weight"] = (len(module.weight),)  # type: ignore[arg-type]
+        elif is_stack(module):
+            found |= {f"{path}.{name}": p.shape[:2] for name, p in module.named_parameters() if p.dim() == 3}
+    return found
+
+
+class _Plan:
+    def __init__(self, model: Any, foreign: Foreign, int8_experts: bool) -> None:
+        self.model, shapes = model, _shapes(model)
+        self.matrices: list[_Matrix] = []
+        self.ignore: dict[str, None] = {}
+        self.targets: dict[Activations, list[str]] = {}
+        modules = dict(model.named_modules())
+        for key, pieces in names.stored_pieces(model, shapes).items():
+            path, shape = key.removesuffix(".weight"), shapes[key]
+            layer, stacked = modules.get(path), len(shape) > 1
+            as_floats = not isinstance(layer, Int8Linear) or path in foreign or (stacked and not int8_experts)
+            if pieces[0].is_stack and not as_floats:
+                pieces = names.expert_pieces(key, shape)
+            known = [path, *(piece.name for piece in pieces)]
+            if stacked:  # each library has its own names below the experts' module
+                known = [f"re:{re.escape(re.sub(r'([.][0-9]+)?[.][^.]+$', '', name))}[.]" for name in known]
+            if as_floats:
+                self.ignore |= dict.fromkeys(known)
+            if isinstance(layer, Int8Linear):
+                self.matrices.append(_Matrix(path, layer, shape, pieces, as_floats, foreign.get(path, False)))
+                self.targets.setdefault(layer.activations, []).extend(dict.fromkeys(known))
+        scales = [m.layer.weight_scale[piece.rows] for m in self.matrices if not m.on_grid for piece in m.pieces]
+        self.per_channel = not scales or any(bool((scale != scale[0]).any()) for scale in scales)
+
+    def _scales(self, matrix: _Matrix) -> Iterator[tuple[str, Tensor]]:
+        for piece in matrix.pieces:
+            scale = matrix.layer.weight_scale[piece.rows]
+            yield f"{piece.name}.weight_scale", scale if self.per_channel or matrix.on_grid else scale[0]
+            if matrix.layer.input_scale is not None:
+                yield f"{piece.name}.input_scale", matrix.layer.input_scale
+
+    def _floats(self) -> dict[str, Tensor]:
+        from transformers.modeling_utils import remove_tied_weights_from_state_dict
+
+        int8, dropped = {matrix.path for matrix in self.matrices}, self.model._keys_to_ignore_on_save or ()
+        state = self.model.state_dict()
+        state = {key: value for key, value in state.items() if key.rpartition(".")[0] not in int8 and key not in dropped}
+        return names.as_stored(self.model, remove_tied_weights_from_state_dict(state, self.model))
+
+    def tensors(self) -> Iterator[tuple[str, Tensor]]:
+        yield from self._floats().items()
+        for matrix in self.matrices:
+            layer = matrix.layer
+            for piece in matrix.pieces:
+                weight = layer.weight[piece.rows]
+                if matrix.on_grid:  # even bfloat16 is off by less than half a step, so the integers come back
+                    dtype = self.model.dtype
+                    weight = weight.float().mul_(layer.weight_scale[piece.rows]).to(dtype)
+                weight = weight.view(*matrix.shape, -1) if piece.is_stack else weight
+                yield piece.weight, weight.T if matrix.transposed else weight
+                if layer.bias is not None:
+                    yield f"{piece.name}.bias", layer.bias[piece.rows]
+            if not matrix.on_grid:
+                yield from self._scales(matrix)
+
+    def write_sidecar(self, folder: Path) -> None:
+        tensors, layers = {}, {}
+        for matrix in self.matrices:
+            if matrix.on_grid:
+                tensors |= dict(self._scales(matrix))
+                layers |= {p.name: sidecar.OnGrid(matrix.layer.activations, matrix.transposed) for p in matrix.pieces}
+            if matrix.layer.output_scales is not None:
+                tensors[f"{matrix.pieces[0].name}.output_scales"] = matrix.layer.output_scales
+        sidecar.write(folder, tensors, layers)
+
+    def write_configs(self, folder: Path) -> None:
+        written = copy.deepcopy(self.model.config)
+        written.dtype, written.architectures = self.model.dtype, [type(self.model).__name__]
+        written.quantization_config = config.describe(self.per_channel, self.targets, list(self.ignore))
+        written.save_pretrained(folder)
+        if self.model.can_generate():
+            self.model.generation_config.save_pretrained(folder)
+
+
+def _bytes(size: int | str) -> int:
+    if isinstance(size, int) and size > 0:
+        return size
+    if (parts := re.fullmatch(r"(\d+\.?\d*) ?(\w+)", str(size).upper())) and parts[2] in _UNITS:
+        return int(float(parts[1]) * _UNITS[parts[2]])
+    raise ValueError(f"max_shard_size is {size!r}; pass a number of bytes, or text such as '5GB'")
+
+
+def save_pretrained(
+    model: Any,
+    foreign: Foreign,
+    /,
+    save_directory: str | os.PathLike[str],
+    is_main_process: bool = True,
+    *,
+    max_shard_size: int | str = "2GB",
+    tokenizer: Any = None,
+    int8_experts: bool = False,
+    **options: Any,
+) -> None:
+    """Writes a compressed-tensors checkpoint. If that fails or is interrupted, the earlier one stays whole.
+
+    Pickles of int8 models name this function and hold its first two arguments, so those must stay.
+
+    Args:
+        max_shard_size: also the memory that saving takes.
+        tokenizer: saved in the same step.
+        int8_experts: stores a mixture's experts as int8, at half the size. Stock transformers cannot load that.
+    """
+    for name, value in options.items():
+        if name != "token" and value is not (_HARMLESS | _UNSUPPORTED).get(name, ...):
+            raise TypeError(f"an int8 model's save_pretrained cannot take {name}={value!r:.40}; leave it out")
+    if getattr(model, "peft_config", None):
+        raise ValueError("the int8 model has PEFT adapters, which this format cannot hold; merge them before quantize")
+    limit = _bytes(max_shard_size)
+    if is_main_process:
+        plan = _Plan(model, foreign, int8_experts)
+        with replacing(Path(save_directory)) as folder:
+            if tokenizer is not None:
+                tokenizer.save_pretrained(folder)
+            plan.write_configs(folder)
+            write_shards(folder, plan.tensors(), limit)
+            plan.write_sidecar(folder)
