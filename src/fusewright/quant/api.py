@@ -122,7 +122,7 @@ def quantize(
         batches: `[sequences, tokens]` ids of typical text, or a tokenizer's results. Padding is left out: by the
             `attention_mask`, or else by `config.pad_token_id` at either end.
         alpha: from 0 to 1, how much of the activations' range moves into the weights. "auto" searches it for each
-            group of layers, and None does not smooth.
+            group of layers, and also tries fitting each channel's scale. None does not smooth.
         level: activations get a scale for each token ("O1"), one for each call ("O2"), or a calibrated one ("O3").
             The default is O1's activations with a scale for each output channel of the weights.
         per_channel: whether weights have those scales. With a `level` they have one in all, unless this is True.

@@ -24,6 +24,20 @@ class Observed:
         self.sample = weight.new_zeros((0, weight.shape[1]), device="cpu")
         """Rows drawn evenly from all that were seen."""
         self._keys = torch.zeros(0, device="cpu")
+        self._powers, self._count = self.absmax.new_zeros(2, weight.shape[1]), 0
+
+    @property
+    def moments(self) -> Tensor:
+        """The mean second and fourth power of each channel."""
+        return self._powers / max(self._count, 1)
+
+    def add_powers(self, rows: Tensor) -> None:
+        """Each row counts relative to its own size, or the few tokens with huge activations would decide alone."""
+        squares = rows.float().square()
+        sizes = squares.sum(1, keepdim=True)
+        squares /= sizes + 0.1 * sizes.nanmedian() + 1e-30
+        self._powers += torch.stack([squares.sum(0), squares.square_().sum(0)])
+        self._count += len(rows)
 
     def draw(self, rows: Tensor, generator: torch.Generator) -> None:
         """Every row gets a random key, and those with the lowest stay."""
@@ -61,6 +75,7 @@ def calibrate(
             seen.absmax = torch.maximum(seen.absmax, rows.abs().amax(0))
             if sample:
                 seen.draw(rows, generator)
+                seen.add_powers(rows)
             if static and layer.gating:
                 seen.inner_absmax = torch.maximum(seen.inner_absmax, _inner_absmax(layer, rows, others[0]))
 

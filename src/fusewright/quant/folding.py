@@ -14,9 +14,15 @@ _BLOCK = 2**24
 """Elements that are widened to float32 at a time."""
 
 
+def _holds(dtype: torch.dtype, weight: Tensor) -> bool:
+    return dtype is weight.dtype or (weight.dtype is torch.float32 and torch.equal(weight.to(dtype).float(), weight))
+
+
 def _divided(group: Group, scales: Tensor) -> Tensor:
     weight = group.weight
-    return ((weight.double() + group.offset) / scales - group.offset).to(weight.dtype)
+    # A float32 model that came from a 16-bit checkpoint may be saved as one again.
+    dtype = next(d for d in (torch.bfloat16, torch.float16, weight.dtype) if _holds(d, weight))
+    return ((weight.double() + group.offset) / scales - group.offset).to(dtype).to(weight.dtype)
 
 
 def representable(group: Group, scales: Tensor) -> Tensor:

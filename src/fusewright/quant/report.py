@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from typing import Literal
 
 from fusewright.hf.report import module_table, without_numbers
 
@@ -15,8 +16,8 @@ class QuantizeReport:
     quantized: tuple[str, ...]
     kept_float: dict[str, str]
     """Why each other linear layer stayed float."""
-    smoothed: dict[str, float]
-    """The alpha of each norm or projection that was scaled into the layers that read it."""
+    smoothed: dict[str, float | Literal["fitted"]]
+    """The alpha of each norm or projection that was scaled into the layers that read it, unless a fit beat them all."""
     unsmoothed: dict[str, str]
     """Why one was not."""
     rolled_back: dict[str, str]
@@ -29,11 +30,12 @@ class QuantizeReport:
     """Of the same layers now, with their scales."""
 
     def _alpha_ranges(self) -> dict[str, str]:
-        stacks = defaultdict(list)
-        for path, alpha in self.smoothed.items():
+        stacks, alphas = defaultdict(list), {path: a for path, a in self.smoothed.items() if not isinstance(a, str)}
+        for path, alpha in alphas.items():
             stacks[without_numbers(path)].append(alpha)
-        ends = {path: sorted({min(found := stacks[without_numbers(path)]), max(found)}) for path in self.smoothed}
-        return {path: "alpha " + " to ".join(f"{alpha:g}" for alpha in both) for path, both in ends.items()}
+        ends = {path: sorted({min(found := stacks[without_numbers(path)]), max(found)}) for path in alphas}
+        ranges = {path: "alpha " + " to ".join(f"{alpha:g}" for alpha in both) for path, both in ends.items()}
+        return dict.fromkeys(self.smoothed, "a fitted scale for each channel") | ranges
 
     def table(self) -> str:
         return module_table(

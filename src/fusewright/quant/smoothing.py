@@ -1,12 +1,16 @@
-"""Chooses each group's scales: `s = a^α / w^(1-α)`, for the largest activation a and weight w of each channel."""
+"""Chooses each group's scales: `s = a^α / w^(1-α)`, for the largest activation a and weight w of each channel.
+
+The search simulates the layers under each α, under fitted scales and under none, and keeps the best.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from fusewright.quant.calibration import Observed
+from fusewright.quant.fitting import Statistics, fit
 from fusewright.quant.folding import Folding, representable
 from fusewright.quant.scheme import Scheme, on_grid
 from fusewright.quant.survey import Group, Layer
@@ -17,7 +21,7 @@ _LEAST = 1e-5
 
 
 class Choice(NamedTuple):
-    alpha: float
+    alpha: float | Literal["fitted"]
     scales: Tensor
 
 
@@ -26,9 +30,10 @@ class _Simulation:
 
     def __init__(self, layer: Layer, seen: Observed, folding: Folding, scheme: Scheme) -> None:
         self.scheme, factors = scheme, folding.input_factors(layer)
-        peaks = [(block.abs_().amax(0), block.amax(1)) for _, block in folding.blocks(layer)]
-        self.column_peaks = torch.stack([columns for columns, _ in peaks]).amax(0)
-        self.row_peaks = torch.cat([rows for _, rows in peaks])
+        blocks = ((w.abs_().amax(0), w.amax(1), w.square_().sum(0)) for _, w in folding.blocks(layer))
+        columns, rows, squares = zip(*blocks, strict=True)
+        self.column_peaks, self.row_peaks = torch.stack(columns).amax(0), torch.cat(rows)
+        self.column_squares, self.moments = torch.stack(squares).sum(0), seen.moments
         if not self.row_peaks.isfinite().all():
             raise ValueError(f"the weight of {layer.path} holds NaN or infinity")
         count = len(self.row_peaks)
@@ -36,6 +41,13 @@ class _Simulation:
         self.weight = folding.rows(layer, self.outputs)
         self.absmax, self.x = seen.absmax / factors, seen.sample.to(factors.device) / factors
         self.wanted = self.x @ self.weight.T
+
+    def statistics(self, channels: Tensor) -> Statistics:
+        """The layer's output sets the unit, so that each reader's relative error counts alike."""
+        unit = (self.wanted.square().sum(1) / (self.x.square().sum(1) + 1e-30)).mean().nan_to_num(1) + 1e-30
+        unit = unit * len(self.row_peaks) / len(self.weight)
+        weights = self.column_squares / unit, self.weight / unit.sqrt()
+        return Statistics(channels, self.moments, *weights, len(self.row_peaks))
 
     def _error(self, found: Tensor) -> Tensor:
         """Relative and squared, row by row, or the few tokens with huge activations would decide alone."""
@@ -74,8 +86,11 @@ def _choose(
     read = torch.zeros_like(weights, dtype=torch.bool)
     read[torch.cat([reader.channels for reader in group.readers])] = True
 
-    def choice(alpha: float) -> Choice:
-        scales = _formula(activations, weights, alpha)
+    def choice(alpha: float | Literal["fitted"]) -> Choice:
+        if isinstance(alpha, str):
+            scales = fit([layer.statistics(channels) for channels, layer in readers], group.width)
+        else:
+            scales = _formula(activations, weights, alpha)
         if not read.all():  # the other rows of a fused projection keep their size, so these should too
             scales = torch.where(read, scales / scales[read].median(), 1)
         return Choice(alpha, representable(group, scales))
@@ -89,7 +104,7 @@ def _choose(
         total = sum(layer.as_reader(scales[channels].to(layer.x.device)) for channels, layer in readers)
         return float(total + (producer.as_source(scales) if producer else 0))
 
-    return min([None, *map(choice, ALPHAS)], key=error)
+    return min([None, choice("fitted"), *map(choice, ALPHAS)], key=error)
 
 
 def choose_scales(
