@@ -9,6 +9,9 @@ from fusewright.cli.bench import bench
 from fusewright.cli.build import build
 from fusewright.cli.demo import demo
 from fusewright.cli.doctor import doctor
+from fusewright.cli.generate import generate
+from fusewright.cli.perplexity import perplexity
+from fusewright.cli.quantize import quantize
 from fusewright.runtime.errors import FusewrightError
 
 app = typer.Typer(
@@ -17,7 +20,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, bench, doctor, build):
+for command in (demo, quantize, generate, perplexity, bench, doctor, build):
     app.command()(command)
 
 

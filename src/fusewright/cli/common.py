@@ -16,10 +16,10 @@ DeviceOption = Annotated[
 ]
 
 
-def make_console() -> Console:
+def make_console(stderr: bool = False) -> Console:
     """Wide when piped, so that a log keeps each table row on one line."""
-    console = Console(markup=False, highlight=False)
-    return console if console.is_terminal else Console(markup=False, highlight=False, width=160)
+    console = Console(markup=False, highlight=False, stderr=stderr)
+    return console if console.is_terminal else Console(markup=False, highlight=False, stderr=stderr, width=160)
 
 
 def choose_device(name: str | None) -> torch.device:

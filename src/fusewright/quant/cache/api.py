@@ -4,9 +4,17 @@ from typing import Any
 
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
+from fusewright.quant.batches import accepted
 from fusewright.quant.cache.layer import BufferLayer
 
 PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
+
+
+def cache_argument(model: Any, cache: Cache) -> dict[str, Cache]:
+    """The keyword differs between versions of transformers."""
+    if not (found := accepted(model, cache=cache) or accepted(model, past_key_values=cache)):
+        raise ValueError(f"a {type(model).__name__} takes no cache of keys and values")
+    return found
 
 
 class Int8Cache(Cache):

@@ -41,6 +41,11 @@ class BufferLayer(CacheLayerMixin):
         """From now on no shape changes, and no Python number: the caller keeps `[position, position + 1]` in `span`."""
         self._span, self.is_compileable = span, True
 
+    def rewind(self) -> None:
+        """Forgets the tokens and undoes `fix`, but keeps the buffers, whose addresses a graph may hold."""
+        self._first = self._length = 0
+        self._span, self.is_compileable = None, False
+
     def lazy_initialization(self, key_states: Any, value_states: Any) -> None:
         self.dtypes, self.device = (key_states.dtype, value_states.dtype), key_states.device
         for x in (key_states, value_states):

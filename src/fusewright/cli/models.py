@@ -1,0 +1,110 @@
+"""What `quantize`, `generate` and `perplexity` share: loading a model, and cutting a file into its windows."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import torch
+import typer
+from rich.console import Console
+from torch import Tensor
+
+from fusewright.data.documents import Document
+from fusewright.data.tokens import token_windows
+from fusewright.nn.int8 import Int8Linear
+from fusewright.ops.int8.extensions import CPU, CUDA
+from fusewright.quant.batches import check_length, longest_input
+from fusewright.quant.checkpoint.config import KEYS
+from fusewright.quant.checkpoint.folder import CONFIG
+from fusewright.quant.checkpoint.load import first_line, load_quantized, locate
+from fusewright.quant.checkpoint.shards import read_json
+from fusewright.train.shapes import training_dtype
+
+ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A causal language model: a folder or a hub name.")]
+DataOption = Annotated[Path, typer.Option(help="Plain text, JSON Lines, JSON, CSV or Parquet.", show_default=False)]
+ColumnOption = Annotated[str | None, typer.Option(help="The column that holds the text. By default it is found.")]
+TokensOption = Annotated[
+    int | None, typer.Option(min=2, help="Tokens a window. By default 512, or the model's limit if that is less.")
+]
+DtypeOption = Annotated[
+    Literal["float32", "bfloat16", "float16"] | None,
+    typer.Option(help="To compute in. By default float32 on a CPU, and elsewhere the checkpoint's."),
+]
+
+
+def stored_config(name: str) -> dict[str, Any]:
+    return read_json(locate(name, weights=False) / CONFIG)
+
+
+def is_quantized(config: dict[str, Any]) -> bool:
+    return any(config.get(key) for key in KEYS)
+
+
+def stored_dtype(config: dict[str, Any]) -> torch.dtype | None:
+    name = config.get("dtype") or config.get("torch_dtype")
+    return getattr(torch, name) if name in ("float32", "bfloat16", "float16") else None
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
+    stored_config(name)
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # what transformers builds from no files
+            raise ValueError("it has no vocabulary")
+    except Exception as error:  # the hub client and the tokenizers have no common base for their failures
+        raise ValueError(f"cannot load a tokenizer from {name}: {first_line(error)}; save one there") from error
+    return tokenizer
+
+
+def load_model(name: str, device: torch.device, dtype_name: str | None) -> Any:
+    """Float or int8."""
+    from transformers import AutoModelForCausalLM
+
+    config = stored_config(name)
+    dtype = getattr(torch, dtype_name) if dtype_name else stored_dtype(config)
+    if not dtype_name and (device.type == "cpu" or dtype is torch.bfloat16):
+        dtype = training_dtype(device)
+    if is_quantized(config):
+        return load_quantized(name, device=device, dtype=dtype)
+    try:
+        model, notes = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+        )
+    except Exception as error:
+        raise ValueError(f"cannot load {name}: {first_line(error)}") from error
+    if notes["missing_keys"]:
+        raise ValueError(f"{name} lacks the tensor {min(notes['missing_keys'])}, so it is no whole causal model")
+    return model.to(device)
+
+
+def advise_build(console: Console, model: Any) -> None:
+    extension = {"cpu": CPU, "cuda": CUDA}.get(model.device.type)
+    if extension and any(type(module) is Int8Linear for module in model.modules()):
+        if extension.is_available() and not extension.find():
+            console.print("The native int8 kernels are not built, so this is slower; run `fusewright build` once.")
+
+
+def window_length(model: Any, tokens: int | None) -> int:
+    length = tokens or min(512, longest_input(model) or 512)
+    check_length(model, "a window", length)
+    return length
+
+
+def windows_of(path: Path, documents: Sequence[Document], tokenizer: Any, count: int, length: int) -> list[Tensor]:
+    try:
+        windows = token_windows(documents, tokenizer, count, length)
+    except ValueError as error:
+        raise ValueError(f"{path}: {error}") from error
+    if not windows:
+        raise ValueError(f"{path} holds less than two tokens; pass a longer text")
+    return windows
+
+
+def describe(windows: Sequence[Tensor], path: Path) -> str:
+    count = len(windows)
+    return f"{sum(ids.numel() for ids in windows):,} tokens of {path.name} in {count} window{'s' * (count != 1)}"

@@ -1,0 +1,128 @@
+"""`fusewright quantize`."""
+
+import gc
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+from rich.progress import Progress, TaskID
+from torch import Tensor
+
+from fusewright.cli import models
+from fusewright.cli.common import DeviceOption, choose_device, make_console
+from fusewright.cli.perplexity import measured
+from fusewright.data.documents import Document, read_documents
+from fusewright.quant.api import quantize as convert
+from fusewright.quant.checkpoint.folder import CONFIG, finish_save
+from fusewright.quant.checkpoint.shards import read_json
+
+_LEAST_TOKENS = 32
+
+
+def _alpha(text: str) -> Any:
+    try:
+        if text.lower() in ("auto", "none"):
+            return "auto" if text.lower() == "auto" else None
+        if 0 <= float(text) <= 1:
+            return float(text)
+    except ValueError:
+        pass
+    raise typer.BadParameter(f"{text} is not a number from 0 to 1, auto or none", param_hint="--alpha")
+
+
+def _check_out(out: Path) -> None:
+    if blocker := next((path for path in (out, *out.parents) if path.is_file()), None):
+        raise typer.BadParameter(f"{blocker} is a file; name a folder", param_hint="--out")
+    finish_save(out)
+    if (out / CONFIG).exists() and not models.is_quantized(read_json(out / CONFIG)):
+        raise typer.BadParameter(f"{out} holds a float model, which would be lost; name another", param_hint="--out")
+
+
+def _split(
+    data: Path, documents: Sequence[Document], tokenizer: Any, calibrating: int, scoring: int, length: int
+) -> tuple[list[Tensor], list[Tensor]]:
+    """The windows that calibrate, and the ones after them. Of a short file, up to a quarter is held out."""
+    windows = models.windows_of(data, documents, tokenizer, calibrating + scoring, length)
+    if scoring and len(windows) < min(4, calibrating + scoring):
+        if (total := sum(ids.numel() for ids in windows)) < _LEAST_TOKENS:
+            raise ValueError(f"{data} holds {total} tokens, too few to calibrate on and score; pass a longer text")
+        windows = models.windows_of(data, documents, tokenizer, 4, max(total // 4, 2))
+    kept = min(calibrating, len(windows) - min(scoring, max(len(windows) // 4, 1)))
+    return windows[:kept], windows[kept : kept + scoring]
+
+
+def quantize(
+    model: models.ModelArgument,
+    data: models.DataOption,
+    out: Annotated[Path, typer.Option(help="The folder for the checkpoint.", show_default=False)],
+    column: models.ColumnOption = None,
+    alpha: Annotated[str, typer.Option(help="How far to smooth: from 0 to 1, auto or none.")] = "auto",
+    level: Annotated[
+        Literal["O1", "O2", "O3"] | None,
+        typer.Option(help="Per-tensor weights, with per-token, per-tensor or static activations."),
+    ] = None,
+    per_channel: Annotated[
+        bool | None,
+        typer.Option("--per-channel/--per-tensor", help="The weights' scales. By default per-channel without --level."),
+    ] = None,
+    ignore: Annotated[list[str] | None, typer.Option(help="A module to keep float, such as down_proj.")] = None,
+    windows: Annotated[
+        int | None, typer.Option(min=1, help="Windows to calibrate on. By default 32 on a CPU, else 512.")
+    ] = None,
+    tokens: models.TokensOption = None,
+    eval_data: Annotated[
+        Path | None, typer.Option(help="The text for perplexity. By default, what follows the calibration windows.")
+    ] = None,
+    eval_windows: Annotated[int, typer.Option(min=0, help="Windows for perplexity. 0 skips it.")] = 16,
+    int8_experts: Annotated[
+        bool, typer.Option("--int8-experts", help="Store experts as int8, which stock transformers cannot load.")
+    ] = False,
+    dtype: models.DtypeOption = None,
+    device: DeviceOption = None,
+) -> None:
+    """Convert a model to int8 weights and activations with SmoothQuant, save it, and show the cost in perplexity."""
+    console, chosen, smoothing = make_console(), choose_device(device), _alpha(alpha)
+    _check_out(out)
+    documents = read_documents(data, column)
+    held_out = read_documents(eval_data, column) if eval_data else None
+    if models.is_quantized(config := models.stored_config(model)):
+        raise ValueError(f"{model} is quantised already; start from its float checkpoint")
+    console.print(f"Loading {model}")
+    tokenizer, loaded = models.load_tokenizer(model), models.load_model(model, chosen, dtype)
+    length, count = models.window_length(loaded, tokens), windows or (32 if chosen.type == "cpu" else 512)
+    batches, scored = _split(data, documents, tokenizer, count, 0 if held_out else eval_windows, length)
+    if eval_data and held_out and eval_windows:
+        scored = models.windows_of(eval_data, held_out, tokenizer, eval_windows, length)
+    console.print(f"Calibrating on {models.describe(batches, data)}")
+
+    with Progress(console=console) as progress:
+        before = measured(progress, "Scoring the float model", loaded, scored) if scored else None
+        tasks: dict[str, TaskID] = {}
+
+        def show(stage: str, done: int, total: int) -> None:
+            if stage not in tasks:
+                tasks[stage] = progress.add_task(stage, total=total)
+            progress.update(tasks[stage], completed=done)
+
+        options = {"alpha": smoothing, "level": level, "per_channel": per_channel, "ignore": ignore or ()}
+        report = convert(loaded, batches, progress=show, **options)
+        show("Saving", 0, 1)
+        if not dtype and (stored := models.stored_dtype(config)) not in (None, loaded.dtype):
+            loaded.to(stored)
+        loaded.save_pretrained(out, tokenizer=tokenizer, int8_experts=int8_experts)
+        show("Saving", 1, 1)
+        del loaded
+        gc.collect()
+        if before is not None:
+            loaded = models.load_model(str(out), chosen, dtype)
+            models.advise_build(console, loaded)
+            after = measured(progress, "Scoring the saved model", loaded, scored)
+
+    console.print(f"\n{report!r}\n", soft_wrap=True)
+    if before is not None:
+        console.print(
+            f"Perplexity {before:.3f} in float and {after:.3f} in int8 ({after / before - 1:+.2%}), "
+            f"on {models.describe(scored, eval_data or data)}"
+        )
+    console.print(f"Wrote {out}")

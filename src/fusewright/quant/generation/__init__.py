@@ -1,0 +1,1 @@
+"""Generation for one sequence, with decoding replayed as a CUDA graph. Its modules import transformers."""
