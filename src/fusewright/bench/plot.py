@@ -11,6 +11,7 @@ from fusewright.bench.tables import NAMES, contestants_of
 _COLOURS = {
     "fusewright": "#d55e00",
     "triton": "#e69f00",
+    "float": "#e69f00",
     "pytorch": "#999999",
     "compile": "#0072b2",
     "liger": "#009e73",

@@ -7,6 +7,7 @@ from fusewright.bench.results import headline
 NAMES = {
     "fusewright": "fusewright",
     "triton": "its Triton backend",
+    "float": "fusewright in floats",
     "pytorch": "PyTorch",
     "compile": "torch.compile",
     "liger": "Liger",
@@ -21,6 +22,7 @@ _TITLES = {
     "host": "Host time of one forward call: µs",
     "int8_product": "Int8 products, against PyTorch in floats and torch.compile in int8: wall ms",
     "int8_memory": "Ops that emit int8: {clock} ms",
+    "serve": "A whole model in int8, against itself in floats and the stock model: wall ms",
 }
 
 
@@ -56,6 +58,9 @@ def _summary(row: dict[str, Any]) -> dict[str, str]:
     ours, stock = headline(row, "fusewright"), headline(row, "pytorch")
     if row["bound"] == "int8_product":
         return {"backend": row["backend"], "speed-up": f"{stock / ours:.2f}×" if ours and stock else ""}
+    if row["bound"] == "serve":
+        share = f"{row['limit_ms'] / ours:.0%}" if ours and "limit_ms" in row else ""
+        return {"speed-up": f"{stock / ours:.2f}×" if ours and stock else "", "share of limit": share}
     if row["bound"] in ("step", "host"):
         return {}
     summary = {"share of limit": f"{row['limit_ms'] / ours:.0%}" if ours else ""}
@@ -72,7 +77,7 @@ def tables(results: dict[str, Any]) -> list[Table]:
             continue
         contestants, lines = contestants_of(rows), []
         for row in rows:
-            label = row["case"] if bound == "step" else f"{row['op']} {row['case']}"
+            label = row["case"] if bound in ("step", "serve") else f"{row['op']} {row['case']}"
             lines.append([label, *(_cell(row, name) for name in contestants), *_summary(row).values()])
         clock = "kernel" if any(r.get("kernel_ms") for r in rows[0]["results"].values()) else "wall"
         header = ["case", *(NAMES[name] for name in contestants), *_summary(rows[0])]

@@ -7,20 +7,21 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from fusewright.bench import delta, inference, ops, results, timing, training
+from fusewright.bench import delta, inference, ops, results, serving, timing, training
 from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
 from fusewright.extensions import Extension
 from fusewright.ops.cases import CASES, convolution, int8, kda
 from fusewright.ops.int8 import extensions as int8_extensions
+from fusewright.ops.int8.attention import cases as int8_attention
 from fusewright.ops.kda import extensions as kda_extensions
 from fusewright.runtime.device import device_facts
 from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
 
 _OPS = list(dict.fromkeys(case.op for case in CASES if case.use != "test"))
-_FAMILIES = {"int8": int8.CASES, "kda": [*kda.CASES, *convolution.CASES]}
+_FAMILIES = {"int8": [*int8.CASES, *int8_attention.CASES], "kda": [*kda.CASES, *convolution.CASES]}
 
 
 def _check_names(names: list[str], known: list[str], hint: str) -> None:
@@ -29,7 +30,7 @@ def _check_names(names: list[str], known: list[str], hint: str) -> None:
 
 
 def _extension_for(op: str, device: torch.device) -> Extension | None:
-    if op == "int8_linear":
+    if op in ("int8_linear", "serve"):
         return {"cpu": int8_extensions.CPU, "cuda": int8_extensions.CUDA}.get(device.type)
     return kda_extensions.CUDA if op.startswith("chunk_") and device_facts(device).capability == (9, 0) else None
 
@@ -37,7 +38,7 @@ def _extension_for(op: str, device: torch.device) -> Extension | None:
 def bench(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[OP... | int8 | kda | train]", help=f"By default every op: {', '.join(_OPS)}."),
+        typer.Argument(metavar="[OP... | int8 | kda | train | serve]", help=f"By default every op: {', '.join(_OPS)}."),
     ] = None,
     against: Annotated[
         str | None,
@@ -46,13 +47,13 @@ def bench(
     out: Annotated[Path, typer.Option(help="The folder for the JSON file and the plot.")] = Path("bench-results"),
     device: DeviceOption = None,
 ) -> None:
-    """Check each op, or a training step, then race it against PyTorch, torch.compile and any installed peer."""
+    """Check each op, a training step or int8 serving, then race it against PyTorch, torch.compile and any installed peer."""
     from fusewright.bench.plot import plot
 
     console, chosen = make_console(), choose_device(device)
     available = ["pytorch", "compile", *installed_peers(chosen)]
     rivals = available if against is None else [name.strip() for name in against.split(",") if name.strip()]
-    _check_names(names or [], [*_OPS, *_FAMILIES, "train"], "OP")
+    _check_names(names or [], [*_OPS, *_FAMILIES, "train", "serve"], "OP")
     _check_names(rivals, available, "--against")
     out.mkdir(parents=True, exist_ok=True)
     stem = "-".join(dict.fromkeys(names)) if names else "ops"
@@ -74,8 +75,12 @@ def bench(
                 keep(row)
         ops_named = {*names, *(case.op for name in names for case in _FAMILIES.get(name, ()))}
         named = [case for case in CASES if case.op in ops_named]
-        if cases := [case for case in named if case.use == use]:
+        if (cases := [case for case in named if case.use == use]) or "serve" in names:
             found["limits"] = timing.measure_limits(chosen, dtype)
+        if "serve" in names:
+            shape = serving.CPU_ROW if use == "cpu" else serving.GPU_ROW
+            for row in serving.race(shape, chosen, found["limits"], status.update):
+                keep(row)
         for case in cases:
             status.update(str(case))
             kind = inference if case.inference else delta if case.tolerance and use == "gpu" else ops

@@ -6,7 +6,7 @@ import torch
 
 from fusewright.runtime.device import device_facts
 
-_TIED = {"tie_word_embeddings": True, "use_cache": False}
+_DEFAULTS = {"tie_word_embeddings": True, "use_cache": False}
 SHAPES: dict[str, dict[str, Any]] = {
     "Qwen3-0.6B": {
         "model_type": "qwen3",
@@ -27,6 +27,17 @@ SHAPES: dict[str, dict[str, Any]] = {
         "num_attention_heads": 32,
         "num_key_value_heads": 8,
     },
+    "Llama-3-8B": {
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "hidden_size": 4096,
+        "intermediate_size": 14336,
+        "num_hidden_layers": 32,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "max_position_embeddings": 8192,
+        "tie_word_embeddings": False,
+    },
     "SmolLM2-135M": {
         "model_type": "llama",
         "vocab_size": 49152,
@@ -45,7 +56,7 @@ def random_model(shape: str, device: torch.device, dtype: torch.dtype) -> Any:
 
     torch.manual_seed(0)
     with device:
-        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**SHAPES[shape], **_TIED), dtype=dtype)
+        return AutoModelForCausalLM.from_config(AutoConfig.for_model(**_DEFAULTS | SHAPES[shape]), dtype=dtype)
 
 
 def training_dtype(device: torch.device) -> torch.dtype:

@@ -95,6 +95,12 @@ class Static(Described):
             return partial(self._moved, name)
         return super().__getattr__(name)
 
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(kind is not cls and issubclass(kind, Placeholder) for kind in types):
+            return NotImplemented  # a cache's keys can read these integers
+        return super().__torch_function__(func, types, args, kwargs)
+
     def feed(self, layer: Int8Linear) -> Tensor:
         if not self.is_pending():
             return layer.forward(self.compute())

@@ -11,7 +11,8 @@ from fusewright.quant.cache.api import PLAIN_LAYERS, cache_argument
 from fusewright.quant.cache.layer import BufferLayer, Storage
 from fusewright.quant.generation.graph import Recorder
 
-_WARM_UP = 4
+_LEAST_CAPACITY = 8
+_TOLERANCE = 0.01
 
 
 class Decoder:
@@ -21,7 +22,7 @@ class Decoder:
         layers = DynamicCache(config=model.config).layers
         if not layers or any(type(layer) not in PLAIN_LAYERS for layer in layers):
             raise ValueError("it keeps other state than keys and values")
-        self._model, self.capacity, device = model, max(capacity, _WARM_UP), model.device
+        self._model, self.capacity, device = model, max(capacity, _LEAST_CAPACITY), model.device
         # Sliding windows keep every token too. The model's mask hides the old ones.
         self._layers = [BufferLayer(storage, reserve=self.capacity) for _ in layers]
         self._cache = Cache(layers=self._layers)
@@ -31,7 +32,19 @@ class Decoder:
         self._mask = torch.ones(1, self.capacity, dtype=torch.int64, device=device)
         self._left = 0
         self.prefill(self._token)
-        self._replay = record(self._step)
+        replay = record(self._step)
+        self._replay = self._step
+        wanted = self._trial()
+        self._replay = replay
+        if not (self._trial() - wanted).norm() <= _TOLERANCE * wanted.norm():
+            raise ValueError("a replayed step gave other logits")
+
+    def _trial(self) -> Tensor:
+        """On other tokens and positions than were recorded, which shows anything of them that the recording kept."""
+        ids = torch.arange(1, 7, device=self._token.device)
+        self.prefill(ids[None, :4])
+        logits = torch.cat([self.decode(token).float().clone() for token in ids[4:]])
+        return logits - logits.mean(-1, keepdim=True)
 
     def _logits(self, ids: Tensor, **options: Any) -> Tensor:
         model = self._model

@@ -1,0 +1,69 @@
+"""Records what int8 costs two pretrained models in perplexity, on the real kernels.
+
+    python benchmarks/quality.py CALIBRATION_FILE TEST_FILE OUT.json
+
+The docs' figures use WikiText-2's raw validation and test splits.
+"""
+
+import copy
+import datetime
+import sys
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import fusewright as fw
+from fusewright.bench import results
+from fusewright.data.documents import read_documents
+from fusewright.data.tokens import token_windows
+from fusewright.quant.cache.api import cache_argument
+from fusewright.quant.perplexity import perplexity
+from fusewright.testing.environment import versions
+
+MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
+CALIBRATION_WINDOWS, TEST_WINDOWS, TOKENS = 8, 16, 512
+SETTINGS = {
+    "the default": {},
+    "alpha=0.5": {"alpha": 0.5},
+    "alpha=None": {"alpha": None},
+    'level="O1"': {"level": "O1"},
+    'level="O2"': {"level": "O2"},
+    'level="O3"': {"level": "O3"},
+}
+
+
+def with_int8_cache(model, windows) -> float:
+    def add_cache(module, args, kwargs):
+        return args, {**kwargs, "use_cache": True, **cache_argument(model, fw.Int8Cache(model.config))}
+
+    with model.register_forward_pre_hook(add_cache, with_kwargs=True):
+        return perplexity(model, windows)
+
+
+def measure(name: str, calibration_file: str, test_file: str, device: torch.device) -> dict[str, float]:
+    tokenizer = AutoTokenizer.from_pretrained(name)
+    stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_safetensors=True).to(device)
+    batches = token_windows(read_documents(calibration_file), tokenizer, CALIBRATION_WINDOWS, TOKENS)
+    windows = token_windows(read_documents(test_file), tokenizer, TEST_WINDOWS, TOKENS)
+    found = {"float": perplexity(stock, windows)}
+    for label, options in SETTINGS.items():
+        fw.quantize(model := copy.deepcopy(stock), batches, **options)
+        found[label] = perplexity(model, windows)
+        if not options:
+            found[f"{label}, with Int8Cache"] = with_int8_cache(model, windows)
+        print(name, found, flush=True)
+    return found
+
+
+def main(calibration_file: str, test_file: str, out: str) -> None:
+    facts = fw.device_facts()
+    x = torch.ones(TOKENS, 64, device=facts.device)
+    backend = fw.explain(fw.int8_linear, x, x.to(torch.int8), x[:, 0].clone()).backend
+    environment = {"device": facts.name, "backend": backend, "date": str(datetime.date.today()), **versions()}
+    found = {name: measure(name, calibration_file, test_file, facts.device) for name in MODELS}
+    results.save(Path(out), {"environment": environment, "perplexity": found})
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

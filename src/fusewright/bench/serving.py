@@ -1,0 +1,91 @@
+"""Races a whole model's prefill and decoding: stock, patched in floats, and int8. The GPU rows are untested."""
+
+import statistics
+import time
+from collections.abc import Callable, Iterator
+from functools import partial
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusewright.bench.timing import wall_ms
+from fusewright.hf.patch import patch
+from fusewright.quant.api import quantize
+from fusewright.train.shapes import random_model, training_dtype
+
+
+class Row(NamedTuple):
+    shape: str
+    batch: int
+    tokens: int
+    """Of the prefill."""
+    prompt: int = 128
+    new_tokens: int = 128
+
+
+GPU_ROW, CPU_ROW = Row("Llama-3-8B", 4, 2048), Row("SmolLM2-135M", 1, 512, new_tokens=48)
+_UNRELATED = 0.5
+"""Logits that are further apart than this, relative to their size, are wrong. Unrelated ones are 1.4 apart."""
+
+
+class _Clock(list[float]):
+    """A streamer."""
+
+    def put(self, value: Tensor) -> None:
+        self.append(time.perf_counter())
+
+    def end(self) -> None:
+        pass
+
+
+def _refuse(notice: str) -> None:
+    raise RuntimeError(f"the fast path did not run: {notice}")
+
+
+def _decode_ms(model: Any, prompt: Tensor, count: int, stock: bool) -> float:
+    from fusewright.quant.generation.stream import stream
+
+    clock, options = _Clock(), {"max_new_tokens": count, "do_sample": False}
+    if stock:
+        model.generate(prompt, attention_mask=torch.ones_like(prompt), streamer=clock, use_cache=True, **options)
+    else:
+        stream(model, prompt, clock, _refuse, **options)  # type: ignore[arg-type]
+    return 1000 * statistics.median(after - before for before, after in pairwise(clock[1:]))
+
+
+def _read_bytes(model: Any) -> int:
+    """By one decoding step: each weight once, but one row of an embedding table that is not also the head."""
+    table = model.get_input_embeddings().weight
+    unread = 0 if table is model.get_output_embeddings().weight else table.nbytes
+    return int(sum(parameter.nbytes for parameter in model.parameters()) - unread)
+
+
+@torch.no_grad()
+def race(
+    row: Row, device: torch.device, limits: dict[str, float], announce: Callable[[str], object]
+) -> Iterator[dict[str, Any]]:
+    """One model takes the three forms in turn."""
+    model = random_model(row.shape, device, training_dtype(device)).eval()
+    model.generation_config.eos_token_id = None
+    generator = torch.Generator().manual_seed(0)
+    ids = torch.randint(model.config.vocab_size, (row.batch, row.tokens), generator=generator).to(device)
+    prompt, forward = ids[:1, : row.prompt], partial(model, ids, use_cache=True, logits_to_keep=1)
+    prefill, decode, wanted = {}, {}, forward().logits.float()
+    for name, change in (
+        ("pytorch", lambda: None),
+        ("float", lambda: patch(model, strict=True, loss=False)),
+        ("fusewright", lambda: quantize(model, prompt, alpha=0.5)),
+    ):
+        announce(f"serve {row.shape}: {name}")
+        change()
+        error = float((forward().logits - wanted).norm() / wanted.norm())
+        if not error < _UNRELATED:
+            raise AssertionError(f"{row.shape}: the {name} model's logits are {error:.0%} from the stock model's")
+        prefill[name] = {"wall_ms": wall_ms(forward, device, budget=2), "error": error}
+        decode[name] = {"wall_ms": _decode_ms(model, prompt, row.new_tokens, name == "pytorch")}
+    shared = {"op": "serve", "bound": "serve"}
+    yield {**shared, "case": f"{row.shape} prefill {row.batch}x{row.tokens}", "results": prefill}
+    limit_ms = 1000 * _read_bytes(model) / limits["bytes_per_second"]
+    yield {**shared, "case": f"{row.shape} decode, one token", "limit_ms": limit_ms, "results": decode}
