@@ -56,7 +56,11 @@ def test_quantize_reports_the_saved_models_perplexity_on_held_out_text(tmp_path,
     (tmp_path / "a.csv").write_text("\r\n".join(["ID;Text", *rows]), "utf-16")
     output = invoke("quantize float --data a.csv --out out --tokens 20 --windows 5 --eval-windows 3 --ignore o_proj")
     assert all(part in output for part in ("Calibrating", "Smoothing", "100 tokens of a.csv in 5 windows", "`ignore`"))
-    windows, stock, saved = torch.tensor(IDS).view(-1, 20), floats(device=device), fw.load_quantized("out", device=device)
+    windows, stock, saved = (
+        torch.tensor(IDS).view(-1, 20),
+        floats(device=device),
+        fw.load_quantized("out", device=device),
+    )
     found = map(float, re.search(r"Perplexity (\S+) in float and (\S+) in int8", output).groups())
     assert list(found) == pytest.approx([loss_of(stock, windows[5:8]), loss_of(saved, windows[5:8])], rel=1e-5)
     for folder, model in (("float", stock), ("out", saved)):

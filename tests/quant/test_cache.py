@@ -43,7 +43,8 @@ def test_it_equals_a_rounded_float_cache(family, padded, device):
     model, ids = floats(family, device), text(device)
     mask = ragged(ids) if padded else None
     found, wanted = (
-        in_steps(model, cache, ids, mask=mask) for cache in (fw.Int8Cache(model.config), RoundedCache(config=model.config))
+        in_steps(model, cache, ids, mask=mask)
+        for cache in (fw.Int8Cache(model.config), RoundedCache(config=model.config))
     )
     assert_same_but_for_ties(found[:, 8:], wanted[:, 8:])
 

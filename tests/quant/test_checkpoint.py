@@ -66,7 +66,11 @@ def test_a_round_trip_is_exact(family, dtype, level, device, tmp_path):
 
 
 def test_the_files_follow_the_format(folder):
-    assert sorted(path.name for path in folder.iterdir()) == ["config.json", "generation_config.json", "model.safetensors"]
+    assert sorted(path.name for path in folder.iterdir()) == [
+        "config.json",
+        "generation_config.json",
+        "model.safetensors",
+    ]
     group = {
         "targets": ["Linear"],
         "weights": {**INT8, "strategy": "channel", "dynamic": False},
@@ -125,7 +129,8 @@ for folder in Path(sys.argv[1]).iterdir():
 
 def test_stock_transformers_loads_it_without_fusewright(tmp_path):
     cases = [(family, {}) for family in FAMILIES] + [("llama", {"ignore": "down_proj"}), ("gpt_neox", {})]
-    cases += [("llama", {"level": level}) for level in ("O1", "O2", "O3")] + [("mixtral", {"level": "O3"})]
+    cases += [("llama", {"level": level}) for level in ("O1", "O2", "O3")]
+    cases += [("mixtral", {"level": "O3"}), ("qwen2_moe", {"ignore": "layers.0.mlp.experts"})]
     wanted = []
     for number, (family, options) in enumerate(cases):
         _, model, _ = pair(family, **options)
@@ -195,7 +200,8 @@ def test_older_spellings(folder, model):
 def test_loading_builds_no_float_weights(tmp_path):
     _, model, report = pair(overrides={"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 6})
     model.save_pretrained(tmp_path)
-    assert peak_memory(lambda: fw.load_quantized(tmp_path), torch.device("cpu")) < 1.5 * report.int8_bytes
+    mapped = (tmp_path / "model.safetensors").stat().st_size  # the profiler counts the file's pages too
+    assert peak_memory(lambda: fw.load_quantized(tmp_path), torch.device("cpu")) - mapped < 1.5 * report.int8_bytes
     assert fw.load_quantized(tmp_path, dtype=torch.bfloat16, attn_implementation="eager").dtype is torch.bfloat16
 
 
@@ -314,10 +320,11 @@ def test_a_failed_save_changes_nothing(folder, error):
 def test_a_process_that_dies_at_any_step_leaves_one_whole_checkpoint(folder, model, tmp_path_factory):
     (folder / "notes.txt").write_text("mine")
     other, states = pair("gpt2")[1], []
+    copies = tmp_path_factory.mktemp("states")
 
     def copying(real):
         def step(*args, **kwargs):
-            states.append(shutil.copytree(folder, tmp_path_factory.mktemp("state"), dirs_exist_ok=True))
+            states.append(shutil.copytree(folder, copies / str(len(states))))
             return real(*args, **kwargs)
 
         return step

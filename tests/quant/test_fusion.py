@@ -19,7 +19,9 @@ def counted():
 
     def counting(name, real):
         def call(*args, **options):
-            kind = ("of int8" if args[0].dtype is torch.int8 else "of floats") + " silu" * bool(options.get("activation"))
+            kind = ("of int8" if args[0].dtype is torch.int8 else "of floats") + " silu" * bool(
+                options.get("activation")
+            )
             counts[f"product {kind}" if name == "int8_linear" else name] += 1
             return real(*args, **options)
 
@@ -36,7 +38,11 @@ def counted():
     ("family", "options", "each_layer"),
     [
         ("llama", {}, {"int8_rms_norm": 2, "int8_swiglu": 1, "product of int8": 3, "product of floats": 1}),
-        ("llama", {"level": "O3"}, {"int8_rms_norm": 2, "int8_swiglu": 1, "product of int8": 3, "product of floats": 1}),
+        (
+            "llama",
+            {"level": "O3"},
+            {"int8_rms_norm": 2, "int8_swiglu": 1, "product of int8": 3, "product of floats": 1},
+        ),
         ("llama", {"level": "O2"}, {"product of int8": 2, "product of int8 silu": 1, "product of floats": 2}),
         ("phi3", {}, {"int8_rms_norm": 2, "int8_swiglu": 1, "product of int8": 3, "product of floats": 1}),
         ("gemma2", {}, {"int8_rms_norm": 2, "product of int8": 2, "product of floats": 2}),

@@ -90,7 +90,11 @@ def main(name, use="test"):
             # See `plan` in the delta rule's tuning.py. A tile of 16 rows feeds a product that is never run.
             tiles = re.findall(r"memdesc<(?!16x)[^>]*?(#shared\d*)", binary.asm["ttgir"])
             swizzles = re.findall(r"(#shared\d*) = #ttg.nvmma_shared<.swizzlingByteWidth = (\d+)", binary.asm["ttgir"])
-            if name == "sm_90" and kernel.name.startswith(("delta", "int8_attend")) and "warp_group_dot" in binary.asm["ttgir"]:
+            if (
+                name == "sm_90"
+                and kernel.name.startswith(("delta", "int8_attend"))
+                and "warp_group_dot" in binary.asm["ttgir"]
+            ):
                 assert len({width for tile, width in swizzles if tile in tiles}) == 1, f"{kernel.name} mixes swizzles"
             used_here = name == "sm_90" or kernel not in HOPPER_ONLY
             assert binary.metadata.shared <= shared_memory or not used_here, (

@@ -84,7 +84,9 @@ def simulated(stock, model):
     """transformers' own code on the floats that the integers stand for, with each layer's input rounded."""
     twin, state = copy.deepcopy(stock), model.state_dict()
     for path, module in twin.named_modules():
-        if isinstance(layer := model.get_submodule(path) if path in dict(model.named_modules()) else None, fw.nn.Int8Linear):
+        if isinstance(
+            layer := model.get_submodule(path) if path in dict(model.named_modules()) else None, fw.nn.Int8Linear
+        ):
             weight = layer.weight * layer.weight_scale
             state[f"{path}.weight"] = weight if isinstance(module, torch.nn.Linear) else weight.T
             module.register_forward_pre_hook(lambda _, args, o=layer: _rounded(args[0], o.activations, o.input_scale))

@@ -47,7 +47,7 @@ def bench(
     out: Annotated[Path, typer.Option(help="The folder for the JSON file and the plot.")] = Path("bench-results"),
     device: DeviceOption = None,
 ) -> None:
-    """Check each op, a training step or int8 serving, then race it against PyTorch, torch.compile and any installed peer."""
+    """Check each op, a training step or int8 serving, then race it against PyTorch, torch.compile and any peer."""
     from fusewright.bench.plot import plot
 
     console, chosen = make_console(), choose_device(device)

@@ -70,4 +70,6 @@ class Int8Linear(nn.Module):
         return self.product(input, self.scale_argument)
 
     def extra_repr(self) -> str:
-        return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, activations={self.activations!r}"
+        return (
+            f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, activations={self.activations!r}"
+        )

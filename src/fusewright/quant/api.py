@@ -51,7 +51,9 @@ def _check_float_model(model: Any) -> None:
 
 
 def _scheme(alpha: Any, level: Any, per_channel: bool | None) -> Scheme:
-    if alpha not in ("auto", None) and (type(alpha) is bool or not isinstance(alpha, int | float) or not 0 <= alpha <= 1):
+    if alpha not in ("auto", None) and (
+        type(alpha) is bool or not isinstance(alpha, int | float) or not 0 <= alpha <= 1
+    ):
         raise ValueError(f"alpha is {alpha!r}; it must be a number from 0 to 1, 'auto', or None for no smoothing")
     check_choice("level", level, tuple(LEVELS))
     return Scheme(level is None if per_channel is None else bool(per_channel), LEVELS[level])

@@ -31,11 +31,11 @@ class Observed:
         """The mean second and fourth power of each channel."""
         return self._powers / max(self._count, 1)
 
-    def add_powers(self, rows: Tensor) -> None:
-        """Each row counts relative to its own size, or the few tokens with huge activations would decide alone."""
-        squares = rows.float().square()
-        sizes = squares.sum(1, keepdim=True)
-        squares /= sizes + 0.1 * sizes.nanmedian() + 1e-30
+    def add_powers(self, rows: Tensor, outputs: Tensor) -> None:
+        """Relative to each row's output, or the few tokens with huge activations would decide alone."""
+        sizes = torch.linalg.vector_norm(outputs, dim=1, keepdim=True, dtype=torch.float32).square_()
+        floor = 0.1 * sizes.nanmedian()
+        squares = rows.float().square() / torch.where(floor > 0, sizes + floor, torch.inf)
         self._powers += torch.stack([squares.sum(0), squares.square_().sum(0)])
         self._count += len(rows)
 
@@ -69,22 +69,24 @@ def calibrate(
     generator = torch.Generator("cpu").manual_seed(0)
 
     def observe(module: nn.Module, args: Any, kwargs: Any) -> None:
-        layer, (x, *others) = by_module[module], (*args, *kwargs.values())
+        layer, (x, *others) = by_module[module], list(args) + list(kwargs.values())
         seen, rows = found[layer], x.reshape(-1, x.shape[-1])
         if len(rows):
             seen.absmax = torch.maximum(seen.absmax, rows.abs().amax(0))
             if sample:
                 seen.draw(rows, generator)
-                seen.add_powers(rows)
             if static and layer.gating:
                 seen.inner_absmax = torch.maximum(seen.inner_absmax, _inner_absmax(layer, rows, others[0]))
 
     def observe_output(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
-        seen = found[by_module[module]]
-        if output.numel() and not by_module[module].gating:
-            seen.output_absmax = torch.maximum(seen.output_absmax, output.reshape(-1, output.shape[-1]).abs().amax(0))
+        layer, x = by_module[module], (*args, *kwargs.values())[0]
+        seen, outputs = found[layer], output.reshape(-1, output.shape[-1])
+        if sample and len(outputs):
+            seen.add_powers(x.reshape(-1, x.shape[-1]), outputs)
+        if static and len(outputs) and not layer.gating:
+            seen.output_absmax = torch.maximum(seen.output_absmax, outputs.abs().amax(0))
 
-    with hooked(by_module, observe, observe_output if static else None):
+    with hooked(by_module, observe, observe_output):
         for ids in sequences:
             batches.run(model, ids, every_position=False)
             advance(len(ids))

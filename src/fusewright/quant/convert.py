@@ -78,7 +78,7 @@ class Conversion:
         return linears[0]
 
     def apply(self, model: nn.Module) -> None:
-        """The largest layer goes first. If memory suffices for it, it does for all, since each frees more than it takes."""
+        """The largest layer goes first. If memory suffices for it, it does for all: each frees more than it takes."""
         remaining = dict.fromkeys(self._folding.parameters)
         for layer in sorted(self._scales, key=lambda layer: -layer.weight.numel()):
             parent, _, name = layer.path.rpartition(".")

@@ -32,7 +32,7 @@ def eager_forward(module: nn.Module) -> Callable[..., Any]:
 
 
 def routed(chosen: Tensor, count: int) -> Iterator[tuple[int, Tensor]]:
-    """Each expert that has tokens, with its positions in the flattened `chosen`. The host waits once, for the counts."""
+    """Each expert that has tokens, with its positions in the flattened `chosen`. The host waits for the counts."""
     chosen = chosen.flatten()
     parts = chosen.argsort(stable=True).split(torch.bincount(chosen, minlength=count).tolist())
     return ((expert, positions) for expert, positions in enumerate(parts[:count]) if len(positions))

@@ -9,7 +9,7 @@ calibration token and need no memory, where a fit to sampled rows does far worse
 """
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,7 +22,7 @@ class Statistics(NamedTuple):
 
     channels: Tensor
     moments: Tensor
-    """`[2, in]`: the mean second and fourth powers of its input."""
+    """`[2, in]`: the mean second and fourth powers of its input, relative to its output."""
     column_squares: Tensor
     weight: Tensor
     """Some of its rows."""
@@ -32,7 +32,7 @@ class Statistics(NamedTuple):
 def fit(readers: Sequence[Statistics], width: int) -> Tensor:
     """A channel without input or weights gets 1, the median."""
     device = readers[0].channels.device
-    layers = [
+    layers: list[Any] = [
         (channels, *(x.to(device).double() for x in (*moments, columns, weight.double() ** 8)), height / len(weight))
         for channels, moments, columns, weight, height in readers
     ]

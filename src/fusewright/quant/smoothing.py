@@ -43,11 +43,7 @@ class _Simulation:
         self.wanted = self.x @ self.weight.T
 
     def statistics(self, channels: Tensor) -> Statistics:
-        """The layer's output sets the unit, so that each reader's relative error counts alike."""
-        unit = (self.wanted.square().sum(1) / (self.x.square().sum(1) + 1e-30)).mean().nan_to_num(1) + 1e-30
-        unit = unit * len(self.row_peaks) / len(self.weight)
-        weights = self.column_squares / unit, self.weight / unit.sqrt()
-        return Statistics(channels, self.moments, *weights, len(self.row_peaks))
+        return Statistics(channels, self.moments, self.column_squares, self.weight, len(self.row_peaks))
 
     def _error(self, found: Tensor) -> Tensor:
         """Relative and squared, row by row, or the few tokens with huge activations would decide alone."""

@@ -1,6 +1,6 @@
 """One traced forward pass says which layers can be int8, and which modules' outputs can be scaled into them."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.hf import probe
@@ -125,6 +126,20 @@ def _norm_sources(model: nn.Module) -> dict[nn.Module, Group]:
     return found
 
 
+class _DtypeReads(TorchFunctionMode):
+    """Code that casts a layer's input to its weight's dtype would cast it to int8."""
+
+    def __init__(self, running: list[nn.Module]) -> None:
+        super().__init__()
+        self.running = running
+        self.readers: dict[Tensor, set[nn.Module]] = defaultdict(set)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__self__", None) is Tensor.dtype and type(args[0]) is nn.Parameter:
+            self.readers[args[0]].update(self.running[-1:])
+        return func(*args, **(kwargs or {}))
+
+
 class _Surveyor:
     def __init__(self, model: Any, ids: Tensor) -> None:
         self.model, self.tracer = model, Tracer(model)
@@ -133,6 +148,7 @@ class _Surveyor:
         self.sources = _norm_sources(model)
         self.called: set[nn.Module] = set()
         self.transposed: dict[nn.Module, bool | None] = {}
+        self.dtype_reads = _DtypeReads(self.tracer.running)
         self.stacks = [module for module in self.paths if experts.is_stack(module)]
         self.gatings = experts.gatings(self.stacks)
         with ExitStack() as stack:
@@ -140,7 +156,7 @@ class _Surveyor:
                 if "forward" not in module.__dict__:
                     module.__dict__["forward"] = MethodType(experts.eager_forward(module), module)
                     stack.callback(module.__dict__.pop, "forward")
-            with hooked(self.paths, self._before, self._after), self.tracer:
+            with hooked(self.paths, self._before, self._after), self.dtype_reads, self.tracer:
                 output = batches.run(model, ids)
         self.tracer.pin(output, "output")
 
@@ -149,7 +165,6 @@ class _Surveyor:
         self.called.add(module)
 
     def _after(self, module: Any, args: Any, kwargs: Any, output: Any) -> None:
-        self.tracer.running.pop()
         if is_matrix_layer(module) and is_bare(module) and self.transposed.get(module, False) is not None:
             with _disable_current_modes():
                 transposed = self.transposed[module] = _orientation(module, args, kwargs, output)
@@ -158,6 +173,7 @@ class _Surveyor:
                 self.sources.setdefault(module, Group(self.paths[module], module.weight, int(transposed), bias))
         if module in self.sources and isinstance(output, Tensor) and output.shape[-1] == self.sources[module].width:
             self.tracer.label(module, output)
+        self.tracer.running.pop()
 
     def _is_private(self, module: nn.Module) -> bool:
         """Whether its parameters are read in its own forward alone."""
@@ -174,6 +190,8 @@ class _Surveyor:
             return "it is the output head"
         if not self._is_private(module):
             return "its weight is shared, or read by other code"
+        if any(self.dtype_reads.readers[parameter] - {module} for parameter in module.parameters()):
+            return "other code reads its weight's dtype"
         if module not in self.called:
             return "the traced tokens did not reach it"
         if is_replaced(module) or module._forward_hooks or module._forward_pre_hooks:

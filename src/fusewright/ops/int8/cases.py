@@ -124,7 +124,10 @@ def rope_case(*shape: int, width: int, table: tuple[int, ...] = (), use: Use = "
             "cos": angles.cos(),
             "sin": angles.sin(),
         }
-        return made | {"input_scale": random_scales(draw, around=0.05), "output_scale": random_scales(draw, around=0.05)}
+        return made | {
+            "input_scale": random_scales(draw, around=0.05),
+            "output_scale": random_scales(draw, around=0.05),
+        }
 
     label = describe(shape, {"width": width, **({"table": table[0]} if table else {}), **options})
     judge = Inference(oracle.rope, int8_bytes=2 * math.prod(shape))

@@ -100,7 +100,12 @@ def _attention(
         return None
     static = type(query) is Static and query.is_pending() and bool(query.later)
     q = query.ints if static else computed(query)
-    if not (static or is_plain(q)) or q.dim() != 4 or key.shape[:3] != value.shape[:3] or q.shape[::3] != key.shape[::3]:
+    if (
+        not (static or is_plain(q))
+        or q.dim() != 4
+        or key.shape[:3] != value.shape[:3]
+        or q.shape[::3] != key.shape[::3]
+    ):
         return None
     (batch, heads, tokens, size), (_, key_heads, keys, _), k, v = q.shape, key.shape, key.stored, value.stored
     grouped = key_heads in (1, heads) or (enable_gqa and heads % key_heads == 0)

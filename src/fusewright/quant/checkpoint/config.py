@@ -47,7 +47,9 @@ class Groups:
         self._path = path
         found = next((config[key] for key in KEYS if config.get(key)), None)
         if not isinstance(found, dict):
-            raise ValueError(f"{path} has no quantization_config; load a float model with transformers, and quantize it")
+            raise ValueError(
+                f"{path} has no quantization_config; load a float model with transformers, and quantize it"
+            )
         self._require("quant_method", found.get("quant_method"), "compressed-tensors")
         groups = found.get("config_groups")
         if not isinstance(groups, dict) or not groups or not all(isinstance(g, dict) for g in groups.values()):
@@ -58,7 +60,9 @@ class Groups:
         if isinstance(sparsity := found.get("sparsity_config"), dict):
             self._require("sparsity_config.format", sparsity.get("format", "dense"), "dense")
         if found.get("kv_cache_scheme"):
-            warnings.warn(f"{path}: kv_cache_scheme is not applied; pass an Int8Cache for a smaller cache", stacklevel=3)
+            warnings.warn(
+                f"{path}: kv_cache_scheme is not applied; pass an Int8Cache for a smaller cache", stacklevel=3
+            )
 
     def _unsupported(self, cause: str) -> ValueError:
         return ValueError(

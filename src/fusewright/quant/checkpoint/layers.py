@@ -53,7 +53,9 @@ class LayerReader:
         usual, prefix, found = names.stored_pieces(skeleton, shapes), f"{skeleton.base_model_prefix}.", {}
         for path, module in modules.items():
             spellings = [self._spellings(key, shapes[key], usual[key], prefix) for key in keys.get(path, ())]
-            chosen = [next((pieces for pieces in each if all(map(self._is_quantised, pieces))), []) for each in spellings]
+            chosen = [
+                next((pieces for pieces in each if all(map(self._is_quantised, pieces))), []) for each in spellings
+            ]
             if chosen and all(chosen):
                 on_grid = self._on_grid.get(chosen[0][0].name)
                 if transposed := bool(on_grid and on_grid.transposed):
@@ -111,7 +113,9 @@ class LayerReader:
         gatings = experts.gatings(stored.module for stored in found.values() if len(stored.pieces) > 1)
         built: dict[str, nn.Module] = {}
         for path, stored in found.items():
-            weights = [stored.module.get_parameter(name) for name in (experts.STACKS if stored.pieces[1:] else ["weight"])]
+            weights = [
+                stored.module.get_parameter(name) for name in (experts.STACKS if stored.pieces[1:] else ["weight"])
+            ]
             linears = [self._linear(path, stored, *pair) for pair in zip(stored.pieces, weights, strict=True)]
             if len(linears) == 1:
                 built[path] = linears[0]

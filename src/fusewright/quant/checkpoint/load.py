@@ -53,7 +53,9 @@ def _skeleton(folder: Path, stored: dict[str, Any], dtype: torch.dtype | None) -
     with torch.device("meta"):
         if isinstance(kind, type) and issubclass(kind, transformers.PreTrainedModel):
             return kind._from_config(config, dtype=dtype or config.dtype)  # type: ignore[attr-defined]
-        return transformers.AutoModelForCausalLM.from_config(config, dtype=dtype or config.dtype, trust_remote_code=False)
+        return transformers.AutoModelForCausalLM.from_config(
+            config, dtype=dtype or config.dtype, trust_remote_code=False
+        )
 
 
 def _float_state(tensors: Tensors, found: dict[str, Stored]) -> dict[str, Tensor]:

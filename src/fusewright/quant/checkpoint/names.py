@@ -35,13 +35,27 @@ class Piece(NamedTuple):
         return int(self.rows.stop - self.rows.start)
 
 
-def as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+def _as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
     """By the architecture's own rules, whichever of them the model happened to be loaded with."""
     from transformers.core_model_loading import revert_weight_conversion
 
     stand_in = object.__new__(type(model))
     stand_in.__dict__.update(model.__dict__, _weight_conversions=None)
     return revert_weight_conversion(stand_in, state)  # type: ignore[no-any-return]
+
+
+def renamed(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Float tensors, under their stored names where only the name differs.
+
+    The others, such as stacks of experts, stay as the model has them. Under a `quantization_config`, stock transformers
+    cannot join float tensors as it loads them.
+    """
+    twins = {key: torch.empty_like(tensor, device="meta") for key, tensor in state.items()}
+    try:
+        stored = {id(twin): name for name, twin in _as_stored(model, dict(twins)).items()}
+    except Exception:  # a rule that needs values, or a tensor that is now int8
+        stored = {}
+    return {stored.get(id(twins[key]), key): tensor for key, tensor in state.items()}
 
 
 def own_pieces(key: str, shape: tuple[int, ...]) -> list[Piece]:
@@ -66,7 +80,7 @@ def stored_pieces(model: Any, shapes: Shapes) -> dict[str, list[Piece]]:
         for key, end in zip(keys, ends, strict=True)
     }
     try:
-        stored = as_stored(model, dict(numbers))
+        stored = _as_stored(model, dict(numbers))
     except Exception:  # a rule that needs the input dimension
         stored = {}
     runs, bounds = defaultdict(list), torch.tensor(ends, device="cpu")

@@ -66,6 +66,8 @@ class _Plan:
                 known = [f"re:{re.escape(re.sub(r'([.][0-9]+)?[.][^.]+$', '', name))}[.]" for name in known]
             if as_floats:
                 self.ignore |= dict.fromkeys(known)
+            if as_floats and stacked:
+                pieces = names.own_pieces(key, shape)
             if isinstance(layer, Int8Linear):
                 self.matrices.append(_Matrix(path, layer, shape, pieces, as_floats, foreign.get(path, False)))
                 self.targets.setdefault(layer.activations, []).extend(dict.fromkeys(known))
@@ -84,8 +86,10 @@ class _Plan:
 
         int8, dropped = {matrix.path for matrix in self.matrices}, self.model._keys_to_ignore_on_save or ()
         state = self.model.state_dict()
-        state = {key: value for key, value in state.items() if key.rpartition(".")[0] not in int8 and key not in dropped}
-        return names.as_stored(self.model, remove_tied_weights_from_state_dict(state, self.model))
+        state = {
+            key: value for key, value in state.items() if key.rpartition(".")[0] not in int8 and key not in dropped
+        }
+        return names.renamed(self.model, remove_tied_weights_from_state_dict(state, self.model))
 
     def tensors(self) -> Iterator[tuple[str, Tensor]]:
         yield from self._floats().items()
@@ -104,7 +108,8 @@ class _Plan:
                 yield from self._scales(matrix)
 
     def write_sidecar(self, folder: Path) -> None:
-        tensors, layers = {}, {}
+        tensors: dict[str, Tensor] = {}
+        layers: dict[str, sidecar.OnGrid] = {}
         for matrix in self.matrices:
             if matrix.on_grid:
                 tensors |= dict(self._scales(matrix))

@@ -53,7 +53,7 @@ def stream(
     record: Recorder | None = None,
     **options: Any,
 ) -> Tensor:
-    """Returns the new tokens. `streamer` and `options` are as in `model.generate`, and `notify` is told of slow paths."""
+    """Returns the new tokens. `streamer` and `options` are as in `model.generate`. `notify` is told of slow paths."""
     length, limit = ids.shape[1], longest_input(model)
     if limit and length >= limit:
         raise ValueError(f"the prompt has {length} tokens, but the model has {limit} positions; shorten it")

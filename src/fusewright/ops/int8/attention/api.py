@@ -129,7 +129,9 @@ def int8_attention(
     _check_heads(q, k, v)
     if (q.dtype is torch.int8) != (q_scale is not None):
         raise ValueError(f"q has dtype {q.dtype} and q_scale is {q_scale}; pass a scale for int8 q, and for no other")
-    if scale is not None and (isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale)):
+    if scale is not None and (
+        isinstance(scale, bool) or not isinstance(scale, int | float) or not math.isfinite(scale)
+    ):
         raise ValueError(f"scale is {scale!r}; pass a finite number")
     _check_bound("starts", starts, q)
     _check_bound("lengths", lengths, q)
