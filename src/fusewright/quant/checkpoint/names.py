@@ -75,8 +75,8 @@ def stored_pieces(model: Any, shapes: Shapes) -> dict[str, list[Piece]]:
     """As the architecture's published checkpoints have them, if those keep its rows in runs. Else `own_pieces`."""
     keys, ends = list(shapes), list(accumulate(torch.Size(shape).numel() for shape in shapes.values()))
     starts = dict(zip(keys, [0, *ends], strict=False))
-    numbers = {
-        key: torch.arange(starts[key], end, device="cpu").view(*shapes[key], 1)
+    numbers = {  # two columns, since some rules squeeze out a single one
+        key: torch.arange(starts[key], end, device="cpu").repeat_interleave(2).view(*shapes[key], 2)
         for key, end in zip(keys, ends, strict=True)
     }
     try:
@@ -85,10 +85,10 @@ def stored_pieces(model: Any, shapes: Shapes) -> dict[str, list[Piece]]:
         stored = {}
     runs, bounds = defaultdict(list), torch.tensor(ends, device="cpu")
     for name, rows in stored.items():
-        if name.endswith(".weight") and rows.dim() == 2 and rows.shape[1] == 1 and len(rows):
+        if name.endswith(".weight") and rows.dim() == 2 and rows.shape[1] == 2 and len(rows):
             key = keys[int(torch.bucketize(rows[0, 0], bounds, right=True))]
-            run = slice(first := int(rows[0]) - starts[key], first + len(rows))
-            if torch.equal(rows, numbers[key].view(-1, 1)[run]):
+            run = slice(first := int(rows[0, 0]) - starts[key], first + len(rows))
+            if torch.equal(rows, numbers[key].view(-1, 2)[run]):
                 runs[key].append(Piece(name.removesuffix(".weight"), run))
-    whole = {key for key in keys if sum(piece.height for piece in runs[key]) == numbers[key].numel()}
+    whole = {key for key in keys if sum(piece.height for piece in runs[key]) == numbers[key].numel() // 2}
     return {key: runs[key] if key in whole else own_pieces(key, shapes[key]) for key in keys}
