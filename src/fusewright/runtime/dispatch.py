@@ -38,9 +38,18 @@ def accept_all(*args: Any) -> None:
 class Backend:
     """One way to run an op: a lazily imported function, and the reasons why it cannot take a call."""
 
-    def __init__(self, name: str, priority: int, target: str, refusal: Callable[..., str | None] = accept_all) -> None:
+    def __init__(
+        self,
+        name: str,
+        priority: int,
+        target: str,
+        refusal: Callable[..., str | None] = accept_all,
+        exists: Callable[..., bool] | None = None,
+    ) -> None:
         self.name = name
         self.priority = priority
+        self.exists = exists
+        """For a backend of one kind of device. Where it is False, forcing the backend leaves this op alone."""
         self.target = target
         """"module:function". It takes the op's validated arguments, as `refusal` does."""
         self.refusal = refusal
@@ -117,12 +126,15 @@ class Op:
         self.guests: tuple[Guest, ...] = ()
         OPS[name] = self
 
+    def _forced(self, args: Sequence[Any]) -> str | None:
+        _check_name(forced := _local.forced or "", "FUSEWRIGHT_BACKEND")
+        absent = any(row.name == forced and row.exists and not row.exists(*args) for row in self.backends)
+        return None if absent else forced
+
     def __call__(self, *args: Any) -> Any:
         if _local.explaining:
             raise _Explained(self.explain(*args))
-        forced = _local.forced
-        if forced is not None:
-            _check_name(forced, "FUSEWRIGHT_BACKEND")
+        forced = None if _local.forced is None else self._forced(args)
         for position, backend in enumerate(self.backends):
             if forced in self.names and forced != backend.name:
                 continue
@@ -148,9 +160,7 @@ class Op:
         return None
 
     def explain(self, *args: Any, public: Sequence[Any] | None = None) -> Explanation:
-        forced = _local.forced
-        if forced is not None:
-            _check_name(forced, "FUSEWRIGHT_BACKEND")
+        forced = None if _local.forced is None else self._forced(args)
         rows: list[Any] = [*self.backends, *(self.guests if public else ())]
         names = [row.name for row in rows]
         chosen, reasons = None, {}

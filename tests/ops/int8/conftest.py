@@ -3,6 +3,7 @@ import torch
 
 import fusewright as fw
 from fusewright.ops.int8 import extensions
+from fusewright.runtime.dispatch import OPS
 
 
 @pytest.fixture
@@ -19,10 +20,10 @@ def native_backend(device):
 
 @pytest.fixture(params=["torch", "triton", "native"])
 def backend(request):
-    """As for the other ops, plus `native` for the cases of the op that has it."""
+    """As for the other ops, plus `native` for the cases of the ops that have it."""
     case = request.node.callspec.params.get("case")
-    if request.param == "native" and case is not None and case.function is not fw.int8_linear:
-        pytest.skip("only int8_linear has a native backend")
+    if request.param == "native" and case is not None and "native" not in OPS[case.op].names:
+        pytest.skip(f"{case.op} has no native backend")
     if request.param != "torch":
         request.getfixturevalue(f"{request.param}_backend")
     with fw.use_backend(request.param):

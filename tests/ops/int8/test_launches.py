@@ -8,7 +8,7 @@ import torch
 import fusewright as fw
 from fusewright.ops.case import Draw
 from fusewright.ops.int8 import extensions, native, tuning, tuning_table
-from fusewright.ops.int8.cases import linear_case
+from fusewright.ops.int8.cases import linear_case, row_case
 from fusewright.ops.int8.tiles import Native, Plan, Tile
 from fusewright.testing.oracle import check_inference
 
@@ -39,6 +39,22 @@ def test_each_cpu_instruction_set(path, shape, compiler):
     with fw.use_backend("native"), mock.patch.object(native, "highest_path", return_value=path):
         for dtype, options in EPILOGUES:
             assert check_inference(linear_case(*shape, **options), Draw(torch.device("cpu"), dtype)) <= 1
+
+
+@pytest.mark.parametrize("function", [fw.int8_quantize, fw.int8_rms_norm, fw.int8_layer_norm, fw.int8_swiglu])
+def test_every_instruction_set_emits_the_same_integers(function, compiler):
+    cpu, found = torch.device("cpu"), []
+    x = torch.randn(37, 2094, generator=torch.Generator().manual_seed(0))
+    for path in range(extensions.CPU.load().best_path() + 1):
+        with fw.use_backend("native"), mock.patch.object(native, "highest_path", return_value=path):
+            assert check_inference(row_case(function, 37, 2094), Draw(cpu, torch.bfloat16)) <= 1
+            found.append(function(x))
+    assert all(torch.equal(a, b) for other in found for a, b in zip(found[0], other, strict=True))
+
+
+def test_forcing_native_leaves_the_emitters_alone_on_other_devices():
+    with fw.use_backend("native"):
+        assert fw.explain(fw.int8_quantize, torch.ones(2, 8, device="meta")).backend == "torch"
 
 
 @pytest.mark.parametrize("large", [0, 1, 3, 100], ids="{} large pairs".format)

@@ -1,4 +1,4 @@
-"""`int8_linear`'s native backend: the calls into csrc/."""
+"""The native backend: the calls into csrc/."""
 
 from functools import cache
 
@@ -6,11 +6,12 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.int8 import extensions, tuning
-from fusewright.ops.int8.reference import LinearOptions, tensor_scale
+from fusewright.ops.int8.reference import LinearOptions, RowOptions, tensor_scale
 from fusewright.ops.int8.tiles import Native
 
 PATHS = ("portable", "AVX2", "AVX-512 VNNI")
 _TYPES = {torch.int8: 0, torch.float16: 1, torch.bfloat16: 2, torch.float32: 3}
+_KINDS = {"plain": 0, "rms_norm": 1, "layer_norm": 2, "swiglu": 3}
 
 
 @cache
@@ -47,3 +48,17 @@ def linear(
         weight_scale, bias = weight_scale.float(), None if bias is None else bias.float()
     run = extensions.CUDA.load().linear.default
     return [run(x, x_scale, weight, weight_scale, bias, out_scale, out_type, silu, *launch)]
+
+
+def rows(
+    options: RowOptions, x: Tensor, up: Tensor | None, weight: Tensor | None, bias: Tensor | None, scale: Tensor | None
+) -> list[Tensor]:
+    if options.kind == "swiglu" and up is None:
+        x, up = x.tensor_split(2, -1)
+    shape, values = (x.shape[:-1].numel(), x.shape[-1]), x.new_empty(x.shape, dtype=torch.int8)
+    found = tensor_scale(x) if options.per_tensor else scale
+    scales = x.new_empty(shape[0], dtype=torch.float32) if found is None else None
+    x, up = _readable(x.reshape(shape)), None if up is None else _readable(up.reshape(shape))
+    numbers = _KINDS[options.kind], options.eps, options.offset, highest_path()
+    extensions.CPU.load().rows.default(x, up, weight, bias, found, values, scales, *numbers)
+    return [values] if scale is not None else [values, scales if found is None else found]  # type: ignore[list-item]

@@ -6,17 +6,24 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fusewright.extensions.backends import extension_refusal
 from fusewright.ops.activation.api import check_glu
 from fusewright.ops.common import check_choice, check_companion, check_device
+from fusewright.ops.int8 import extensions
 from fusewright.ops.int8.reference import RopeOptions, RowOptions
 from fusewright.ops.int8.scales import NARROW_FLOATS, Dynamic, Scale, check_scale, check_tensor
 from fusewright.ops.norm.api import check_norm, check_offset
 from fusewright.ops.rope.api import shape_problem
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.inference import inference_only
-from fusewright.runtime.triton_support import triton_refusal
+from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
 
 PerToken = Scale | Literal["token"]
+_cpu_refusal = extension_refusal(extensions.CPU, "native")
+
+
+def _native_refusal(options: RowOptions, x: Tensor, *others: Any) -> str | None:
+    return _cpu_refusal(x) or opaque_refusal(x, *others)
 
 
 def _triton_refusal(options: Any, *tensors: Any) -> str | None:
@@ -37,6 +44,7 @@ def _allocate_rows(options: RowOptions, x: Tensor, up: Any, weight: Any, bias: A
 def _row_op(name: str) -> Op:
     return Op(
         name,
+        Backend("native", 30, "fusewright.ops.int8.native:rows", _native_refusal, exists=lambda _, x, *others: x.is_cpu),
         Backend("triton", 20, "fusewright.ops.int8.kernels.rows:rows", _triton_refusal),
         Backend("torch", 0, "fusewright.ops.int8.reference:rows"),
     )

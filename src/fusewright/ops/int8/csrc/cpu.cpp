@@ -1,4 +1,5 @@
-// int8_linear on CPUs. The kernel is compiled once for each instruction set, and one is chosen at run time.
+// int8_linear, and the ops that emit int8, on CPUs. Each kernel is compiled once for each instruction set, and one is
+// chosen at run time.
 #include <torch/csrc/stable/ops.h>
 #include <torch/headeronly/util/BFloat16.h>
 #include <torch/headeronly/util/Half.h>
@@ -40,6 +41,17 @@ struct alignas(64) Line {
   char bytes[64];
 };
 
+// One call of an op that emits int8.
+struct Rows {
+  enum Kind { kPlain, kRmsNorm, kLayerNorm, kSwiglu } kind;
+  int64_t k;
+  Array x, up, weight, bias;
+  Array scale;  // absent: each row's own, which goes into `scales`
+  float eps, offset;
+  int8_t* values;
+  float* scales;
+};
+
 namespace portable {
 #define TARGET
 using Packed = int16_t;
@@ -55,6 +67,7 @@ void tile(const Packed* x, const int8_t* const* w, int64_t length, int64_t, uint
 
 #include "cpu_kernel.h"
 #include "cpu_dots.h"
+#include "cpu_rows.h"
 #undef TARGET
 }  // namespace portable
 
@@ -118,6 +131,7 @@ TARGET __attribute__((noinline)) void tile(const Packed* packed, const int8_t* c
 
 #include "cpu_kernel.h"
 #include "cpu_dots.h"
+#include "cpu_rows.h"
 }  // namespace avx2_words
 #undef TARGET
 
@@ -157,6 +171,7 @@ TARGET void tile(const Packed* x, const int8_t* const* w, int64_t length, int64_
 
 #include "cpu_kernel.h"
 #include "cpu_dots.h"
+#include "cpu_rows.h"
 #undef TARGET
 }  // namespace vnni
 #endif
@@ -192,13 +207,35 @@ Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Op
   return out;
 }
 
+// x and `up` have two dimensions. `values` and `scales` are written.
+void rows(Tensor x, Optional up, Optional weight, Optional bias, Optional scale, Tensor values, Optional scales,
+          int64_t kind, double eps, double offset, int64_t highest) {
+  const int64_t k = x.size(1);
+  const Rows call{static_cast<Rows::Kind>(kind), k, matrix_of(x, k), up ? matrix_of(*up, k) : Array{},
+                  vector_of(weight), vector_of(bias), vector_of(scale), static_cast<float>(eps),
+                  static_cast<float>(offset), static_cast<int8_t*>(values.data_ptr()),
+                  scales ? static_cast<float*>(scales->data_ptr()) : nullptr};
+  auto* run = portable::quantize_rows;
+#if defined(__x86_64__)
+  const int64_t path = std::min(highest, best_path());
+  if (path) run = path > 1 ? vnni::quantize_rows : avx2_words::quantize_rows;
+#endif
+  torch::stable::parallel_for(0, x.size(0), ceil_div(1 << 14, k + 1),
+                              [&](int64_t first, int64_t last) { run(call, first, last); });
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY(fusewright_int8_cpu, m) {
   m.def("linear(" FUSEWRIGHT_LINEAR_ARGUMENTS ", int highest) -> Tensor");
+  m.def("rows(Tensor x, Tensor? up, Tensor? weight, Tensor? bias, Tensor? scale, Tensor(a!) values, "
+        "Tensor(b!)? scales, int kind, float eps, float offset, int highest) -> ()");
   m.def("best_path() -> int");
 }
-STABLE_TORCH_LIBRARY_IMPL(fusewright_int8_cpu, CPU, m) { m.impl("linear", TORCH_BOX(&linear)); }
+STABLE_TORCH_LIBRARY_IMPL(fusewright_int8_cpu, CPU, m) {
+  m.impl("linear", TORCH_BOX(&linear));
+  m.impl("rows", TORCH_BOX(&rows));
+}
 STABLE_TORCH_LIBRARY_IMPL(fusewright_int8_cpu, CompositeExplicitAutograd, m) {
   m.impl("best_path", TORCH_BOX(&best_path));
 }
