@@ -56,6 +56,24 @@ def _kda_blocks() -> dict[str, str]:
     return found
 
 
+def _whole_model_blocks() -> dict[str, str]:
+    models, serve = load("quality")["perplexity"], load("serve_cpu")
+    lines = ["| `quantize` with | " + " | ".join(name.rpartition("/")[2] for name in models) + " |"]
+    lines.append("| --- |" + " --: |" * len(models))
+    for label in next(iter(models.values())):
+        cells = [f"{found[label]:.2f} ({found[label] / found['float'] - 1:+.1%})" for found in models.values()]
+        if label == "float":
+            label, cells = "(the float model)", [cell.split()[0] for cell in cells]
+        lines.append(f"| {f'`{label}`' if '=' in label else label} | " + " | ".join(cells) + " |")
+    smol = next(iter(models.values()))
+    return {
+        "quality": "\n".join(lines),
+        "quality_headline": "Quantising SmolLM2-135M-Instruct raises its perplexity by "
+        f"[{smol['the default'] / smol['float'] - 1:.1%}](docs/benchmarks.md#whole-models-in-int8).",
+        "serve_cpu": f"{serve['environment']['device']}, two cores, float32. " + tables(serve)[0].markdown(),
+    }
+
+
 def blocks() -> dict[str, str]:
     ops, train, int8, curve, cpu = map(load, ("ops", "train", "int8", "loss_curve", "train_cpu"))
     found = {table.bound: table.markdown() for run in (ops, train, int8) for table in tables(run)}
@@ -65,7 +83,7 @@ def blocks() -> dict[str, str]:
         for row in run["rows"]
     ]
     found["int8_cpu"] = tables({"rows": rows})[0]._replace(title="Two cores, against float32: wall ms").markdown()
-    found |= _kda_blocks()
+    found |= _kda_blocks() | _whole_model_blocks()
     found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()
 

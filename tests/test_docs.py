@@ -10,6 +10,7 @@ from tests.support.processes import ROOT
     [
         ("ops", r"\d+\.\d+ \d\.\d+"),
         ("int8", r"relative error 0\.0[01]"),
+        ("quantization", "quantised 14 layers"),
         ("kda", "decoding equals one pass"),
         ("backends", "runs on the torch backend"),
     ],

@@ -138,5 +138,5 @@ def test_bench_serve(tmp_path):
     with mock.patch.dict(shapes.SHAPES, small=small), mock.patch.multiple(serving, CPU_ROW=row, GPU_ROW=row):
         assert "small decode, one token" in invoke("bench serve")
     prefill, decode = results.load(tmp_path / "bench-results/serve.json")["rows"]
-    assert prefill["results"]["float"]["error"] < prefill["results"]["fusewright"]["error"] < 0.1
+    assert prefill["errors"]["float"] < prefill["errors"]["fusewright"] < 0.1
     assert decode["results"].keys() == {"pytorch", "float", "fusewright"} and decode["limit_ms"] > 0

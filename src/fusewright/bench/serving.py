@@ -1,5 +1,6 @@
 """Races a whole model's prefill and decoding: stock, patched in floats, and int8. The GPU rows are untested."""
 
+import copy
 import statistics
 import time
 from collections.abc import Callable, Iterator
@@ -22,10 +23,11 @@ class Row(NamedTuple):
     tokens: int
     """Of the prefill."""
     prompt: int = 128
-    new_tokens: int = 128
+    new_tokens: int = 64
+    rounds: int = 3
 
 
-GPU_ROW, CPU_ROW = Row("Llama-3-8B", 4, 2048), Row("SmolLM2-135M", 1, 512, new_tokens=48)
+GPU_ROW, CPU_ROW = Row("Llama-3-8B", 4, 2048), Row("SmolLM2-135M", 1, 512, new_tokens=16, rounds=9)
 _UNRELATED = 0.5
 """Logits that are further apart than this, relative to their size, are wrong. Unrelated ones are 1.4 apart."""
 
@@ -66,26 +68,34 @@ def _read_bytes(model: Any) -> int:
 def race(
     row: Row, device: torch.device, limits: dict[str, float], announce: Callable[[str], object]
 ) -> Iterator[dict[str, Any]]:
-    """One model takes the three forms in turn."""
-    model = random_model(row.shape, device, training_dtype(device)).eval()
-    model.generation_config.eos_token_id = None
+    stock = random_model(row.shape, device, training_dtype(device)).eval()
+    stock.generation_config.eos_token_id = None
     generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(model.config.vocab_size, (row.batch, row.tokens), generator=generator).to(device)
-    prompt, forward = ids[:1, : row.prompt], partial(model, ids, use_cache=True, logits_to_keep=1)
-    prefill, decode, wanted = {}, {}, forward().logits.float()
-    for name, change in (
-        ("pytorch", lambda: None),
-        ("float", lambda: patch(model, strict=True, loss=False)),
-        ("fusewright", lambda: quantize(model, prompt, alpha=0.5)),
-    ):
-        announce(f"serve {row.shape}: {name}")
-        change()
-        error = float((forward().logits - wanted).norm() / wanted.norm())
-        if not error < _UNRELATED:
-            raise AssertionError(f"{row.shape}: the {name} model's logits are {error:.0%} from the stock model's")
-        prefill[name] = {"wall_ms": wall_ms(forward, device, budget=2), "error": error}
-        decode[name] = {"wall_ms": _decode_ms(model, prompt, row.new_tokens, name == "pytorch")}
-    shared = {"op": "serve", "bound": "serve"}
-    yield {**shared, "case": f"{row.shape} prefill {row.batch}x{row.tokens}", "results": prefill}
-    limit_ms = 1000 * _read_bytes(model) / limits["bytes_per_second"]
-    yield {**shared, "case": f"{row.shape} decode, one token", "limit_ms": limit_ms, "results": decode}
+    ids = torch.randint(stock.config.vocab_size, (row.batch, row.tokens), generator=generator).to(device)
+    models, prompt = {"fusewright": copy.deepcopy(stock), "pytorch": stock}, ids[:1, : row.prompt]
+    announce(f"serve {row.shape}: quantising")
+    quantize(models["fusewright"], prompt, alpha=0.5)
+    models["float"] = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
+    patch(models["float"], strict=True, loss=False)
+
+    forwards = {name: partial(model, ids, use_cache=True, logits_to_keep=1) for name, model in models.items()}
+    wanted = forwards["pytorch"]().logits.float()
+    errors = {name: float((forward().logits - wanted).norm() / wanted.norm()) for name, forward in forwards.items()}
+    if not all(error < _UNRELATED for error in errors.values()):
+        raise AssertionError(f"{row.shape}: the logits are this far from the stock model's: {errors}")
+
+    def take_turns(case: str, measure: Callable[[str], float]) -> dict[str, Any]:
+        announce(f"serve {case}")
+        rounds = [{name: measure(name) for name in models} for _ in range(row.rounds)]
+        turns = {name: [found[name] for found in rounds] for name in models}
+        results = {name: {"wall_ms": statistics.median(times), "turns_ms": times} for name, times in turns.items()}
+        return {"op": "serve", "case": case, "bound": "serve", "results": results}
+
+    case = f"{row.shape} prefill {row.batch}x{row.tokens}"
+    yield take_turns(case, lambda name: wall_ms(forwards[name], device)) | {"errors": errors}
+    case, limit_ms = (
+        f"{row.shape} decode, one token",
+        1000 * _read_bytes(models["fusewright"]) / limits["bytes_per_second"],
+    )
+    decode = take_turns(case, lambda name: _decode_ms(models[name], prompt, row.new_tokens, name == "pytorch"))
+    yield decode | {"limit_ms": limit_ms}

@@ -44,7 +44,9 @@ def _allocate_rows(options: RowOptions, x: Tensor, up: Any, weight: Any, bias: A
 def _row_op(name: str) -> Op:
     return Op(
         name,
-        Backend("native", 30, "fusewright.ops.int8.native:rows", _native_refusal, exists=lambda _, x, *others: x.is_cpu),
+        Backend(
+            "native", 30, "fusewright.ops.int8.native:rows", _native_refusal, exists=lambda _, x, *others: x.is_cpu
+        ),
         Backend("triton", 20, "fusewright.ops.int8.kernels.rows:rows", _triton_refusal),
         Backend("torch", 0, "fusewright.ops.int8.reference:rows"),
     )
