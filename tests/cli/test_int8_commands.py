@@ -96,7 +96,9 @@ def test_generate_prints_the_answer_alone(device):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("quantize float --data a.txt --out float", "holds a float model"),
+        ("quantize float --data a.txt --out float", "not W8A8"),
+        ("quantize float --data a.txt --out awq", "not W8A8"),
+        ("quantize float --data a.txt --out weights", "not W8A8"),
         ("quantize float --data a.txt --out a.txt/b", "a.txt is a file"),
         ("quantize float --data a.txt --out out --alpha 2", "from 0 to 1"),
         ("quantize float --data a.txt --out out --tokens 513", "512 positions"),
@@ -113,6 +115,9 @@ def test_mistakes_get_a_message_and_write_nothing(command, message, tmp_path, ca
     (tmp_path / "short.txt").write_text("w3 w4 w5")
     (tmp_path / "broken.jsonl").write_text('{"text": "w3"}\n{"text": "w4\n{"text": "w3"}\n')
     floats().save_pretrained("bare")
+    for name in ("awq/config.json", "weights/model.safetensors"):
+        (tmp_path / name).parent.mkdir()
+        (tmp_path / name).write_text('{"quantization_config": {"quant_method": "awq"}}')
     before = sorted(tmp_path.rglob("*"))
     with mock.patch("sys.argv", ["fusewright", *command.split()]), pytest.raises(SystemExit) as stopped:
         main()
@@ -130,6 +135,17 @@ def test_windows_cut_the_joined_documents(bos):
         assert all((window[0] == 1) == bos for window in windows) and {len(w) for w in windows[:-1]} <= {12}
         scored = wanted[: count * (12 - bos)] if count < 1000 or bos else wanted[:-1]  # one token alone predicts none
         assert [token for window in windows for token in window[bos:]] == scored
+
+
+def test_a_start_token_is_not_doubled():
+    assert token_windows(["<s> w5 w6"], make_tokenizer(bos=True), 1, 3)[0].tolist() == [[1, 5, 6]]
+
+
+def test_a_backbone_is_refused():
+    fw.quantize(model := floats().model, text())
+    model.save_pretrained("base", tokenizer=make_tokenizer())
+    with pytest.raises(ValueError, match="base is a LlamaModel"):
+        invoke("perplexity base --data a.txt")
 
 
 def test_bench_serve(tmp_path):

@@ -7,7 +7,7 @@ from unittest import mock
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
-from transformers import AutoModelForCausalLM
+from transformers import AutoModelForCausalLM, GPT2Tokenizer
 
 import fusewright as fw
 from fusewright.quant.cache.api import cache_argument
@@ -339,6 +339,23 @@ def test_a_process_that_dies_at_any_step_leaves_one_whole_checkpoint(folder, mod
     for state in states[:2]:
         model.save_pretrained(state)
         assert sorted(contents(state)) == ["config.json", "generation_config.json", "model.safetensors", "notes.txt"]
+
+
+@pytest.mark.parametrize("family", ["llama", "gpt2"])
+def test_the_backbone_saves_too(family, tmp_path):
+    backbone = pair(family)[1].base_model
+    backbone.save_pretrained(tmp_path)
+    assert torch.equal(fw.load_quantized(tmp_path)(text())[0], backbone(text())[0])
+
+
+def test_a_new_tokenizer_replaces_the_old_one_and_loose_sampling_settings_are_kept(folder):
+    (folder / "chat_template.jinja").write_text("old")
+    _, model, _ = pair()
+    model.generation_config.temperature = 0.6
+    model.save_pretrained(folder)
+    assert (folder / "chat_template.jinja").exists() and fw.load_quantized(folder).generation_config.temperature == 0.6
+    model.save_pretrained(folder, tokenizer=GPT2Tokenizer({"a": 0}, []))
+    assert not (folder / "chat_template.jinja").exists() and (folder / "tokenizer.json").exists()
 
 
 def test_options_that_it_cannot_honour_are_refused(model, tmp_path):

@@ -3,6 +3,7 @@ from unittest import mock
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
+from transformers import GPT2Tokenizer
 
 import fusewright as fw
 from fusewright.quant.cache.api import cache_argument
@@ -40,6 +41,8 @@ def fresh_cache(model, storage):
 )
 @torch.no_grad()
 def test_a_replayed_step_gives_the_logits_of_a_whole_pass(family, storage, device, record):
+    if device.type == "cuda" and family in ("bloom", "falcon"):
+        pytest.skip("in transformers 5.17 its step copies from the host")
     _, model, _ = pair(family, device, level="O3" if storage == "int8-static" else None)
     decoder = Decoder(model, storage, 20, record)
     for ids, prompt in zip(text(device, shape=(2, 20)).split(1), (9, 1), strict=True):
@@ -73,11 +76,32 @@ def test_the_loop_chooses_as_transformers_does(options, device, record):
     assert streamed(model, ids, record=record, **options)[0] == wanted[: wanted.index(wanted[4]) + 1]
 
 
-@pytest.mark.parametrize("family", ["mixtral", "mamba"])
-def test_a_model_that_cannot_be_replayed_says_so_and_still_answers(family, device, record):
-    model, ids = pair(family, device)[1], text(device, shape=(1, 7))
+LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": [4.0] * 8, "rope_theta": 1e4}
+
+
+@pytest.mark.parametrize(
+    ("family", "overrides"),
+    [
+        ("mixtral", {}),
+        ("mamba", {}),
+        ("gpt_neo", {"window_size": 4}),
+        ("phi3", {"rope_parameters": LONG_ROPE, "original_max_position_embeddings": 12}),
+    ],
+)
+def test_a_model_that_cannot_be_replayed_says_so_and_still_answers(family, overrides, device, record):
+    model, ids = pair(family, device, overrides)[1], text(device, shape=(1, 7))
     found, notices = streamed(model, ids, record=record)
     assert found == model.generate(ids, max_new_tokens=12)[0, 7:].tolist() and "cannot be replayed" in notices[0]
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+def test_stop_strings(replayed, device, record):
+    tokenizer = GPT2Tokenizer({chr(33 + token): token for token in range(94)}, [])
+    model, ids = floats("llama", device, vocab_size=94), text(device, shape=(1, 7)) % 94
+    options = {"record": record if replayed else None, "tokenizer": tokenizer, "repetition_penalty": 9.0}
+    whole, _ = streamed(model, ids, **options)
+    model.generation_config.stop_strings = [tokenizer.decode(whole[3:5])]
+    assert streamed(model, ids, **options) == (whole[:5], [])
 
 
 def test_the_models_positions_are_a_limit():

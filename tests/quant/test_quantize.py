@@ -5,6 +5,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForSequenceClassification
 
 import fusewright as fw
 from fusewright.quant import convert, survey
@@ -193,6 +194,13 @@ def test_a_layer_whose_input_is_cast_to_its_weights_dtype_stays_float():
     report = fw.quantize(model := copy.deepcopy(stock), text())
     assert "dtype" in report.kept_float["model.layers.0.mlp.down_proj.0"] and len(report.kept_float) == 2
     assert distances(logits(model), logits(stock)).median() < 0.04
+
+
+def test_a_reward_model_keeps_its_head_and_is_fused():
+    stock = AutoModelForSequenceClassification.from_config(floats(num_labels=1, pad_token_id=None).config).eval()
+    report = fw.quantize(model := copy.deepcopy(stock), text().split(1), alpha=0.5)
+    assert report.kept_float == {"score": "it is the output head"} and report.fused and not report.rolled_back
+    assert abs(logits(model, text()[:1]) - logits(stock, text()[:1])) < 0.01
 
 
 def test_dead_channels_and_zero_weights():

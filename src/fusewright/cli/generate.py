@@ -1,5 +1,7 @@
 """`fusewright generate`."""
 
+import io
+import sys
 import time
 from typing import Annotated, Any, Literal
 
@@ -64,6 +66,9 @@ def generate(
     options: dict[str, Any] = {} if temperature is None else {"do_sample": temperature > 0}
     if temperature:
         options["temperature"] = temperature
+    options["tokenizer"] = tokenizer
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     torch.manual_seed(torch.seed() if seed is None else seed)
     times: list[float] = []
     streamer = _timed_streamer(tokenizer, times)

@@ -70,7 +70,9 @@ def load_model(name: str, device: torch.device, dtype_name: str | None) -> Any:
     if not dtype_name and (device.type == "cpu" or dtype is torch.bfloat16):
         dtype = training_dtype(device)
     if is_quantized(config):
-        return load_quantized(name, device=device, dtype=dtype)
+        if not (model := load_quantized(name, device=device, dtype=dtype)).can_generate():
+            raise ValueError(f"{name} is a {type(model).__name__}; the commands take causal language models")
+        return model
     try:
         model, notes = AutoModelForCausalLM.from_pretrained(
             name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True

@@ -1,6 +1,7 @@
 """`fusewright quantize`."""
 
 import gc
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -14,6 +15,7 @@ from fusewright.cli.common import DeviceOption, choose_device, make_console
 from fusewright.cli.perplexity import measured
 from fusewright.data.documents import Document, read_documents
 from fusewright.quant.api import quantize as convert
+from fusewright.quant.checkpoint.config import Groups
 from fusewright.quant.checkpoint.folder import CONFIG, finish_save
 from fusewright.quant.checkpoint.shards import read_json
 
@@ -34,9 +36,18 @@ def _alpha(text: str) -> Any:
 def _check_out(out: Path) -> None:
     if blocker := next((path for path in (out, *out.parents) if path.is_file()), None):
         raise typer.BadParameter(f"{blocker} is a file; name a folder", param_hint="--out")
+    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+    try:
+        tempfile.TemporaryDirectory(dir=nearest).cleanup()
+    except OSError as error:
+        raise typer.BadParameter(f"cannot write in {nearest}: {error.strerror}", param_hint="--out") from error
     finish_save(out)
-    if (out / CONFIG).exists() and not models.is_quantized(read_json(out / CONFIG)):
-        raise typer.BadParameter(f"{out} holds a float model, which would be lost; name another", param_hint="--out")
+    if (out / CONFIG).exists() or any(out.glob("model*.safetensors")):
+        try:
+            Groups(out / CONFIG, read_json(out / CONFIG))
+        except (ValueError, OSError) as error:
+            message = f"{out} holds a model that is not W8A8, and it would be lost; name another folder"
+            raise typer.BadParameter(message, param_hint="--out") from error
 
 
 def _split(
@@ -83,7 +94,7 @@ def quantize(
 ) -> None:
     """Convert a model to int8 weights and activations with SmoothQuant, save it, and show the cost in perplexity."""
     console, chosen, smoothing = make_console(), choose_device(device), _alpha(alpha)
-    _check_out(out)
+    _check_out(out := out.expanduser())
     documents = read_documents(data, column)
     held_out = read_documents(eval_data, column) if eval_data else None
     if models.is_quantized(config := models.stored_config(model)):

@@ -46,6 +46,7 @@ def token_windows(documents: Sequence[Document], tokenizer: Any, count: int, len
     """
     start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
     step = length - len(start)
-    ids = _first_tokens(documents, tokenizer, count * step)
+    ids = _first_tokens(documents, tokenizer, count * step + 1)
+    ids = (ids[len(start) :] if ids[:1] == start else ids)[: count * step]  # a chat template may begin with it too
     windows = [start + ids[first : first + step] for first in range(0, len(ids), step)]
     return [torch.tensor([window], device="cpu") for window in windows if len(window) > 1]

@@ -16,7 +16,8 @@ _FLOAT32, _EXACT_16_BIT, _ROUNDED_16_BIT = 1e-3, 0.01, 0.25
 
 def _distance(found: Tensor, wanted: Tensor) -> float:
     """The mean relative distance of the positions. Logits are centred, since a shared offset would hide a change."""
-    found, wanted = (y.float() - y.float().mean(-1, keepdim=True) for y in (found, wanted))
+    centre = wanted.shape[-1] > 1  # a reward model has one logit
+    found, wanted = (y.float() - centre * y.float().mean(-1, keepdim=True) for y in (found, wanted))
     return float(((found - wanted).norm(dim=-1) / (wanted.norm(dim=-1) + 1e-30)).mean())
 
 

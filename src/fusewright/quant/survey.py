@@ -186,7 +186,8 @@ class _Surveyor:
         return cause in _CHOICES or (cause == "sigmoid" and self.sources[module].width in counts)
 
     def why_float(self, module: Any) -> str | None:
-        if module is self.model.get_output_embeddings():
+        is_last = self.tracer.pinned.get(self.tracer.first_label.get(module, -1)) == "output"
+        if is_last or module is self.model.get_output_embeddings():
             return "it is the output head"
         if not self._is_private(module):
             return "its weight is shared, or read by other code"

@@ -16,7 +16,7 @@ Storage = Literal["float", "int8", "int8-static"]
 _LEAST_ROOM = 64
 _NOT_STATIC = (
     "a cache with static scales needs a model that fusewright quantised at level 'O3', whose attention only projects "
-    "and rotates its keys, as Llama's does; leave static_scales off for this one"
+    "and rotates its keys, as Llama's does; give this one the int8 cache without static scales"
 )
 
 

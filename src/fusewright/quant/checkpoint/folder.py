@@ -20,6 +20,11 @@ SIDECAR = "fusewright.scales"
 """A safetensors file. With that suffix, vLLM would take it for a shard."""
 WRITING, READY = ".fusewright-writing", ".fusewright-ready-1"
 _OLD_FILES_REMAIN = ".old-files-remain"
+_TOKENIZER = (
+    *("tokenizer_config.json", "tokenizer.json", "tokenizer.model", "vocab.json", "vocab.txt", "merges.txt"),
+    *("added_tokens.json", "special_tokens_map.json", "chat_template.jinja", "chat_template.json"),
+)
+"""A new tokenizer would load what an old one left, such as its chat template."""
 _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
@@ -56,7 +61,8 @@ def _move_in(folder: Path) -> None:
         return
     if (ready / _OLD_FILES_REMAIN).exists():
         shards = [path.name for path in folder.iterdir() if _SHARD.fullmatch(path.name)]
-        for name in (CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, SIDECAR, *shards):
+        tokenizer = _TOKENIZER if (ready / _TOKENIZER[0]).exists() else ()
+        for name in (CONFIG, GENERATION_CONFIG, WEIGHTS, INDEX, SIDECAR, *shards, *tokenizer):
             (folder / name).unlink(missing_ok=True)
         (ready / _OLD_FILES_REMAIN).unlink()
     for path in sorted(ready.rglob("*"), key=lambda path: path == ready / CONFIG):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fusewright.nn.int8 import Activations, Int8Linear
 from fusewright.quant.checkpoint import config, names, sidecar
-from fusewright.quant.checkpoint.folder import replacing
+from fusewright.quant.checkpoint.folder import GENERATION_CONFIG, replacing
 from fusewright.quant.checkpoint.names import Piece
 from fusewright.quant.checkpoint.shards import write_shards
 from fusewright.quant.experts import STACKS, Int8Experts, is_stack
@@ -124,7 +124,8 @@ class _Plan:
         written.quantization_config = config.describe(self.per_channel, self.targets, list(self.ignore))
         written.save_pretrained(folder)
         if self.model.can_generate():
-            self.model.generation_config.save_pretrained(folder)
+            # Its own `save_pretrained` refuses settings that many published models have.
+            self.model.generation_config.to_json_file(folder / GENERATION_CONFIG)
 
 
 def _bytes(size: int | str) -> int:
@@ -164,7 +165,7 @@ def save_pretrained(
     limit = _bytes(max_shard_size)
     if is_main_process:
         plan = _Plan(model, foreign, int8_experts)
-        with replacing(Path(save_directory)) as folder:
+        with replacing(Path(save_directory).expanduser()) as folder:
             if tokenizer is not None:
                 tokenizer.save_pretrained(folder)
             plan.write_configs(folder)

@@ -32,9 +32,10 @@ def _set(module: nn.Module, recipe: Recipe) -> None:
     fused.recipe = recipe
 
 
-def _run(model: nn.Module) -> None:
+def _run(model: Any) -> None:
+    """A classifier with no pad token refuses a batch of two."""
     with torch.no_grad():
-        batches.run(model, torch.arange(6).view(2, 3), every_position=False)
+        batches.run(model, torch.arange(6).view(2 if model.can_generate() else 1, -1), every_position=False)
 
 
 def _alike(layers: list[Any]) -> bool:

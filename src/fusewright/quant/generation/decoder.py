@@ -7,12 +7,42 @@ from torch import Tensor
 from transformers.cache_utils import Cache, DynamicCache
 
 from fusewright.quant.batches import accepted
-from fusewright.quant.cache.api import PLAIN_LAYERS, cache_argument
+from fusewright.quant.cache.api import PLAIN_LAYERS, Int8Cache, cache_argument
 from fusewright.quant.cache.layer import BufferLayer, Storage
 from fusewright.quant.generation.graph import Recorder
 
-_LEAST_CAPACITY = 8
-_TOLERANCE = 0.01
+_LEAST_CAPACITY, _TRIAL_PROMPT, _TRIAL_TOKENS = 8, 4, 3
+_SAME_KERNELS, _OTHER_KERNELS = 0.01, 0.2
+"""How far logits may differ. Other kernels round 16-bit values in another way, which int8 steps then enlarge."""
+
+
+def _is_close(found: Tensor, wanted: Tensor, tolerance: float) -> bool:
+    found, wanted = (y.float() - y.float().mean(-1, keepdim=True) for y in (found, wanted))
+    return bool((found - wanted).norm() <= tolerance * wanted.norm())
+
+
+def _generated(model: Any, storage: Storage) -> tuple[Tensor, Tensor]:
+    """A few tokens and their logits, by transformers' own loop."""
+    ids = torch.arange(3, 3 + _TRIAL_PROMPT, device=model.device)[None]
+    lengths = {"min_new_tokens": _TRIAL_TOKENS, "max_new_tokens": _TRIAL_TOKENS, "stop_strings": None}
+    options = generate_options(model, ids, storage) | lengths | {"return_dict_in_generate": True}
+    result = model.generate(ids, do_sample=False, output_logits=True, **options)
+    return result.sequences[0], torch.cat(result.logits)
+
+
+def generate_options(model: Any, ids: Tensor, storage: Storage) -> dict[str, Any]:
+    """For one plain sequence, whatever the model's generation config asks for."""
+    options = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "use_cache": True}
+    cache = {}
+    if storage != "float":
+        cache = cache_argument(model, Int8Cache(model.config, static_scales=storage == "int8-static"))
+    return {**options, **cache, "attention_mask": torch.ones_like(ids), "cache_implementation": None}
+
+
+def _check_rotary(config: Any, capacity: int) -> None:
+    rope = getattr(config.get_text_config(), "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope" and capacity > (limit := rope.get("original_max_position_embeddings", 0)):
+        raise ValueError(f"its rotary frequencies change after {limit} tokens")
 
 
 class Decoder:
@@ -22,6 +52,7 @@ class Decoder:
         layers = DynamicCache(config=model.config).layers
         if not layers or any(type(layer) not in PLAIN_LAYERS for layer in layers):
             raise ValueError("it keeps other state than keys and values")
+        _check_rotary(model.config, capacity)
         self._model, self.capacity, device = model, max(capacity, _LEAST_CAPACITY), model.device
         # Sliding windows keep every token too. The model's mask hides the old ones.
         self._layers = [BufferLayer(storage, reserve=self.capacity) for _ in layers]
@@ -32,19 +63,17 @@ class Decoder:
         self._mask = torch.ones(1, self.capacity, dtype=torch.int64, device=device)
         self._left = 0
         self.prefill(self._token)
-        replay = record(self._step)
-        self._replay = self._step
-        wanted = self._trial()
-        self._replay = replay
-        if not (self._trial() - wanted).norm() <= _TOLERANCE * wanted.norm():
+        self._replay = replay = record(self._step)
+        # On other tokens and positions than were recorded, which shows anything of them that the recording kept.
+        ids, usual = _generated(model, storage)
+        replayed, self._replay = self._trial(ids), self._step
+        if not (_is_close(replayed, self._trial(ids), _SAME_KERNELS) and _is_close(replayed, usual, _OTHER_KERNELS)):
             raise ValueError("a replayed step gave other logits")
+        self._replay = replay
 
-    def _trial(self) -> Tensor:
-        """On other tokens and positions than were recorded, which shows anything of them that the recording kept."""
-        ids = torch.arange(1, 7, device=self._token.device)
-        self.prefill(ids[None, :4])
-        logits = torch.cat([self.decode(token).float().clone() for token in ids[4:]])
-        return logits - logits.mean(-1, keepdim=True)
+    def _trial(self, ids: Tensor) -> Tensor:
+        first = self.prefill(ids[None, :_TRIAL_PROMPT])
+        return torch.cat([first, *(self.decode(token).clone() for token in ids[_TRIAL_PROMPT:-1])])
 
     def _logits(self, ids: Tensor, **options: Any) -> Tensor:
         model = self._model
@@ -63,7 +92,7 @@ class Decoder:
             raise ValueError(f"the prompt has {length} tokens, and the decoder has room for {self.capacity}")
         for layer in self._layers:
             layer.rewind()
-        logits = self._logits(ids)
+        logits = self._logits(ids, position_ids=torch.arange(length, device=ids.device)[None])
         torch.arange(length, length + 2, out=self._span)
         for layer in self._layers:
             layer.fix(self._span)

@@ -1,5 +1,6 @@
 """Recording a step as a CUDA graph. Untested: this has not run on a GPU."""
 
+import warnings
 from collections.abc import Callable
 
 import torch
@@ -15,7 +16,8 @@ def cuda_graph(step: Step) -> Step:
     stream, mode = torch.cuda.Stream(), torch.cuda.get_sync_debug_mode()
     stream.wait_stream(torch.cuda.current_stream())
     try:
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(stream), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Synchronization debug mode")
             step()  # compiles the kernels, which may wait
             torch.cuda.set_sync_debug_mode("error")  # a wait inside the capture would spoil the stream
             step()

@@ -6,40 +6,52 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import StoppingCriteriaList, StopStringCriteria
 
 from fusewright.quant.batches import longest_input
-from fusewright.quant.cache.api import Int8Cache, cache_argument
 from fusewright.quant.cache.layer import Storage
-from fusewright.quant.generation.decoder import Decoder
+from fusewright.quant.generation.decoder import Decoder, generate_options
 from fusewright.quant.generation.graph import Recorder, cuda_graph
 
 
 def _loop(
-    decoder: Decoder, streamer: Any, model: Any, ids: Tensor, logits_processor: Any, generation_config: Any, **_: Any
+    decoder: Decoder,
+    streamer: Any,
+    model: Any,
+    ids: Tensor,
+    logits_processor: Any,
+    stopping_criteria: Any,
+    generation_config: Any,
+    **_: Any,
 ) -> Tensor:
     """transformers has prepared the processors. The host reads each token while the GPU works on the next."""
-    start, end, device = ids.shape[1], generation_config.max_length, ids.device
-    stops = generation_config.eos_token_id
-    stops = set(stops) if isinstance(stops, list | tuple) else {stops}
-    arrived = torch.cuda.Event() if device.type == "cuda" else None
-    host = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=arrived is not None)
+    start, end = ids.shape[1], generation_config.max_length
+    arrived = torch.cuda.Event() if ids.is_cuda else None
+    host = torch.zeros(2, dtype=torch.int64, device="cpu", pin_memory=ids.is_cuda)
     logits, ids = decoder.prefill(ids), torch.cat([ids, ids.new_zeros(1, end - start)], 1)
     for position in range(start, end):
         scores = logits_processor(ids[:, :position], logits.to(torch.float32, copy=True))
         token = torch.multinomial(scores.softmax(-1), 1)[0] if generation_config.do_sample else scores.argmax(-1)
         ids[:, position] = token
-        host.copy_(token, non_blocking=True)
-        if arrived:
+        host.copy_(torch.cat([token, stopping_criteria(ids[:, : position + 1], None).long()]), non_blocking=True)
+        if arrived is not None:
             arrived.record()
         if position + 1 < end:
             logits = decoder.decode(token)
-        if arrived:
+        if arrived is not None:
             arrived.synchronize()
-        streamer.put(host.clone())
-        if int(host) in stops:
+        streamer.put(host[:1].clone())
+        if host[1]:
             break
     streamer.end()
     return ids[:, : position + 1]
+
+
+def _stop_strings(model: Any, tokenizer: Any) -> dict[str, Any]:
+    """transformers drops the tokenizer that they need when the loop is not its own."""
+    if not (strings := model.generation_config.stop_strings):
+        return {}
+    return {"stop_strings": None, "stopping_criteria": StoppingCriteriaList([StopStringCriteria(tokenizer, strings)])}
 
 
 def stream(
@@ -60,10 +72,9 @@ def stream(
     if limit and length + max_new_tokens > limit:
         max_new_tokens = limit - length
         notify(f"The model has {limit} positions, so it stops after {max_new_tokens} new tokens.")
-    if storage != "float":
-        options |= cache_argument(model, Int8Cache(model.config, static_scales=storage == "int8-static"))
     record = record or (cuda_graph if model.device.type == "cuda" else None)
     ids = ids.to(model.device)
+    options |= generate_options(model, ids, storage)
     with torch.no_grad():
         if record:
             try:
@@ -72,13 +83,6 @@ def stream(
                 notify(f"This model's decoding cannot be replayed as a graph, so it is slower: {error}".splitlines()[0])
             else:
                 options["custom_generate"] = partial(_loop, decoder, streamer)
-        result = model.generate(
-            ids,
-            attention_mask=torch.ones_like(ids),
-            streamer=streamer,
-            max_new_tokens=max_new_tokens,
-            **{"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "use_cache": True},
-            cache_implementation=None,
-            **options,
-        )
+                options |= _stop_strings(model, options.pop("tokenizer", None))
+        result = model.generate(ids, streamer=streamer, max_new_tokens=max_new_tokens, **options)
     return result[0, length:]  # type: ignore[no-any-return]
