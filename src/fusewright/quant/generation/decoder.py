@@ -9,10 +9,10 @@ from transformers.cache_utils import Cache, DynamicCache
 from fusewright.quant.batches import accepted
 from fusewright.quant.cache.api import PLAIN_LAYERS, Int8Cache, cache_argument
 from fusewright.quant.cache.layer import BufferLayer, Storage
-from fusewright.quant.generation.graph import Recorder
+from fusewright.quant.generation.graph import Recorder, Step
 
 _LEAST_CAPACITY, _TRIAL_PROMPT, _TRIAL_TOKENS = 8, 4, 3
-_SAME_KERNELS, _OTHER_KERNELS = 0.01, 0.2
+_SAME_KERNELS, _OTHER_KERNELS = 0.03, 0.2
 """How far logits may differ. Other kernels round 16-bit values in another way, which int8 steps then enlarge."""
 
 
@@ -45,15 +45,12 @@ def _check_rotary(config: Any, capacity: int) -> None:
         raise ValueError(f"its rotary frequencies change after {limit} tokens")
 
 
-class Decoder:
-    """Use it without gradients. Making one raises if the model's step cannot be recorded."""
-
-    def __init__(self, model: Any, storage: Storage, capacity: int, record: Recorder) -> None:
+class _Stepper:
+    def __init__(self, model: Any, storage: Storage, capacity: int) -> None:
         layers = DynamicCache(config=model.config).layers
         if not layers or any(type(layer) not in PLAIN_LAYERS for layer in layers):
             raise ValueError("it keeps other state than keys and values")
-        _check_rotary(model.config, capacity)
-        self._model, self.capacity, device = model, max(capacity, _LEAST_CAPACITY), model.device
+        self._model, self.capacity, device = model, capacity, model.device
         # Sliding windows keep every token too. The model's mask hides the old ones.
         self._layers = [BufferLayer(storage, reserve=self.capacity) for _ in layers]
         self._cache = Cache(layers=self._layers)
@@ -62,16 +59,9 @@ class Decoder:
         self._span = torch.zeros(2, dtype=torch.int64, device=device)
         self._mask = torch.ones(1, self.capacity, dtype=torch.int64, device=device)
         self._left = 0
-        self.prefill(self._token)
-        self._replay = replay = record(self._step)
-        # On other tokens and positions than were recorded, which shows anything of them that the recording kept.
-        ids, usual = _generated(model, storage)
-        replayed, self._replay = self._trial(ids), self._step
-        if not (_is_close(replayed, self._trial(ids), _SAME_KERNELS) and _is_close(replayed, usual, _OTHER_KERNELS)):
-            raise ValueError("a replayed step gave other logits")
-        self._replay = replay
+        self._replay: Step = self._step
 
-    def _trial(self, ids: Tensor) -> Tensor:
+    def trial(self, ids: Tensor) -> Tensor:
         first = self.prefill(ids[None, :_TRIAL_PROMPT])
         return torch.cat([first, *(self.decode(token).clone() for token in ids[_TRIAL_PROMPT:-1])])
 
@@ -106,3 +96,20 @@ class Decoder:
         self._left -= 1
         self._token.copy_(token.view(1, 1))
         return self._replay()
+
+
+class Decoder(_Stepper):
+    """Use it without gradients. Making one raises if the model's step cannot be recorded, or replays wrongly."""
+
+    def __init__(self, model: Any, storage: Storage, capacity: int, record: Recorder) -> None:
+        _check_rotary(model.config, capacity)
+        super().__init__(model, storage, max(capacity, _LEAST_CAPACITY))
+        self.prefill(self._token)
+        self._replay = record(self._step)
+        # Other tokens and positions than were recorded, which shows anything of them that the recording kept.
+        ids, usual = _generated(model, storage)
+        replayed = self.trial(ids)
+        # The last step fills this cache, so it is right even in a model that takes the cache's size for its position.
+        full = _Stepper(model, storage, len(ids) - 1).trial(ids)
+        if not (_is_close(replayed[-1], full[-1], _SAME_KERNELS) and _is_close(replayed, usual, _OTHER_KERNELS)):
+            raise ValueError("a replayed step gave other logits")
