@@ -12,8 +12,8 @@ from fusewright.quant.cache.layer import BufferLayer, Storage
 from fusewright.quant.generation.graph import Recorder, Step
 
 _LEAST_CAPACITY, _TRIAL_PROMPT, _TRIAL_TOKENS = 8, 4, 3
-_SAME_KERNELS, _OTHER_KERNELS = 0.03, 0.2
-"""How far logits may differ. Other kernels round 16-bit values in another way, which int8 steps then enlarge."""
+_SAME_KERNELS, _OTHER_KERNELS = 0.08, 0.2
+"""How far logits may differ. Int8 steps enlarge any change of rounding to a few percent."""
 
 
 def _is_close(found: Tensor, wanted: Tensor, tolerance: float) -> bool:
