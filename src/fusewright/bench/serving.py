@@ -93,9 +93,7 @@ def race(
 
     case = f"{row.shape} prefill {row.batch}x{row.tokens}"
     yield take_turns(case, lambda name: wall_ms(forwards[name], device)) | {"errors": errors}
-    case, limit_ms = (
-        f"{row.shape} decode, one token",
-        1000 * _read_bytes(models["fusewright"]) / limits["bytes_per_second"],
-    )
+    case = f"{row.shape} decode, one token"
+    limit_ms = 1000 * _read_bytes(models["fusewright"]) / limits["bytes_per_second"]
     decode = take_turns(case, lambda name: _decode_ms(models[name], prompt, row.new_tokens, name == "pytorch"))
     yield decode | {"limit_ms": limit_ms}

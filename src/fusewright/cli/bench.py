@@ -31,7 +31,7 @@ def _check_names(names: list[str], known: list[str], hint: str) -> None:
 
 def _extension_for(op: str, device: torch.device) -> Extension | None:
     if op in ("int8_linear", "serve"):
-        return {"cpu": int8_extensions.CPU, "cuda": int8_extensions.CUDA}.get(device.type)
+        return int8_extensions.BY_DEVICE.get(device.type)
     return kda_extensions.CUDA if op.startswith("chunk_") and device_facts(device).capability == (9, 0) else None
 
 

@@ -12,12 +12,13 @@ from torch import Tensor
 from fusewright.data.documents import Document
 from fusewright.data.tokens import token_windows
 from fusewright.nn.int8 import Int8Linear
-from fusewright.ops.int8.extensions import CPU, CUDA
+from fusewright.ops.int8.extensions import BY_DEVICE
 from fusewright.quant.batches import check_length, longest_input
 from fusewright.quant.checkpoint.config import KEYS
 from fusewright.quant.checkpoint.folder import CONFIG
-from fusewright.quant.checkpoint.load import first_line, load_quantized, locate
+from fusewright.quant.checkpoint.load import load_quantized, locate
 from fusewright.quant.checkpoint.shards import read_json
+from fusewright.runtime.errors import first_line
 from fusewright.train.shapes import training_dtype
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A causal language model: a folder or a hub name.")]
@@ -85,7 +86,7 @@ def load_model(name: str, device: torch.device, dtype_name: str | None) -> Any:
 
 
 def advise_build(console: Console, model: Any) -> None:
-    extension = {"cpu": CPU, "cuda": CUDA}.get(model.device.type)
+    extension = BY_DEVICE.get(model.device.type)
     if extension and any(type(module) is Int8Linear for module in model.modules()):
         if extension.is_available() and not extension.find():
             console.print("The native int8 kernels are not built, so this is slower; run `fusewright build` once.")

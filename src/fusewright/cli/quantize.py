@@ -34,9 +34,9 @@ def _alpha(text: str) -> Any:
 
 
 def _check_out(out: Path) -> None:
-    if blocker := next((path for path in (out, *out.parents) if path.is_file()), None):
-        raise typer.BadParameter(f"{blocker} is a file; name a folder", param_hint="--out")
-    nearest = next(path for path in (out, *out.absolute().parents) if path.exists())
+    nearest = next(path for path in (out, *out.parents) if path.exists())
+    if nearest.is_file():
+        raise typer.BadParameter(f"{nearest} is a file; name a folder", param_hint="--out")
     try:
         tempfile.TemporaryDirectory(dir=nearest).cleanup()
     except OSError as error:

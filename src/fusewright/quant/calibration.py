@@ -68,25 +68,21 @@ def calibrate(
     found = {layer: Observed(layer) for layer in layers}
     generator = torch.Generator("cpu").manual_seed(0)
 
-    def observe(module: nn.Module, args: Any, kwargs: Any) -> None:
+    def observe(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
         layer, (x, *others) = by_module[module], list(args) + list(kwargs.values())
-        seen, rows = found[layer], x.reshape(-1, x.shape[-1])
-        if len(rows):
-            seen.absmax = torch.maximum(seen.absmax, rows.abs().amax(0))
-            if sample:
-                seen.draw(rows, generator)
-            if static and layer.gating:
-                seen.inner_absmax = torch.maximum(seen.inner_absmax, _inner_absmax(layer, rows, others[0]))
-
-    def observe_output(module: nn.Module, args: Any, kwargs: Any, output: Tensor) -> None:
-        layer, x = by_module[module], (*args, *kwargs.values())[0]
-        seen, outputs = found[layer], output.reshape(-1, output.shape[-1])
-        if sample and len(outputs):
-            seen.add_powers(x.reshape(-1, x.shape[-1]), outputs)
-        if static and len(outputs) and not layer.gating:
+        seen, rows, outputs = found[layer], x.reshape(-1, x.shape[-1]), output.reshape(-1, output.shape[-1])
+        if not len(rows):
+            return
+        seen.absmax = torch.maximum(seen.absmax, rows.abs().amax(0))
+        if sample:
+            seen.draw(rows, generator)
+            seen.add_powers(rows, outputs)
+        if static and layer.gating:
+            seen.inner_absmax = torch.maximum(seen.inner_absmax, _inner_absmax(layer, rows, others[0]))
+        elif static:
             seen.output_absmax = torch.maximum(seen.output_absmax, outputs.abs().amax(0))
 
-    with hooked(by_module, observe, observe_output):
+    with hooked(by_module, None, observe):
         for ids in sequences:
             batches.run(model, ids, every_position=False)
             advance(len(ids))

@@ -19,3 +19,7 @@ class PatchError(FusewrightError):
 
 class StaleLogitsError(FusewrightError):
     """Lazy logits were first read after the tensors that define them had changed."""
+
+
+def first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from fusewright.runtime.errors import first_line
 from fusewright.train.shapes import random_model, training_dtype
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -29,7 +30,7 @@ def load(name: str, device: torch.device) -> Material:
         model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True, trust_remote_code=False)
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub client has no common base for its failures
-        cause = str(error).strip().splitlines()[0] if str(error).strip() else type(error).__name__
+        cause = first_line(error)
         if name != DEFAULT_MODEL:
             raise ValueError(
                 f"cannot load {name!r} as a {'folder' if Path(name).exists() else 'hub model'}: {cause}"

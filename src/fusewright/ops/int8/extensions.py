@@ -19,3 +19,4 @@ CUDA = Extension(
     package=__package__,
     minimum_capability=(8, 0),
 )
+BY_DEVICE = {"cpu": CPU, "cuda": CUDA}

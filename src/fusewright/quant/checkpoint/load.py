@@ -7,18 +7,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusewright.ops.int8.scales import NARROW_FLOATS
 from fusewright.quant.checkpoint.config import KEYS, Groups
 from fusewright.quant.checkpoint.folder import CONFIG, GENERATION_CONFIG, SIDECAR, finish_save
 from fusewright.quant.checkpoint.layers import LayerReader, Stored
 from fusewright.quant.checkpoint.shards import Tensors, read_json
 from fusewright.quant.serving import prepare
+from fusewright.runtime.errors import first_line
 
-_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
 _CACHE_SCALES = (".k_scale", ".v_scale", ".k_zero_point", ".v_zero_point")
-
-
-def first_line(error: Exception) -> str:
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)
 
 
 def locate(path: str | os.PathLike[str], weights: bool = True) -> Path:
@@ -111,8 +108,8 @@ def load_quantized(
         dtype: of the activations and the float parameters. By default the checkpoint's.
         attn_implementation: as in `from_pretrained`.
     """
-    if dtype is not None and dtype not in _DTYPES:
-        raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(map(str, _DTYPES))}")
+    if dtype is not None and dtype not in NARROW_FLOATS:
+        raise ValueError(f"dtype is {dtype!r}; it must be one of {', '.join(map(str, NARROW_FLOATS))}")
     target = torch.empty(0, device=device).device
     stored = read_json((folder := locate(path, weights=False)) / CONFIG)
     groups = Groups(folder / CONFIG, stored)
@@ -130,6 +127,6 @@ def load_quantized(
             model.set_submodule(name, layer)
         model.to(target)
         model.name_or_path = model.config.name_or_path = os.fspath(path)
-        foreign = {name: s.transposed for name, s in found.items() if not isinstance(s.module, nn.Linear)}
-        prepare(model, {name: transposed for name, transposed in foreign.items() if len(found[name].pieces) == 1})
+        foreign = [name for name, s in found.items() if len(s.pieces) == 1 and not isinstance(s.module, nn.Linear)]
+        prepare(model, {name: found[name].transposed for name in foreign})
     return model

@@ -20,8 +20,15 @@ from fusewright.quant.survey import is_matrix_layer
 Foreign = Mapping[str, bool]
 """The path of each int8 layer that was no `nn.Linear`: whether its weight was `[in, out]`."""
 _UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
-_HARMLESS = {"safe_serialization": True, "save_compressed": True, "save_original_format": True}
-_UNSUPPORTED = {"state_dict": None, "variant": None, "push_to_hub": False}
+_FIXED_OPTIONS = {
+    "safe_serialization": True,
+    "save_compressed": True,
+    "save_original_format": True,
+    "state_dict": None,
+    "variant": None,
+    "push_to_hub": False,
+}
+"""Other callers' options, each with the one value that it may have."""
 
 
 class _Matrix(NamedTuple):
@@ -158,7 +165,7 @@ def save_pretrained(
         int8_experts: stores a mixture's experts as int8, at half the size. Stock transformers cannot load that.
     """
     for name, value in options.items():
-        if name != "token" and value is not (_HARMLESS | _UNSUPPORTED).get(name, ...):
+        if name != "token" and value is not _FIXED_OPTIONS.get(name, ...):
             raise TypeError(f"an int8 model's save_pretrained cannot take {name}={value!r:.40}; leave it out")
     if getattr(model, "peft_config", None):
         raise ValueError("the int8 model has PEFT adapters, which this format cannot hold; merge them before quantize")

@@ -12,6 +12,7 @@ from fusewright.quant.batches import longest_input
 from fusewright.quant.cache.layer import Storage
 from fusewright.quant.generation.decoder import Decoder, generate_options
 from fusewright.quant.generation.graph import Recorder, cuda_graph
+from fusewright.runtime.errors import first_line
 
 
 def _loop(
@@ -80,7 +81,7 @@ def stream(
             try:
                 decoder = Decoder(model, storage, length + max_new_tokens, record)
             except Exception as error:  # the model's own code, with a cache that it was not written for
-                notify(f"This model's decoding cannot be replayed as a graph, so it is slower: {error}".splitlines()[0])
+                notify(f"This model's decoding cannot be replayed as a graph, so it is slower: {first_line(error)}")
             else:
                 options["custom_generate"] = partial(_loop, decoder, streamer)
                 options |= _stop_strings(model, options.pop("tokenizer", None))
