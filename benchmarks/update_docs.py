@@ -65,11 +65,18 @@ def _whole_model_blocks() -> dict[str, str]:
         if label == "float":
             label, cells = "(the float model)", [cell.split()[0] for cell in cells]
         lines.append(f"| {f'`{label}`' if '=' in label else label} | " + " | ".join(cells) + " |")
-    smol = next(iter(models.values()))
+    smol, gpu = next(iter(models.values())), load("serve")
+    prefill, decode = ({name: found["wall_ms"] for name, found in row["results"].items()} for row in gpu["rows"])
+    headline = (
+        f"In int8, a model of Llama-3-8B's shape prefills {prefill['pytorch'] / prefill['fusewright']:.1f} times as "
+        f"fast as the stock one, and decodes {1000 / decode['fusewright']:.0f} tokens a second, against "
+        f"{1000 / decode['float']:.0f} in bfloat16 under the same CUDA graph. Quantising SmolLM2-135M-Instruct raises "
+        f"its perplexity by [{smol['the default'] / smol['float'] - 1:.1%}](docs/benchmarks.md#whole-models-in-int8)."
+    )
     return {
         "quality": "\n".join(lines),
-        "quality_headline": "Quantising SmolLM2-135M-Instruct raises its perplexity by "
-        f"[{smol['the default'] / smol['float'] - 1:.1%}](docs/benchmarks.md#whole-models-in-int8).",
+        "quality_headline": textwrap.fill(headline, 120, break_on_hyphens=False),
+        "serve": tables(gpu)[0].markdown(),
         "serve_cpu": f"{serve['environment']['device']}, two cores, float32. " + tables(serve)[0].markdown(),
     }
 

@@ -8,6 +8,7 @@ import torch
 import fusewright as fw
 from fusewright.ops.case import Draw
 from fusewright.ops.int8 import tuning
+from fusewright.ops.int8.attention import cases as attention
 from fusewright.ops.int8.cases import CASES, linear_case
 from fusewright.ops.int8.tiles import Native, Plan, Tile
 from fusewright.ops.kda.cases import delta_case
@@ -48,6 +49,9 @@ def int8_triton():
     tested = [case for case in CASES if case.use == "test"]
     for case in {case.op: case for case in reversed(tested)}.values():
         run(case, torch.float32)
+    for case in attention.CASES:
+        if case.use == "test":
+            run(case, torch.bfloat16)
     for form in ("plain", "transposed", "persistent")[: 2 + fw.device_facts().tma]:
         with mock.patch.object(tuning, "plan", return_value=Plan("triton", None, Tile(64, 64, 128, 4, 3, form))):
             run(linear_case(70, 272, 72, has="bias"), torch.float32)

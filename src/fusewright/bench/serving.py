@@ -1,4 +1,4 @@
-"""Races a whole model's prefill and decoding: stock, patched in floats, and int8. The GPU rows are untested."""
+"""Races a whole model's prefill and decoding: stock, patched in floats, and int8."""
 
 import copy
 import statistics

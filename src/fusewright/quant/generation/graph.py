@@ -1,4 +1,4 @@
-"""Recording a step as a CUDA graph. Untested: this has not run on a GPU."""
+"""Recording a step as a CUDA graph."""
 
 import warnings
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Writes new keys and values into a cache in one launch. It has not run on a GPU."""
+"""Writes new keys and values into a cache in one launch."""
 
 import triton
 import triton.language as tl

@@ -68,6 +68,7 @@ CASES = [
     attention_case(2, 2, 2, 18, 33, 40, v_size=8, has="bias", scale=0.3),
     attention_case(1, 4, 2, 10, 10, 32, has="static+mask", causal=True),
     attention_case(1, 2, 1, 2, 200, 32, has="static", causal=True),
+    attention_case(2, 8, 2, 70, 230, 32, has="ragged", causal=True),
     attention_case(1, 1, 1, 17, 5, 256, causal=True),
     attention_case(1, 1, 1, 1, 1, 1),
     attention_case(4, 32, 8, 2048, 2048, 128, causal=True, use="gpu"),

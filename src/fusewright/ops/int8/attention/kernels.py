@@ -1,4 +1,4 @@
-"""Attention over int8 keys and values. Its tiles are reasoned, not measured: it has not run on a GPU.
+"""Attention over int8 keys and values.
 
 The query heads that share a key head are rows of one tile, so decoding reads the cache once. An int8 value is exact in
 16-bit floats, so keys and values enter the products as they are, and their scales go onto the logits and the weights.
@@ -32,6 +32,17 @@ def _store(target: tl.tensor, sums: tl.tensor, total: tl.tensor, live: tl.tensor
         tl.store(target, quantize(y, tl.load(OUT_SCALE).to(tl.float32)), live)
 
 
+@triton.jit
+def _scales(SCALES: tl.tensor, key: tl.tensor, used: tl.tensor, SHARED: tl.constexpr) -> tl.tensor:
+    return (tl.load(SCALES) if SHARED else tl.load(SCALES + key, used, 0.0)[None, :]).to(tl.float32)
+
+
+@triton.jit
+def _exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` spends three more instructions on subnormal results."""
+    return tl.exp2(x * 1.4426950408889634)
+
+
 @Kernel
 @triton.jit(do_not_specialize="tokens keys splits ks_b ks_h vs_b vs_h mask_b mask_h mask_t".split())
 def int8_attend(
@@ -40,13 +51,17 @@ def int8_attend(
     SUMS: tl.tensor, STATS: tl.tensor, tokens: tl.tensor, keys: tl.tensor, splits: tl.tensor,
     q_b: tl.tensor, q_h: tl.tensor, q_t: tl.tensor, k_b: tl.tensor, k_h: tl.tensor, k_s: tl.tensor,
     v_b: tl.tensor, v_h: tl.tensor, v_s: tl.tensor, out_b: tl.tensor, out_h: tl.tensor, out_t: tl.tensor,
-    ks_b: tl.tensor, ks_h: tl.tensor, ks_s: tl.tensor, vs_b: tl.tensor, vs_h: tl.tensor, vs_s: tl.tensor,
+    ks_b: tl.tensor, ks_h: tl.tensor, vs_b: tl.tensor, vs_h: tl.tensor,
     mask_b: tl.tensor, mask_h: tl.tensor, mask_t: tl.tensor, start_b: tl.tensor, length_b: tl.tensor, scale: tl.float32,
     HEADS: tl.constexpr, GROUP: tl.constexpr, K_SIZE: tl.constexpr, V_SIZE: tl.constexpr, K_BLOCK: tl.constexpr,
     V_BLOCK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, CAUSAL: tl.constexpr, ADDS: tl.constexpr,
-    K_TYPE: tl.constexpr, V_TYPE: tl.constexpr, NUM_STAGES: tl.constexpr,
+    K_SHARED: tl.constexpr, V_SHARED: tl.constexpr, K_TYPE: tl.constexpr, V_TYPE: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """ROWS queries of one of the HEADS key heads, against one of `splits` parts of a sequence's keys."""
+    """ROWS queries of one of the HEADS key heads, against one of `splits` parts of a sequence's keys.
+
+    A head's keys have adjacent scales, or one that is SHARED.
+    """
     tokens, keys, splits = tokens.to(tl.int32), keys.to(tl.int32), splits.to(tl.int32)
     blocks = tl.cdiv(tokens * GROUP, ROWS)
     split, rest = tl.program_id(0) % splits, tl.program_id(0) // splits
@@ -74,33 +89,40 @@ def int8_attend(
         scale *= tl.load(Q_SCALE).to(tl.float32)
     peak, total = tl.full([ROWS, 1], float("-inf"), tl.float32), tl.zeros([ROWS, 1], tl.float32)
     sums = tl.zeros([ROWS, V_BLOCK], tl.float32)
-    for first in range(begin, end, COLS):
-        key = first + step
-        used = key < end
-        k = tl.load(K + b * k_b + h * k_h + key[:, None] * k_s + k_col, used[:, None] & (k_col < K_SIZE), 0.0)
-        logits = tl.dot(q, tl.trans(k.to(K_TYPE)), input_precision="ieee")
-        if K_SCALE is None:
-            logits *= scale
-        else:
-            logits *= (tl.load(K_SCALE + b * ks_b + h * ks_h + key * ks_s, used, 0.0).to(tl.float32) * scale)[None, :]
-        seen = live & used[None, :]
-        if CAUSAL:
-            seen &= key[None, :] <= length - tokens + t
-        if MASK is not None:
-            given = tl.load(MASK + b * mask_b + head * mask_h + t * mask_t + key[None, :], seen, 0)
-            if ADDS:
-                logits += given.to(tl.float32)
+    # Whole tiles that every row sees need no bounds. A mask is read with them, and decoding waits for memory anyway.
+    edge = begin
+    if MASK is None and ROWS > 16:
+        shared = tl.minimum(end, length - tokens + block * ROWS // GROUP + 1) if CAUSAL else end
+        edge += tl.maximum(shared - begin, 0) // COLS * COLS
+    for EDGE in tl.static_range(0 if MASK is None and ROWS > 16 else 1, 2):
+        for first in range(edge if EDGE else begin, end if EDGE else edge, COLS):
+            key = first + step
+            used = key < end if EDGE else step >= 0
+            k = tl.load(K + b * k_b + h * k_h + key[:, None] * k_s + k_col, used[:, None] & (k_col < K_SIZE), 0.0)
+            logits = tl.dot(q, tl.trans(k.to(K_TYPE)), input_precision="ieee")
+            if K_SCALE is None:
+                logits *= scale
             else:
-                seen &= given != 0
-        logits = tl.where(seen, logits, float("-inf"))
-        higher = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
-        base = tl.where(higher == float("-inf"), 0.0, higher)
-        weights, fade = tl.exp(logits - base), tl.exp(peak - base)
-        peak, total = higher, total * fade + tl.sum(weights, 1, keep_dims=True)
-        if V_SCALE is not None:
-            weights *= tl.load(V_SCALE + b * vs_b + h * vs_h + key * vs_s, used, 0.0).to(tl.float32)[None, :]
-        v = tl.load(V + b * v_b + h * v_h + key[:, None] * v_s + v_col, used[:, None] & (v_col < V_SIZE), 0.0)
-        sums = tl.dot(weights.to(V_TYPE), v.to(V_TYPE), sums * fade, input_precision="ieee")
+                logits *= _scales(K_SCALE + b * ks_b + h * ks_h, key, used, K_SHARED) * scale
+            if EDGE:
+                seen = live & used[None, :]
+                if CAUSAL:
+                    seen &= key[None, :] <= length - tokens + t
+                if MASK is not None:
+                    given = tl.load(MASK + b * mask_b + head * mask_h + t * mask_t + key[None, :], seen, 0)
+                    if ADDS:
+                        logits += given.to(tl.float32)
+                    else:
+                        seen &= given != 0
+                logits = tl.where(seen, logits, float("-inf"))
+            higher = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
+            base = tl.where(higher == float("-inf"), 0.0, higher)
+            weights, fade = _exp(logits - base), _exp(peak - base)
+            peak, total = higher, total * fade + tl.sum(weights, 1, keep_dims=True)
+            if V_SCALE is not None:
+                weights *= _scales(V_SCALE + b * vs_b + h * vs_h, key, used, V_SHARED)
+            v = tl.load(V + b * v_b + h * v_h + key[:, None] * v_s + v_col, used[:, None] & (v_col < V_SIZE), 0.0)
+            sums = tl.dot(weights.to(V_TYPE), v.to(V_TYPE), sums * fade, input_precision="ieee")
 
     if SUMS is None:
         _store(OUT + b * out_b + head * out_h + t * out_t + v_col, sums, total, live & (v_col < V_SIZE), OUT_SCALE)
@@ -142,7 +164,7 @@ def _product_types(q: torch.dtype, k: torch.dtype, out: torch.dtype) -> tuple[to
 
 @lru_cache(maxsize=256)
 def _plan(
-    device: torch.device, dtypes: tuple[Any, ...], shape: tuple[int, ...], decode: bool, causal: bool, adds: bool
+    device: torch.device, dtypes: tuple[Any, ...], shape: tuple[int, ...], decode: bool, **switches: bool
 ) -> tuple[Launch, int, int, int]:
     """The launch, its rows, the padded size of v's heads, and how many programs fill the GPU."""
     (heads, group, k_size, v_size), facts = shape, read_facts(device)
@@ -155,14 +177,20 @@ def _plan(
     cols = max(16, min(64, (16384 if roomy and k_type is not torch.float32 else 8192) // row_bytes))
     launch = int8_attend.configure(
         8 if rows * v_block >= 2**13 else 4, HEADS=heads, GROUP=group, K_SIZE=k_size, V_SIZE=v_size, K_BLOCK=k_block,
-        V_BLOCK=v_block, ROWS=rows, COLS=cols, CAUSAL=causal, ADDS=adds, K_TYPE=_TYPES[k_type], V_TYPE=_TYPES[v_type],
-        NUM_STAGES=3 if roomy and not adds else 2,
+        V_BLOCK=v_block, ROWS=rows, COLS=cols, K_TYPE=_TYPES[k_type], V_TYPE=_TYPES[v_type],
+        NUM_STAGES=3 if roomy and not switches["ADDS"] else 2, **switches,
     )  # fmt: skip
     return launch, rows, v_block, 2 * (facts.multiprocessors or 8)
 
 
 def _adjacent(x: Tensor) -> Tensor:
     return x if x.stride(3) == 1 else x.clone(memory_format=torch.contiguous_format)
+
+
+def _adjacent_or_shared(scale: Tensor | None) -> tuple[Tensor | None, bool]:
+    if scale is None or scale.stride(2) == 0:
+        return scale, True
+    return scale if scale.stride(2) == 1 else scale.contiguous(), False
 
 
 def _strides(x: Tensor | None) -> tuple[int, ...]:
@@ -197,13 +225,17 @@ def attention(
         mask = _adjacent(mask.expand(-1, -1, -1, keys))
         mask = (mask if adds else mask.view(torch.uint8)).expand(batch, heads, tokens, keys)
     dtypes, shape = (q.dtype, k.dtype, out.dtype), (key_heads, group, k_size, v_size)
-    launch, rows, v_block, enough = _plan(q.device, dtypes, shape, decode, options.causal, adds)
+    (k_scale, k_shared), (v_scale, v_shared) = _adjacent_or_shared(k_scale), _adjacent_or_shared(v_scale)
+    launch, rows, v_block, enough = _plan(
+        q.device, dtypes, shape, decode, CAUSAL=options.causal, ADDS=adds, K_SHARED=k_shared, V_SHARED=v_shared
+    )
     programs, queries = batch * key_heads * ceil_div(tokens * group, rows), batch * heads * tokens
     splits = max(1, min(enough // programs, ceil_div(keys, _KEYS_OF_A_SPLIT), _MOST_SPLITS))
     sums = q.new_empty((queries, splits, v_block), dtype=torch.float32) if splits > 1 else None
     stats = q.new_empty((queries, splits, 2), dtype=torch.float32) if splits > 1 else None
     pointers = q, k, v, out, q_scale, k_scale, v_scale, out_scale, mask, starts, lengths, sums, stats
-    strides = [stride for x in (q, k, v, out, k_scale, v_scale, mask) for stride in _strides(x)]
+    strides = [stride for x in (q, k, v, out) for stride in _strides(x)]
+    strides += (*_strides(k_scale)[:2], *_strides(v_scale)[:2], *_strides(mask))
     bounds = stride_of(starts), stride_of(lengths)
     launch(programs * splits, *pointers, tokens, keys, splits, *strides, *bounds, options.scale)
     if splits > 1:

@@ -13,7 +13,7 @@ Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Op
   Tensor out = prepare(call, x, x_scale, weight, weight_scale, bias, out_scale, out_type, silu);
   if (call.m == 0 || call.n == 0) return out;
   const CurrentStream current("int8_linear", x.get_device_index());
-  Queue queue = {current.stream(), false};
+  const Queue queue = {current.stream(), current.attribute(cudaDevAttrComputeCapabilityMajor) >= 9};
 
   Optional scratch;  // the quantised rows, then their scales
   if (call.x.type != Type::kInt8) {
@@ -24,7 +24,6 @@ Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Op
     current.check(quantize_rows(call, values, scales, queue.stream));
     call.x = values;
     if (!x_scale) call.x_scale = {scales, Type::kFloat32, 1};
-    queue.overlap = current.attribute(cudaDevAttrComputeCapabilityMajor) >= 9;
   }
   current.check(cluster ? hopper_product(call, cluster, current.attribute(cudaDevAttrMultiProcessorCount), queue)
                         : streaming_product(call, row_tiles, warps, lead, queue));

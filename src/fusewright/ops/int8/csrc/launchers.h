@@ -9,7 +9,7 @@ namespace fusewright {
 
 struct Queue {
   cudaStream_t stream;
-  bool overlap;  // the kernel in front is our own quantiser, so this one may start early
+  bool overlap;  // the kernel may start early, and waits for the one in front before it reads or writes
 };
 
 // Writes Q(call.x) to `values`, and without a `call.x_scale` each row's scale to `scales`.

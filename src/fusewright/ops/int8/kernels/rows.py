@@ -11,6 +11,8 @@ from fusewright.ops.int8.kernels.rounding import absmax_bits, quantize, scale_of
 from fusewright.ops.int8.reference import RowOptions, row_scales, tensor_scale
 from fusewright.ops.int8.scales import stride_of
 from fusewright.ops.kernel_math import activate
+from fusewright.runtime import settings
+from fusewright.runtime.device import read_facts
 from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, next_power_of_2
 
 _THREAD_ELEMENTS = {"plain": 32, "rms_norm": 32, "layer_norm": 64, "swiglu": 16}
@@ -49,12 +51,15 @@ def quantize_rows(
     rows: tl.tensor, x_stride: tl.tensor, up_stride: tl.tensor, scale_stride: tl.tensor,
     eps: tl.float32, offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, KIND: tl.constexpr, DYNAMIC: tl.constexpr,
+    OVERLAP: tl.constexpr,
 ) -> None:  # fmt: skip
     """values = Q(f(x), scale) on `[rows, WIDTH]`: one read of the inputs, and one byte written for each element.
 
     SCALES is written if DYNAMIC, else read. A row's first BLOCK elements stay in registers. Any others are read again
-    for each statistic, from the cache.
+    for each statistic, from the cache. With OVERLAP, a native product that follows starts to fetch its weights.
     """
+    if OVERLAP:
+        tl.extra.cuda.gdc_launch_dependents()
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     col = tl.arange(0, BLOCK)[None, :]
     live = row < rows
@@ -98,11 +103,14 @@ def quantize_rows(
 
 
 @lru_cache(maxsize=256)
-def _plan(kind: str, width: int, dynamic: bool) -> tuple[Launch, int]:
+def _plan(kind: str, width: int, dynamic: bool, device: torch.device) -> tuple[Launch, int]:
     """The launch, and the rows in its tile."""
     block = min(next_power_of_2(width), 16384)
     tile_rows, warps = max(1, 2048 // block), max(2, block // 32 // _THREAD_ELEMENTS[kind])
-    launch = quantize_rows.configure(warps, WIDTH=width, BLOCK=block, ROWS=tile_rows, KIND=kind, DYNAMIC=dynamic)
+    overlap = (read_facts(device).capability or (0, 0)) >= (9, 0) and not settings.current.interpret
+    launch = quantize_rows.configure(
+        warps, WIDTH=width, BLOCK=block, ROWS=tile_rows, KIND=kind, DYNAMIC=dynamic, OVERLAP=overlap
+    )
     return launch, tile_rows
 
 
@@ -123,7 +131,7 @@ def rows(
         x, x_stride = as_rows(x)
         up, up_stride = (x[..., width:], x_stride) if packed else (None, 0) if up is None else as_rows(up)
         weight, bias = None if weight is None else weight.contiguous(), None if bias is None else bias.contiguous()
-        launch, tile_rows = _plan(options.kind, width, scale is None and not options.per_tensor)
+        launch, tile_rows = _plan(options.kind, width, scale is None and not options.per_tensor, x.device)
         scalars = count, x_stride, up_stride, stride_of(scales), options.eps, options.offset
         launch(ceil_div(count, tile_rows), x, up, weight, bias, values, scales, *scalars)
     return [values] if scale is not None else [values, scales]
