@@ -5,10 +5,15 @@ from typing import TYPE_CHECKING, Any
 from fusewright import extensions, nn
 from fusewright.hf.patch import patch, unpatch
 from fusewright.hf.report import PatchReport
+from fusewright.hf.trl_head import patch_trl, unpatch_trl
 from fusewright.hf.verify import Verification, verify
 from fusewright.ops.activation.api import geglu, swiglu
+from fusewright.ops.alignment.grpo import LossOutput, grpo_loss
+from fusewright.ops.alignment.preference import cpo_loss, dpo_loss, kto_loss, orpo_loss, simpo_loss
 from fusewright.ops.convolution.api import causal_conv1d
 from fusewright.ops.cross_entropy.api import CrossEntropyOutput, cross_entropy, linear_cross_entropy
+from fusewright.ops.distill.api import jsd, kl_div
+from fusewright.ops.distill.linear import linear_jsd, linear_kl_div
 from fusewright.ops.int8.api import int8_linear, int8_ternary_matmul, pack_ternary, unpack_ternary
 from fusewright.ops.int8.attention.api import int8_attention
 from fusewright.ops.int8.producers import int8_layer_norm, int8_quantize, int8_rms_norm, int8_rope, int8_swiglu
@@ -18,6 +23,7 @@ from fusewright.ops.kda.api import (
     fused_recurrent_gated_delta_rule,
     fused_recurrent_kda,
 )
+from fusewright.ops.log_probs.api import LogProbs, linear_log_probs
 from fusewright.ops.norm.api import add_rms_norm, layer_norm, rms_norm
 from fusewright.ops.rope.api import rope
 from fusewright.quant.api import quantize
@@ -40,6 +46,8 @@ __all__ = [
     "ExtensionError",
     "FusewrightError",
     "Int8Cache",
+    "LogProbs",
+    "LossOutput",
     "PatchError",
     "PatchReport",
     "QuantizeReport",
@@ -49,13 +57,16 @@ __all__ = [
     "causal_conv1d",
     "chunk_gated_delta_rule",
     "chunk_kda",
+    "cpo_loss",
     "cross_entropy",
     "device_facts",
+    "dpo_loss",
     "explain",
     "extensions",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "geglu",
+    "grpo_loss",
     "int8_attention",
     "int8_layer_norm",
     "int8_linear",
@@ -64,18 +75,28 @@ __all__ = [
     "int8_rope",
     "int8_swiglu",
     "int8_ternary_matmul",
+    "jsd",
+    "kl_div",
+    "kto_loss",
     "layer_norm",
     "linear_cross_entropy",
+    "linear_jsd",
+    "linear_kl_div",
+    "linear_log_probs",
     "load_quantized",
     "nn",
+    "orpo_loss",
     "pack_ternary",
     "patch",
+    "patch_trl",
     "quantize",
     "rms_norm",
     "rope",
+    "simpo_loss",
     "swiglu",
     "unpack_ternary",
     "unpatch",
+    "unpatch_trl",
     "use_backend",
     "verify",
 ]

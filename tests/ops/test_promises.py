@@ -27,9 +27,17 @@ NAMES = [
     "linear_cross_entropy 13x24x97 bias reduction=sum memory_budget=2048",
     "linear_cross_entropy 13x24x97 bias reduction=none memory_budget=2048",
     "linear_cross_entropy 13x24x96",
+    "linear_log_probs 13x24x97 bias entropy ids=3 memory_budget=2048",
+    "linear_log_probs 13x24x96",
+    "kl_div 13x97 reduction=none",
+    "jsd 13x97 beta=0.1 reduction=none ignored=0.25",
+    "linear_jsd 13x24x97 teacher=40 bias beta=0.9 reduction=none memory_budget=8192",
+    "linear_jsd 13x24x97 teacher=8 bias beta=0.0 temperature=2.0 memory_budget=8192",
+    "linear_jsd 13x24x97 top=5 bias memory_budget=2048",
 ]
 BY_NAME = {str(case): case for case in CASES}
 PER_TOKEN = {"x": 0, "residual": 0, "gate": 0, "up": 0, "input": 0, "target": 0, "q": 2, "k": 2, "cos": 1, "sin": 1}
+PER_TOKEN |= dict.fromkeys(("ids", "labels", "student_input", "teacher_input", "teacher_log_probs", "teacher_ids"), 0)
 
 
 @pytest.fixture(params=NAMES)
@@ -199,7 +207,7 @@ def test_second_derivatives_are_right_or_refused(case, backend, draw):
         penalty = sum(grad.square().sum() for grad in grads) + sum(leaf.sum() for leaf in leaves)
         return torch.autograd.grad(penalty, leaves)
 
-    if backend == "triton" or case.function is fw.linear_cross_entropy:
+    if backend == "triton" or case.op.startswith("linear_"):
         with pytest.raises(NotImplementedError, match="second derivative"):
             second(case.function)
     else:

@@ -22,6 +22,8 @@ from fusewright.ops.case import Draw
 from fusewright.ops.cases import CASES
 from fusewright.ops.cross_entropy import cases as losses
 from fusewright.ops.cross_entropy import exp_kernels
+from fusewright.ops.distill import kernel_math as distill_math
+from fusewright.ops.head import targets
 from fusewright.ops.int8 import cases as int8
 from fusewright.ops.int8 import tuning, tuning_table
 from fusewright.ops.int8.attention.api import APPEND, attend
@@ -30,6 +32,8 @@ from fusewright.ops.int8.kernels.linear import int8_persistent_product
 from fusewright.ops.int8.tiles import Native, Plan, Tile
 from fusewright.ops.kda.cases import delta_case
 from fusewright.ops.kda.kernels import tuning as delta_tuning
+from fusewright.ops.log_probs import cases as log_probs
+from fusewright.ops.log_probs import product_kernels
 from fusewright.runtime import device, launch, triton_support
 from fusewright.runtime.dispatch import OPS
 from fusewright.testing.oracle import evaluate, outputs_of
@@ -41,7 +45,12 @@ TARGETS = {  # with the shared memory that a block may use
     "gfx942": (GPUTarget("hip", "gfx942", 64), 65536),
 }
 
-HOPPER_ONLY = (exp_kernels.exp_product, product_kernel.glu_backward_product, int8_persistent_product)
+HOPPER_ONLY = (
+    product_kernels.log_probs_product,
+    exp_kernels.exp_product,
+    product_kernel.glu_backward_product,
+    int8_persistent_product,
+)
 
 
 class EmptyDraw(Draw):
@@ -112,9 +121,13 @@ def main(name, use="test"):
         mock.patch.object(torch.Tensor, "add_", lambda self, other: self),
         mock.patch.object(exp_kernels, "_pays", lambda chunk: chunk.x.shape[1] >= 512),
         mock.patch.object(product_kernel, "_pays", lambda dy: dy.shape[1] >= 512),
+        mock.patch.object(product_kernels, "_pays", lambda tile: tile.x.shape[1] >= 512),
+        mock.patch.object(distill_math, "read_facts", return_value=replace(facts, vendor=vendor)),
+        mock.patch.object(targets, "check_values", lambda *args: None),
         fw.use_backend("triton"),
     ):
-        cases = [case for case in CASES if case.use == use and "triton" in OPS[case.op].names]
+        cases = [case for case in CASES if case.use == use and case.op in OPS and "triton" in OPS[case.op].names]
+        cases.append(log_probs.log_probs_case(64, 512, 1000, ignored=0, **log_probs.EVERYTHING))
         cases.append(activations._mlp_case(64, 512, inner=1008))
         cases.insert(0, delta_case(fw.chunk_kda, 1, 64, 1, 256, gate="softplus"))  # needs the most shared memory
         for case in [*cases, losses._case(512, 512, 1000, ignored=0, weighted=True, z_loss=0.1, memory_budget=2**19)]:

@@ -10,6 +10,7 @@ from fusewright.ops.case import Case
 from fusewright.runtime.toolchain import is_installed
 
 Contestant = Callable[..., Any]
+_LIGER_OPTIONS = {"linear_jsd": {"beta"}, "kl_div": {"reduction"}}
 
 
 def _liger(case: Case, names: set[str]) -> Contestant | None:
@@ -17,6 +18,17 @@ def _liger(case: Case, names: set[str]) -> Contestant | None:
 
     def add_rms_norm(x: Tensor, residual: Tensor, weight: Tensor) -> Any:
         return liger.liger_fused_add_rms_norm(x, residual, weight, 1e-6)
+
+    def linear_dpo(input: Tensor, linear_weight: Tensor, target: Tensor, ref_input: Tensor, ref_weight: Tensor) -> Any:
+        from liger_kernel.chunked_loss import LigerFusedLinearDPOLoss
+
+        return LigerFusedLinearDPOLoss()(linear_weight, input, target, None, ref_input, ref_weight)[0]
+
+    def linear_jsd(
+        student_input: Tensor, student_weight: Tensor, teacher_input: Tensor, teacher_weight: Tensor, target: Tensor
+    ) -> Any:
+        heads = student_input, student_weight, teacher_input, teacher_weight
+        return liger.liger_fused_linear_jsd(*heads, target, case.options.get("beta", 0.5))
 
     calls: dict[str, Contestant] = {
         "rms_norm": lambda x, weight: liger.liger_rms_norm(x, weight, 1e-6),
@@ -29,10 +41,46 @@ def _liger(case: Case, names: set[str]) -> Contestant | None:
         "linear_cross_entropy": lambda input, linear_weight, target: liger.liger_fused_linear_cross_entropy(
             input, linear_weight, target
         ),
+        "linear_dpo": linear_dpo,
+        "linear_jsd": linear_jsd,
+        "jsd": lambda input, target: liger.liger_jsd(input, target),
+        "kl_div": lambda input, target: liger.liger_kl_div(input, target, reduction=case.options["reduction"]),
     }
     call = calls.get(case.op)
     takes = call is not None and set(call.__code__.co_varnames[: call.__code__.co_argcount]) == names
-    return call if takes and not case.options else None
+    if call is None or not takes or case.options.keys() - _LIGER_OPTIONS.get(case.op, set()):
+        return None
+    return lambda **arguments: call(**{name: arguments[name] for name in names})
+
+
+def _trl(case: Case, names: set[str]) -> Contestant | None:
+    from trl.kernels.chunked_divergence import ChunkedDivergenceFunction
+    from trl.trainer.utils import _CHUNKED_LOGPROB_CHUNK_SIZE, _ChunkedLogProbFunction
+
+    def scored(input: Tensor, weight: Tensor, target: Tensor, *outputs: str) -> list[Tensor]:
+        """As its trainers do, it takes the counted tokens only."""
+        mask, settings = target != -100, (1.0, _CHUNKED_LOGPROB_CHUNK_SIZE, None, 1.0, outputs)
+        found = _ChunkedLogProbFunction.apply(input[mask], weight, None, target[mask], *settings)
+        return [part.new_zeros(mask.shape).masked_scatter(mask, part) for part in found if part is not None]
+
+    def linear_dpo(input: Tensor, linear_weight: Tensor, target: Tensor, ref_input: Tensor, ref_weight: Tensor) -> Any:
+        ratios = scored(input, linear_weight, target)[0] - scored(ref_input, ref_weight, target)[0]
+        return -torch.nn.functional.logsigmoid(0.1 * torch.sub(*ratios.sum(1).chunk(2))).mean()
+
+    def linear_jsd(target: Tensor, beta: float = 0.5, **heads: Tensor) -> Any:
+        tensors = [
+            heads.get(f"{side}_{part}") for side in ("student", "teacher") for part in ("input", "weight", "bias")
+        ]
+        return ChunkedDivergenceFunction.apply(*tensors, beta)[0].mean()
+
+    calls: dict[str, Contestant] = {
+        "linear_log_probs": lambda input, linear_weight, target, entropy: scored(
+            input, linear_weight, target, "entropy"
+        ),
+        "linear_dpo": linear_dpo,
+        "linear_jsd": linear_jsd,
+    }
+    return None if "teacher_ids" in names else calls.get(case.op)
 
 
 def _cut_cross_entropy(case: Case, names: set[str]) -> Contestant | None:
@@ -56,6 +104,7 @@ PEERS = {
     "liger": ("liger_kernel", _liger),
     "cce": ("cut_cross_entropy", _cut_cross_entropy),
     "fla": ("fla", _flash_linear_attention),
+    "trl": ("trl", _trl),
 }
 
 

@@ -13,6 +13,7 @@ NAMES = {
     "liger": "Liger",
     "cce": "CCE",
     "fla": "FLA",
+    "trl": "TRL",
 }
 _TITLES = {
     "step": "Training step: wall ms / peak MiB",

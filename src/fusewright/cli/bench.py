@@ -12,7 +12,7 @@ from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
 from fusewright.extensions import Extension
-from fusewright.ops.cases import CASES, convolution, int8, kda
+from fusewright.ops.cases import CASES, POST_TRAINING, convolution, int8, kda
 from fusewright.ops.int8 import extensions as int8_extensions
 from fusewright.ops.int8.attention import cases as int8_attention
 from fusewright.ops.kda import extensions as kda_extensions
@@ -21,7 +21,11 @@ from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
 
 _OPS = list(dict.fromkeys(case.op for case in CASES if case.use != "test"))
-_FAMILIES = {"int8": [*int8.CASES, *int8_attention.CASES], "kda": [*kda.CASES, *convolution.CASES]}
+_FAMILIES = {
+    "alignment": POST_TRAINING,
+    "int8": [*int8.CASES, *int8_attention.CASES],
+    "kda": [*kda.CASES, *convolution.CASES],
+}
 
 
 def _check_names(names: list[str], known: list[str], hint: str) -> None:
@@ -38,11 +42,13 @@ def _extension_for(op: str, device: torch.device) -> Extension | None:
 def bench(
     names: Annotated[
         list[str] | None,
-        typer.Argument(metavar="[OP... | int8 | kda | train | serve]", help=f"By default every op: {', '.join(_OPS)}."),
+        typer.Argument(
+            metavar="[OP... | alignment | int8 | kda | train | serve]", help=f"By default every op: {', '.join(_OPS)}."
+        ),
     ] = None,
     against: Annotated[
         str | None,
-        typer.Option(help="Rivals, with commas: pytorch, compile, liger, cce, fla. By default all that are here."),
+        typer.Option(help="Rivals, with commas: pytorch, compile, liger, cce, fla, trl. By default all that are here."),
     ] = None,
     out: Annotated[Path, typer.Option(help="The folder for the JSON file and the plot.")] = Path("bench-results"),
     device: DeviceOption = None,

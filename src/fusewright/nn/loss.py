@@ -4,7 +4,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusewright.ops.cross_entropy.api import Reduction, cross_entropy, linear_cross_entropy
+from fusewright.ops.cross_entropy.api import cross_entropy, linear_cross_entropy
+from fusewright.ops.head.targets import Reduction
 
 
 class _Loss(nn.Module):

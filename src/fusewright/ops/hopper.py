@@ -15,11 +15,11 @@ TILE = {"ROWS": 128, "COLS": 256}
 
 
 @triton.jit
-def tile_position(tile: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr) -> tl.tensor:
+def tile_position(tile: tl.tensor, down: tl.tensor, across: tl.tensor) -> tl.tensor:
     """A tile's row and column. Sixteen rows of tiles walk across together, so that their inputs stay in L2."""
-    band = tile // (16 * ACROSS) * 16
+    band = tile // (16 * across) * 16
     height = tl.minimum(down - band, 16)
-    return band + tile % height, tile % (16 * ACROSS) // height
+    return band + tile % height, tile % (16 * across) // height
 
 
 @triton.jit

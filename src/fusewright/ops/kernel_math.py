@@ -34,3 +34,23 @@ def tanh(x: tl.tensor) -> tl.tensor:
     square = x * x
     series = x + x * square * (-1 / 3 + square * (2 / 15 + square * (-17 / 315 + square * (62 / 2835))))
     return tl.where(square < 0.09, series, 2 * tl.sigmoid(2 * x) - 1)
+
+
+@triton.jit
+def transform_logits(
+    raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor, SCALED: tl.constexpr, CAPPED: tl.constexpr
+) -> tl.tensor:
+    """The logit that the softmax sees, and its derivative."""
+    x, slope = raw.to(tl.float32), 1.0
+    if CAPPED:
+        t = tanh(x * (scale / softcap))
+        x, slope = softcap * t, scale * (1 - t * t)
+    elif SCALED:
+        x, slope = x * scale, scale
+    return x, slope
+
+
+@triton.jit
+def exp(x: tl.tensor) -> tl.tensor:
+    """`tl.exp` spends three more instructions on subnormal results."""
+    return tl.exp2(x * 1.4426950408889634)

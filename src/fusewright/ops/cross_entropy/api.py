@@ -2,26 +2,20 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import handle_torch_function, has_torch_function_unary
 
-from fusewright.ops.common import (
-    autocast_operands,
-    check_choice,
-    check_companion,
-    check_device,
-    check_float,
-    compute_dtype,
-)
-from fusewright.ops.cross_entropy import targets
+from fusewright.ops.common import check_companion, check_float, compute_dtype
 from fusewright.ops.cross_entropy.reference import LossOptions
+from fusewright.ops.head import targets
+from fusewright.ops.head.checks import checked_budget, checked_head, checked_transform
+from fusewright.ops.head.sharding import local_head, whole
+from fusewright.ops.head.targets import Reduction
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.triton_support import triton_refusal
-
-Reduction = Literal["mean", "sum", "none"]
 
 
 class CrossEntropyOutput(NamedTuple):
@@ -76,12 +70,8 @@ def _options(
         raise ValueError(f"label_smoothing is {smoothing}; it must be between 0 and 1")
     if not 0 <= z_loss < math.inf:
         raise ValueError(f"z_loss is {z_loss}; it must be finite, and zero or positive")
-    if softcap is not None and not 0 < softcap < math.inf:
-        raise ValueError(f"softcap is {softcap}; it must be finite and positive, or None")
-    if not -math.inf < scale < math.inf:
-        raise ValueError(f"logit_scale is {scale}; it must be finite")
     ignored = -100 if ignore_index is None else int(ignore_index)
-    return LossOptions(ignored, float(smoothing), float(scale), float(softcap or 0), bool(z_loss), bool(metrics))
+    return LossOptions(ignored, float(smoothing), *checked_transform(scale, softcap), bool(z_loss), bool(metrics))
 
 
 def _labels(
@@ -99,11 +89,7 @@ def _labels(
     shape = logits_shape[:class_dim] + logits_shape[class_dim + 1 :]
     if classes == 0:
         raise ValueError(f"the logits would have shape {logits_shape}; there must be at least one class")
-    check_choice("reduction", reduction, ("mean", "sum", "none"))
-    if denominator is not None and reduction != "mean":
-        raise ValueError(f"denominator is given with reduction={reduction!r}; it replaces the count of 'mean' only")
-    if isinstance(denominator, Tensor) and denominator.numel() != 1:
-        raise ValueError(f"denominator has shape {tuple(denominator.shape)}; it must hold one number")
+    targets.check_reduction(reduction, denominator)
     check_companion("weight", weight, (classes,), "input", input)
     if weight is not None and weight.requires_grad and torch.is_grad_enabled():
         raise ValueError("weight (the class weights) requires a gradient, and the loss has none for it; detach it")
@@ -221,7 +207,8 @@ def linear_cross_entropy(
 
     Args:
         input: `[..., H]`.
-        linear_weight: `[C, H]`, or `[C, d1, ..., H]` for PyTorch's K-dimensional loss on `[N, H]` input.
+        linear_weight: `[C, H]`, or `[C, d1, ..., H]` for PyTorch's K-dimensional loss on `[N, H]` input. A matrix may
+            be a DTensor sharded over the classes, if every rank passes the same tokens.
         target: class indices `[...]`, already shifted, or probabilities `[..., C]`.
         ignore_index: None means -100.
         memory_budget: bytes for the one chunk of logits that exists at a time. It always holds at least one token.
@@ -230,34 +217,22 @@ def linear_cross_entropy(
 
     The other arguments and the result are `cross_entropy`'s.
     """
-    check_float("input", input)
-    check_float("linear_weight", linear_weight, 2)
-    check_device("linear_weight", linear_weight, "input", input)
-    check_companion("linear_bias", linear_bias, linear_weight.shape[:-1], "linear_weight", linear_weight)
-    hidden = input.shape[-1]
-    if linear_weight.shape[-1] != hidden or (linear_weight.dim() > 2 and input.dim() != 2):
-        raise ValueError(
-            f"linear_weight has shape {tuple(linear_weight.shape)}; for input of shape {tuple(input.shape)} "
-            f"it must be [classes, {hidden}]"
-        )
-    if memory_budget is not None and not memory_budget > 0:
-        raise ValueError(f"memory_budget is {memory_budget}; give a positive number of bytes, or None")
+    input, linear_weight, linear_bias = checked_head(whole(input), linear_weight, linear_bias, positions=True)
+    target, (classes, hidden) = whole(target), (linear_weight.shape[0], input.shape[-1])
     if options is not None and not hasattr(options, "batch_chunk_size"):
         raise TypeError(f"options is {options!r}; pass a torch.nn.LinearCrossEntropyOptions, or None")
     chosen = _options(ignore_index, label_smoothing, z_loss, softcap, logit_scale, return_metrics)
-    input, linear_weight, linear_bias = autocast_operands(input, linear_weight, linear_bias)
-    for name, tensor in (("linear_weight", linear_weight), ("linear_bias", linear_bias)):
-        if tensor is not None and tensor.dtype is not input.dtype:
-            raise TypeError(f"{name} is {tensor.dtype} but input is {input.dtype}; cast one of them, or use autocast")
-    classes = linear_weight.shape[0]
     if memory_budget is None and options is not None and options.batch_chunk_size:
         memory_budget = options.batch_chunk_size * classes * input.element_size()
-    budget = int(min(memory_budget or 0, 2**62))
+    budget = checked_budget(memory_budget)
 
     shape = (*input.shape[:-1], *linear_weight.shape[:-1])
     labels = _labels(input, target, shape, input.dim() - 1, weight, chosen.ignore_index, reduction, z_loss, denominator)
     x = input.reshape(math.prod(input.shape[:-1]), hidden)
-    args = (chosen, x, labels.target, labels.class_weight, linear_weight, linear_bias)
+    head, bias, shard = local_head(linear_weight, linear_bias)
+    if shard is not None and target.is_floating_point():
+        raise ValueError("target holds probabilities, but a sharded linear_weight takes class indices only")
+    args = (chosen, x, labels.target, labels.class_weight, head, bias)
     public = (
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index, label_smoothing, z_loss,
         softcap, logit_scale, denominator, return_metrics, memory_budget, options,
@@ -265,13 +240,13 @@ def linear_cross_entropy(
     if LINEAR_CROSS_ENTROPY.guests and (result := LINEAR_CROSS_ENTROPY.offer(public, *args)) is not None:
         return result
     if linear_weight.dim() > 2:
-        return _reduce(chosen, labels, reduction, _each_position(chosen, x, labels, linear_weight, linear_bias, budget))
+        return _reduce(chosen, labels, reduction, _each_position(chosen, x, labels, head, bias, budget))
 
     # A scalar loss lets the gradients be taken while each chunk of logits exists, which saves one product in four.
     # Not in float16: they would underflow before the loss scale arrives.
-    total = reduction != "none" and x.dtype is not torch.float16 and not labels.target.is_floating_point()
+    total = reduction != "none" and x.dtype is not torch.float16 and not (shard or target.is_floating_point())
     factors = torch.stack([labels.loss_factor, labels.z_factor]) if total else None
-    return _reduce(chosen, labels, reduction, LINEAR_CROSS_ENTROPY(*args, factors, budget), total)
+    return _reduce(chosen, labels, reduction, LINEAR_CROSS_ENTROPY(*args, factors, budget, shard), total)
 
 
 def _each_position(
@@ -282,7 +257,7 @@ def _each_position(
     biases = [None] * len(heads) if bias is None else bias.flatten(1).unbind(1)
     columns = labels.target.unflatten(0, (x.shape[0], len(heads))).unbind(1)
     results = [
-        LINEAR_CROSS_ENTROPY(options, x, column, labels.class_weight, head, head_bias, None, budget)
+        LINEAR_CROSS_ENTROPY(options, x, column, labels.class_weight, head, head_bias, None, budget, None)
         for column, head, head_bias in zip(columns, heads, biases, strict=True)
     ]
     return [torch.stack([result[part] for result in results], 1) for part in range(3)]

@@ -9,25 +9,24 @@ from torch.utils.checkpoint import checkpoint
 
 from fusewright.ops.common import compute_dtype
 from fusewright.ops.cross_entropy import reference
-from fusewright.ops.cross_entropy.chunking import Chunk, Steps, chunk_tokens, chunked_loss, through_logits
+from fusewright.ops.cross_entropy.per_token import token_losses
 from fusewright.ops.cross_entropy.reference import LossOptions
+from fusewright.ops.head.chunks import chunk_tokens
+from fusewright.ops.head.rows import Chunk, Steps, chunked_loss, rescale_in_torch, through_logits
+from fusewright.ops.head.sharding import Shard
+from fusewright.ops.head.transform import transform_
+from fusewright.ops.log_probs.reference import split
 
 
 def _rows(options: LossOptions, chunk: Chunk) -> None:
     """The reference's formula and its gradient, in place, so that a chunk needs no temporaries of its own size."""
-    logits, target, class_weight = chunk.logits, chunk.target, chunk.class_weight
+    logits, target, class_weight = chunk.logits, chunk.target, chunk.shared[0]
     results, upstream = chunk.results, chunk.upstream
     x = logits.to(compute_dtype(logits.dtype))
     classes, smoothing = x.shape[1], options.label_smoothing
-    counted = target != options.ignore_index
+    counted = chunk.counted
     index = target.clamp(0, classes - 1)[:, None]
-    slope = None
-    if options.softcap:
-        x.mul_(options.logit_scale / options.softcap).tanh_()
-        slope = x.square().neg_().add_(1) if upstream is not None else None
-        x.mul_(options.softcap)
-    elif options.logit_scale != 1:
-        x.mul_(options.logit_scale)
+    slope = transform_(x, options.logit_scale, options.softcap, want_slope=upstream is not None)
 
     results[2].copy_(counted & (x.argmax(1) == target)) if options.accuracy else results[2].zero_()
     peak = x.amax(1)
@@ -67,20 +66,13 @@ def _rows(options: LossOptions, chunk: Chunk) -> None:
         logits.copy_(x)
 
 
-def _rescale(source: Tensor, factor: Tensor, out: Tensor) -> None:
-    if out is source and source.is_cpu and factor == 1:
-        return
-    # In slices, and with a one-element factor so that it is not rounded to the source's dtype first.
-    for part, out_part in zip(source.split(4096), out.split(4096), strict=True):
-        torch.mul(part, factor.reshape(1), out=out_part)
-
-
 def _scratch(options: LossOptions, dtype: torch.dtype) -> int:
     wide = compute_dtype(dtype)
     return wide.itemsize * ((dtype is not wide) + bool(options.softcap))
 
 
-_indices_loss = chunked_loss("linear_cross_entropy_torch", Steps(partial(through_logits, _rows), _rescale, _scratch))
+_steps = Steps(partial(through_logits, _rows), rescale_in_torch, _scratch)
+_scalar_loss = chunked_loss("linear_cross_entropy_torch", LossOptions, _steps, shared=1, results=3)
 
 
 def linear_cross_entropy(
@@ -92,9 +84,13 @@ def linear_cross_entropy(
     bias: Tensor | None,
     factors: Tensor | None,
     budget: int,
+    shard: Shard | None,
 ) -> tuple[Tensor, ...]:
+    if factors is not None:
+        counted = target != options.ignore_index
+        return _scalar_loss(options, budget, factors, x, weight, bias, counted, target, class_weight)
     if not target.is_floating_point():
-        return _indices_loss(options, x, target, class_weight, weight, bias, factors, budget)
+        return token_losses(split, options, x, target, class_weight, weight, bias, budget, shard)
 
     # Probabilities are as large as the logits, so this path is plain: checkpointed chunks, with wide parameters so
     # that autograd sums their gradients in float32.

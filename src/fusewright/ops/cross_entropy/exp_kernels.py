@@ -20,8 +20,9 @@ import triton
 import triton.language as tl
 
 from fusewright.ops import hopper
-from fusewright.ops.cross_entropy.chunking import Chunk, accumulate
 from fusewright.ops.cross_entropy.reference import LossOptions
+from fusewright.ops.head.chunks import accumulate
+from fusewright.ops.head.rows import Chunk
 from fusewright.ops.hopper import split_columns, tile_position
 from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
 
@@ -238,7 +239,7 @@ def run(options: LossOptions, chunk: Chunk) -> None:
     hopper.launch_persistent(product, tokens, classes, x, weight, label, reference, redo, e, sums, peaks, tokens, scale)
 
     upstream: Any = chunk.upstream
-    class_weight = None if chunk.class_weight is None else chunk.class_weight.contiguous()
+    class_weight = None if chunk.shared[0] is None else chunk.shared[0].contiguous()
     exp_finish.configure(4, TILES=tiles, ROWS=8, Z_LOSS=options.z_loss)(
         ceil_div(tokens, 8), sums, label, picked, reference, class_weight, *upstream, *chunk.results, share, own,
         tokens, upstream[0].stride(0), upstream[1].stride(0), scale,

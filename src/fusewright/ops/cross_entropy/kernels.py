@@ -9,27 +9,17 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.cross_entropy import exp_kernels
-from fusewright.ops.cross_entropy.chunking import Chunk, Steps, chunked_loss, through_logits
+from fusewright.ops.cross_entropy.per_token import token_losses
 from fusewright.ops.cross_entropy.reference import LossOptions
-from fusewright.ops.kernel_math import tanh
+from fusewright.ops.head.rescale_kernel import rescale_in_triton
+from fusewright.ops.head.rows import Chunk, Steps, chunked_loss, through_logits
+from fusewright.ops.head.sharding import Shard
+from fusewright.ops.kernel_math import transform_logits
+from fusewright.ops.log_probs.kernels import split
 from fusewright.runtime.autograd import Tensors, differentiable
 from fusewright.runtime.launch import Kernel, as_rows, ceil_div, next_power_of_2
 
 _STATS = 3
-
-
-@triton.jit
-def _transform(
-    raw: tl.tensor, scale: tl.tensor, softcap: tl.tensor, SCALED: tl.constexpr, CAPPED: tl.constexpr
-) -> tl.tensor:
-    """The logit that the softmax sees, and its derivative."""
-    x, slope = raw.to(tl.float32), 1.0
-    if CAPPED:
-        t = tanh(x * (scale / softcap))
-        x, slope = softcap * t, scale * (1 - t * t)
-    elif SCALED:
-        x, slope = x * scale, scale
-    return x, slope
 
 
 @Kernel
@@ -78,7 +68,7 @@ def cross_entropy_rows(
     mean_weight = 1.0
 
     if LOSS is not None:
-        picked, _ = _transform(tl.load(logits + y), scale, softcap, SCALED, CAPPED)
+        picked, _ = transform_logits(tl.load(logits + y), scale, softcap, SCALED, CAPPED)
         peaks = tl.full([LANES], -3.0e38, tl.float32)  # finite, so that a lane of -inf gives 0 and not NaN
         sums = tl.zeros([LANES], tl.float32)
         spread = tl.zeros([LANES], tl.float32)
@@ -87,7 +77,7 @@ def cross_entropy_rows(
         for block in range(BLOCKS):
             col = block * BLOCK + lane
             mask = col < CLASSES
-            x, _slope = _transform(tl.load(logits + col, col < PADDED), scale, softcap, SCALED, CAPPED)
+            x, _slope = transform_logits(tl.load(logits + col, col < PADDED), scale, softcap, SCALED, CAPPED)
             if SMOOTH:
                 w = tl.where(mask, 1.0, 0.0) if CLASS_WEIGHT is None else tl.load(CLASS_WEIGHT + col, mask, other=0.0)
                 spread += tl.sum(tl.where(mask, w * (x - picked), 0.0), axis=1)
@@ -128,34 +118,13 @@ def cross_entropy_rows(
         for back in tl.range(BLOCKS, num_stages=STAGES):
             at = (BLOCKS - 1 - back) * BLOCK + lane
             raw = tl.load(logits + at, at < PADDED, eviction_policy="evict_first")
-            value, slope = _transform(raw, scale, softcap, SCALED, CAPPED)
+            value, slope = transform_logits(raw, scale, softcap, SCALED, CAPPED)
             grad = tl.exp(value - peak) * mass
             grad = tl.where(at == y, grad - upstream * hard, grad)
             if SMOOTH:
                 share = 1.0 if CLASS_WEIGHT is None else tl.load(CLASS_WEIGHT + at, at < CLASSES)
                 grad -= upstream * smoothing / CLASSES * share
             tl.store(OUT + row * out_stride + at, grad * slope, at < PADDED, eviction_policy="evict_first")
-
-
-@Kernel
-@triton.jit(do_not_specialize=["rows"])
-def rescale(
-    SOURCE: tl.tensor, FACTOR: tl.tensor, OUT: tl.tensor, rows: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, IN_PLACE: tl.constexpr,
-) -> None:  # fmt: skip
-    """out = source · factor on `[rows, WIDTH]`. In place with a factor of 1, the usual case, it moves no data."""
-    factor = tl.load(FACTOR)
-    if IN_PLACE:
-        if factor == 1:
-            return
-    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    mask = at < rows * WIDTH
-    tl.store(OUT + at, tl.load(SOURCE + at, mask).to(tl.float32) * factor, mask)
-
-
-def _rescale(source: Tensor, factor: Tensor, out: Tensor) -> None:
-    launch = rescale.configure(8, WIDTH=source.shape[1] if source.dim() == 2 else 1, BLOCK=4096, IN_PLACE=out is source)
-    launch(ceil_div(source.numel(), 4096), source, factor, out, source.shape[0])
 
 
 def _tile(classes: int, both_passes: bool) -> tuple[int, int]:
@@ -225,9 +194,7 @@ def _backward(
 
 def _rows(options: LossOptions, chunk: Chunk) -> None:
     out = None if chunk.upstream is None else chunk.logits
-    _launch(
-        options, chunk.logits, chunk.target, chunk.class_weight, chunk.results, None, chunk.upstream, out, padded=True
-    )
+    _launch(options, chunk.logits, chunk.target, chunk.shared[0], chunk.results, None, chunk.upstream, out, padded=True)
 
 
 def _chunk(options: LossOptions, chunk: Chunk) -> None:
@@ -245,4 +212,21 @@ cross_entropy = differentiable(
     save=lambda inputs, outputs, extras: (*inputs, *extras),
     backward=_backward,
 )
-linear_cross_entropy = chunked_loss("linear_cross_entropy", Steps(_chunk, _rescale, lambda options, dtype: 0))
+_steps = Steps(_chunk, rescale_in_triton, lambda options, dtype: 0)
+_scalar_loss = chunked_loss("linear_cross_entropy", LossOptions, _steps, shared=1, results=3)
+
+
+def linear_cross_entropy(
+    options: LossOptions,
+    x: Tensor,
+    target: Tensor,
+    class_weight: Tensor | None,
+    weight: Tensor,
+    bias: Tensor | None,
+    factors: Tensor | None,
+    budget: int,
+    shard: Shard | None,
+) -> tuple[Tensor, ...]:
+    if factors is None:
+        return token_losses(split, options, x, target, class_weight, weight, bias, budget, shard)
+    return _scalar_loss(options, budget, factors, x, weight, bias, target != options.ignore_index, target, class_weight)

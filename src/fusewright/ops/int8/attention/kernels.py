@@ -15,6 +15,7 @@ from torch import Tensor
 from fusewright.ops.int8.attention.reference import AttentionOptions
 from fusewright.ops.int8.kernels.rounding import quantize
 from fusewright.ops.int8.scales import stride_of
+from fusewright.ops.kernel_math import exp
 from fusewright.runtime import settings
 from fusewright.runtime.device import read_facts
 from fusewright.runtime.launch import Kernel, Launch, ceil_div, next_power_of_2
@@ -35,12 +36,6 @@ def _store(target: tl.tensor, sums: tl.tensor, total: tl.tensor, live: tl.tensor
 @triton.jit
 def _scales(SCALES: tl.tensor, key: tl.tensor, used: tl.tensor, SHARED: tl.constexpr) -> tl.tensor:
     return (tl.load(SCALES) if SHARED else tl.load(SCALES + key, used, 0.0)[None, :]).to(tl.float32)
-
-
-@triton.jit
-def _exp(x: tl.tensor) -> tl.tensor:
-    """`tl.exp` spends three more instructions on subnormal results."""
-    return tl.exp2(x * 1.4426950408889634)
 
 
 @Kernel
@@ -117,7 +112,7 @@ def int8_attend(
                 logits = tl.where(seen, logits, float("-inf"))
             higher = tl.maximum(peak, tl.max(logits, 1, keep_dims=True))
             base = tl.where(higher == float("-inf"), 0.0, higher)
-            weights, fade = _exp(logits - base), _exp(peak - base)
+            weights, fade = exp(logits - base), exp(peak - base)
             peak, total = higher, total * fade + tl.sum(weights, 1, keep_dims=True)
             if V_SCALE is not None:
                 weights *= _scales(V_SCALE + b * vs_b + h * vs_h, key, used, V_SHARED)

@@ -1,0 +1,1 @@
+"""Preference and reinforcement losses, as formulas over log-probabilities."""

@@ -1,0 +1,1 @@
+"""Divergences between a student and a teacher."""

@@ -1,0 +1,80 @@
+"""How a head's logits are cut up to fit a budget, and how the pieces' gradients are summed."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from fusewright.runtime.device import is_capturing, read_facts
+
+_MIB = 2**20
+_ALIGNMENT = 16
+_CPU_BUDGET, _GPU_TILE_BUDGET = 16 * _MIB, 272 * _MIB
+
+
+def padded(classes: int) -> int:
+    """The stride of a row of logits. Fast products and wide loads need aligned rows."""
+    return classes + -classes % _ALIGNMENT
+
+
+def _even(tokens: int, most: int) -> int:
+    if most >= 256:
+        most -= most % 128
+    even = -(-tokens // max(1, -(-tokens // most)))
+    return max(1, min(most, tokens, even + -even % 128))
+
+
+def chunk_tokens(tokens: int, weight: Tensor, bytes_per_logit: int, budget: int) -> int:
+    """The size of even chunks of whole rows that fit `budget` bytes; 0 picks the default budget."""
+    classes, hidden = weight.shape
+    row = padded(classes) * bytes_per_logit
+    if budget:
+        return _even(tokens, max(1, budget // row))
+    if weight.device.type == "cpu":
+        return _even(tokens, max(128, _CPU_BUDGET // row))
+    # Each chunk reads and writes the weight's whole gradient, so few tokens would leave the products memory-bound.
+    return _even(tokens, max(128, min(1024 * _MIB // row, max(256 * _MIB // row, 2 * hidden))))
+
+
+def tile_shape(tokens: int, weight: Tensor, bytes_per_logit: int, budget: int) -> tuple[int, int]:
+    """The tokens and classes of a tile. It is tall, since one row of tiles needs no sum for the weight's gradient."""
+    classes = weight.shape[0]
+    budget = budget or (_CPU_BUDGET if weight.device.type == "cpu" else _GPU_TILE_BUDGET)
+    logits = max(budget // bytes_per_logit, padded(classes), _ALIGNMENT)
+    rows = _even(tokens, min(logits // _ALIGNMENT, max(2 * math.isqrt(logits), logits // padded(max(classes, 1)))))
+    columns = logits // rows
+    if columns >= classes:
+        return rows, max(classes, 1)
+    waves = 64 * read_facts(weight.device).multiprocessors  # the products then give each multiprocessor equal work
+    step = max(size for size in (_ALIGNMENT, 256, waves) if size <= columns)
+    return rows, columns - columns % step
+
+
+def counted_rows(counted: Tensor) -> Tensor | None:
+    """The rows worth computing, or None for all. This waits for the device, so a trace or a graph goes without."""
+    if torch.compiler.is_compiling() or counted.is_meta or is_capturing(counted):
+        return None
+    return counted.nonzero()[:, 0] if int(counted.sum()) < 0.97 * counted.shape[0] else None
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor) -> None:
+    if bias is None:
+        torch.mm(x, weight.t(), out=logits)
+    else:
+        torch.addmm(bias, x, weight.t(), out=logits)
+
+
+def accumulate(total: Tensor, a: Tensor, b: Tensor, first: bool) -> None:
+    """`total = a @ b` if `first`, else `total += a @ b`. `total` may be wider than a and b."""
+    if total.dtype is a.dtype:
+        total.addmm_(a, b, beta=0 if first else 1)
+    elif read_facts(total.device).vendor == "nvidia":
+        if first:
+            torch.mm(a, b, out_dtype=total.dtype, out=total)
+        else:
+            torch.addmm(total, a, b, out_dtype=total.dtype, out=total)
+    else:
+        # Each term is rounded by itself, so the sum's relative error does not grow with the number of chunks.
+        for part, rows in zip(total.split(4096), a.split(4096), strict=True):
+            term = torch.mm(rows, b, out=rows.new_empty(part.shape))
+            part.copy_(term) if first else part.add_(term)

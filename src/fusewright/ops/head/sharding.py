@@ -1,0 +1,112 @@
+"""A head whose classes are spread over ranks. The ranks exchange a few numbers for each token, never the weight."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from fusewright.runtime.device import is_capturing
+
+
+class Shard(NamedTuple):
+    group: Any
+    rank: int
+    ranks: int
+    first: int
+    """The id of this rank's first class."""
+    classes: int
+    """Over all ranks."""
+
+
+def is_distributed(tensor: Any) -> bool:
+    if tensor is None or type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
+        return False
+    module = sys.modules.get("torch.distributed.tensor")  # slow to import, and without it there is no DTensor
+    return module is not None and isinstance(tensor, module.DTensor)
+
+
+def whole(tensor: Any) -> Any:
+    return tensor.full_tensor() if is_distributed(tensor) else tensor
+
+
+def all_reduce(tensor: Tensor, group: Any) -> Tensor:
+    from torch.distributed import _functional_collectives as collectives
+
+    return collectives.wait_tensor(collectives.all_reduce(tensor.contiguous(), "sum", group))  # type: ignore[no-any-return]
+
+
+class _Sum(torch.autograd.Function):
+    """Every rank goes on to take the same loss, so each already has the whole gradient of the sum."""
+
+    @staticmethod
+    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
+        return all_reduce(part, group)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return grad, None
+
+
+class _SumGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+        ctx.group = group
+        return x.view_as(x)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:  # type: ignore[override]
+        return all_reduce(grad.to(torch.promote_types(grad.dtype, torch.float32)), ctx.group).to(grad.dtype), None
+
+
+def summed(part: Tensor, shard: Shard) -> Tensor:
+    return _Sum.apply(part, shard.group)  # type: ignore[no-any-return]
+
+
+def side_by_side(part: Tensor, shard: Shard) -> Tensor:
+    """`[..., 1]` on each rank to `[..., ranks]`."""
+    return summed(torch.nn.functional.pad(part, (shard.rank, shard.ranks - 1 - shard.rank)), shard)
+
+
+def replicated(x: Tensor, shard: Shard) -> Tensor:
+    """An input that every rank holds, and of whose gradient each finds a part."""
+    return _SumGradient.apply(x, shard.group)  # type: ignore[no-any-return]
+
+
+def local_head(weight: Any, bias: Any, name: str = "linear_weight") -> tuple[Tensor, Tensor | None, Shard | None]:
+    """This rank's rows of the weight and the bias."""
+    if not is_distributed(weight):
+        return weight, whole(bias), None
+    from torch.distributed.tensor import Shard as Placement
+
+    mesh, placements = weight.device_mesh, weight.placements
+    axes = [axis for axis, placement in enumerate(placements) if not placement.is_replicate()]
+    if not axes:
+        return weight.to_local(), whole(bias), None
+    if len(axes) > 1 or weight.dim() != 2 or type(placements[axes[0]]) is not Placement or placements[axes[0]].dim:
+        raise ValueError(
+            f"{name} is a DTensor of shape {tuple(weight.shape)} with placements {placements}; it must be a matrix "
+            "with Shard(0) on one mesh dimension and Replicate() on any other, so redistribute it"
+        )
+    rank, ranks, classes = mesh.get_local_rank(axes[0]), mesh.size(axes[0]), weight.shape[0]
+    shard, rows = Shard(mesh.get_group(axes[0]), rank, ranks, rank * -(-classes // ranks), classes), weight.to_local()
+    if is_distributed(bias):
+        bias = bias.redistribute(mesh, placements).to_local()
+    elif bias is not None:
+        bias = replicated(bias, shard)[shard.first : shard.first + rows.shape[0]]
+    return rows, bias, shard
+
+
+def check_same_tokens(labels: Sequence[Tensor], shard: Shard) -> None:
+    """FSDP's weights look the same as a sharded vocabulary, but each of its ranks has its own batch."""
+    if torch.compiler.is_compiling() or is_capturing(labels[0]):
+        return
+    flat = torch.cat([part.reshape(-1).long() for part in labels])
+    checksum = (flat * torch.arange(1, len(flat) + 1, device=flat.device)).sum()
+    seen = side_by_side(torch.stack([checksum, checksum.new_tensor(len(flat))])[:, None], shard)
+    if not bool((seen == seen[:, :1]).all()):
+        raise ValueError(
+            "the head's weight is sharded over ranks that hold different tokens; a sharded vocabulary needs the same "
+            "input and target on each. Under FSDP, take the loss inside the module's forward, where the weight is whole"
+        )

@@ -1,0 +1,1 @@
+"""`linear_log_probs`, on which the per-token losses are built."""
