@@ -1,4 +1,4 @@
-"""The kernels that work inside a matrix product on Hopper: the loss's exponentials, and the GLU's backward pass.
+"""The kernels that work inside a matrix product on Hopper: the loss's exponentials, log-probabilities, and the GLU's backward pass.
 
 Small shapes are sent to them by force: in bfloat16 on a Hopper GPU, and in float32 in the interpreter.
 """
@@ -13,10 +13,12 @@ import fusewright as fw
 from fusewright.ops.activation.cases import _mlp_case
 from fusewright.ops.case import Draw
 from fusewright.ops.cross_entropy.cases import _case
+from fusewright.ops.log_probs.cases import EVERYTHING, log_probs_case
 from fusewright.testing.oracle import check, evaluate
 
 exp_kernels = pytest.importorskip("fusewright.ops.cross_entropy.exp_kernels")
 product_kernel = pytest.importorskip("fusewright.ops.activation.product_kernel")
+log_probs_kernels = pytest.importorskip("fusewright.ops.log_probs.product_kernels")
 hopper = pytest.importorskip("fusewright.ops.hopper")
 BUDGET = 2**15
 
@@ -28,6 +30,7 @@ def draw(device, triton_backend):
     with (
         mock.patch.object(exp_kernels, "_pays", return_value=True),
         mock.patch.object(product_kernel, "_pays", return_value=True),
+        mock.patch.object(log_probs_kernels, "_pays", return_value=True),
         mock.patch.object(hopper, "launch_persistent", side_effect=hopper.launch_persistent) as run,
     ):
         yield Draw(device, torch.bfloat16 if device.type == "cuda" else torch.float32)
@@ -49,6 +52,24 @@ def draw(device, triton_backend):
 @pytest.mark.parametrize("classes", [300, 512])
 def test_against_float64(draw, classes, options):
     check(_case(100, 80, classes, memory_budget=BUDGET, **options), draw)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"entropy": True, "std": 40.0, "ignored": 0.02}, {**EVERYTHING, "bias": False}, {"memory_budget": 2**13}],
+    ids=str,
+)
+@pytest.mark.parametrize("classes", [1, 300, 512])
+def test_log_probs_against_float64(draw, classes, options):
+    check(log_probs_case(140, 80, classes, **options), draw)
+
+
+def test_top1_takes_the_first_of_equals_in_any_tile(draw):
+    x, weight = draw.normal(140, 32), draw.normal(300, 32).repeat(3, 1)
+    target = 300 + draw.labels(140, 300)
+    found = fw.linear_log_probs(x, weight, target, top1=True, memory_budget=2**17).top1
+    wanted = (x.double() @ weight[:300].double().T).argmax(1)
+    assert torch.equal(found[wanted + 300 != target], wanted[wanted + 300 != target])
 
 
 def test_more_than_one_band_of_row_tiles(draw):
@@ -85,6 +106,7 @@ def test_nan_reaches_the_loss(draw):
     inputs = _case(100, 32, 300).inputs(draw)
     inputs["linear_weight"].detach()[7, 0] = torch.nan
     assert fw.linear_cross_entropy(**inputs, memory_budget=BUDGET).isnan()
+    assert fw.linear_log_probs(**inputs).log_probs[inputs["target"] != -100].isnan().all()
 
 
 @pytest.mark.gpu

@@ -53,6 +53,18 @@ BUILDERS = {
         {"input": big(ROWS, 16), "target": labels(ROWS, WIDTH)},
         {"linear_weight": big(WIDTH, 16).detach(), "reduction": "none", "memory_budget": 2**34},
     ),
+    "linear_log_probs, inside the product": lambda: (
+        lambda **arguments: fw.linear_log_probs(**arguments).log_probs,
+        {"input": big(ROWS, 512), "target": labels(ROWS, WIDTH)},
+        {"linear_weight": big(WIDTH, 512).detach() / 16, "memory_budget": 2**34},
+    ),
+    "jsd": lambda: (fw.jsd, {"input": big(ROWS, WIDTH), "target": big(ROWS, WIDTH).detach()}, {"reduction": "none"}),
+    "linear_jsd": lambda: (
+        fw.linear_jsd,
+        {"student_input": big(ROWS, 16), "teacher_input": big(ROWS, 16).detach()},
+        {f"{side}_weight": big(WIDTH, 16).detach() / 4 for side in ("student", "teacher")}
+        | {"reduction": "none", "memory_budget": 2**35},
+    ),
 }
 
 
@@ -90,5 +102,6 @@ def test_loss_gradients_stay_as_accurate_as_stock_over_many_chunks(device):
         (F.cross_entropy(wide[0][rows] @ wide[1].T, target[rows], reduction="sum") / 81920).backward()
     stock = torch.autograd.grad(F.cross_entropy((x @ weight.T).float(), target), (x, weight))
     ours = torch.autograd.grad(fw.linear_cross_entropy(x, weight, target), (x, weight))
-    for mine, theirs, exact in zip(ours, stock, wide, strict=True):
+    tiled = torch.autograd.grad(-fw.linear_log_probs(x, weight, target).log_probs.mean(), (x, weight))
+    for mine, theirs, exact in zip(ours + tiled, 2 * stock, 2 * wide, strict=True):
         assert relative_error(mine, exact.grad) <= 1.25 * relative_error(theirs, exact.grad)

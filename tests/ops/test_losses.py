@@ -8,6 +8,7 @@ import fusewright as fw
 from fusewright.ops.case import Draw
 from fusewright.runtime.memory import peak_memory
 from fusewright.testing.oracle import relative_error
+from tests.support.heads import grads, head, products
 from tests.support.processes import run_python
 
 
@@ -22,18 +23,6 @@ def loss(request):
     if request.param == "cross_entropy":
         return lambda x, head, target, **options: fw.cross_entropy(x @ head.T, target, **options)
     return lambda *tensors, **options: fw.linear_cross_entropy(*tensors, memory_budget=1024, **options)
-
-
-def head(draw, tokens=12, hidden=8, classes=50, ignored=0.25):
-    return (
-        draw.leaf(tokens, hidden),
-        draw.leaf(classes, hidden, std=hidden**-0.5),
-        draw.labels(tokens, classes, ignored),
-    )
-
-
-def grads(value, *leaves):
-    return torch.autograd.grad(value, leaves)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "sum", "none"])
@@ -138,18 +127,13 @@ def test_autocast_with_float32_parameters_and_backward_outside_it(backend, draw,
 
 
 def test_frozen_inputs_and_ignored_tokens_cost_no_products(backend, draw):
-    from torch.profiler import ProfilerActivity, profile
-
-    def products(x, weight, target):
-        with profile(activities=[ProfilerActivity.CPU], record_shapes=True, acc_events=True) as recording:
-            value = fw.linear_cross_entropy(x, weight, target)
-            value.backward() if value.requires_grad else None
-        return [event.input_shapes for event in recording.events() if event.name in ("aten::mm", "aten::addmm_")]
+    def count(*tensors):
+        return products(lambda: fw.linear_cross_entropy(*tensors))
 
     x, weight, target = head(draw, ignored=0.5)
-    assert len(products(x, weight, target)) == 3
-    assert len(products(x, weight.detach(), target)) == len(products(x.detach(), weight, target)) == 2
-    assert [shapes[0] for shapes in products(x.detach(), weight.detach(), target)] == [[6, 8]]
+    assert len(count(x, weight, target)) == 3
+    assert len(count(x, weight.detach(), target)) == len(count(x.detach(), weight, target)) == 2
+    assert [shapes[0] for shapes in count(x.detach(), weight.detach(), target)] == [[6, 8]]
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -127,7 +127,7 @@ def main(name, use="test"):
         fw.use_backend("triton"),
     ):
         cases = [case for case in CASES if case.use == use and case.op in OPS and "triton" in OPS[case.op].names]
-        cases.append(log_probs.log_probs_case(64, 512, 1000, ignored=0, **log_probs.EVERYTHING))
+        cases.append(log_probs.log_probs_case(64, 512, 1000, ignored=0, **log_probs.EVERYTHING | {"bias": False}))
         cases.append(activations._mlp_case(64, 512, inner=1008))
         cases.insert(0, delta_case(fw.chunk_kda, 1, 64, 1, 256, gate="softplus"))  # needs the most shared memory
         for case in [*cases, losses._case(512, 512, 1000, ignored=0, weighted=True, z_loss=0.1, memory_budget=2**19)]:

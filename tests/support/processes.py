@@ -29,3 +29,9 @@ def assert_sanitized(tool, family, backend):
     result = run_python("-m", "tests.support.sanitized", family, backend, prefix=prefix, **changes)
     print(result.stdout)
     assert "every result is right" in result.stdout and " 0 " in result.stdout.splitlines()[-1]
+
+
+def passed_on_two_ranks(module, **environment):
+    environment |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    output = run_python("-m", f"tests.support.{module}", **environment).stdout
+    return [line[4:] for line in output.splitlines() if line.startswith("ok: ")]

@@ -22,7 +22,9 @@ def token_losses(
 ) -> tuple[Tensor, ...]:
     smoothing, counted = options.label_smoothing, target != options.ignore_index
     chosen = SplitOptions(options.logit_scale, options.softcap, False, smoothing > 0, options.accuracy, budget)
-    found = distribution(split, chosen, x, weight, bias, target[:, None], counted, class_weight, shard)
+    found = distribution(
+        split, chosen, x, weight, bias, target[:, None], counted, class_weight if smoothing else None, shard
+    )
     loss = 0 - found.log_probs[:, 0]
     if class_weight is not None:
         loss = loss * class_weight[target.clamp(0, class_weight.shape[0] - 1)]

@@ -23,7 +23,7 @@ _LAUNCH = {"warps": 8, "NUM_STAGES": 3}
 @Kernel
 @triton.jit(do_not_specialize=["width", "top", "first"])
 def log_probs_pick(
-    X: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, IDS: tl.tensor, PICKED: tl.tensor,
+    X: tl.tensor, WEIGHT: tl.tensor, IDS: tl.tensor, PICKED: tl.tensor,
     width: tl.tensor, top: tl.tensor, first: tl.tensor, HIDDEN: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """One token's picked logit, if its class is in the tile."""
@@ -36,13 +36,13 @@ def log_probs_pick(
         col = start + tl.arange(0, BLOCK)
         x = tl.load(X + row * HIDDEN + col, col < HIDDEN, 0.0).to(tl.float32)
         products += x * tl.load(WEIGHT + own * HIDDEN + col, col < HIDDEN, 0.0)
-    tl.store(PICKED + top + row, tl.sum(products) + (0.0 if BIAS is None else tl.load(BIAS + own).to(tl.float32)))
+    tl.store(PICKED + top + row, tl.sum(products))
 
 
 @Kernel
 @triton.jit(do_not_specialize=["tokens", "width", "top", "first"])
 def log_probs_product(
-    X: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor, IDS: tl.tensor, CLASS_WEIGHT: tl.tensor, PARTS: tl.tensor,
+    X: tl.tensor, WEIGHT: tl.tensor, IDS: tl.tensor, PARTS: tl.tensor,
     OUT: tl.tensor, OWN_GRAD: tl.tensor, LOGSUMEXP: tl.tensor, BASE: tl.tensor, PULL: tl.tensor, SPREAD: tl.tensor,
     tokens: tl.tensor, width: tl.tensor, stride: tl.tensor, top: tl.tensor, first: tl.tensor,
     scale: tl.float32, softcap: tl.float32, HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
@@ -65,20 +65,18 @@ def log_probs_product(
             logits = tl.dot(inputs.load([upper, start]), weights.load([left, start]).T, logits)
 
         row, col = upper + tl.arange(0, ROWS), tl.arange(0, COLS)[None, :]
-        if BIAS is not None:
-            logits += tl.load(BIAS + left + col, left + col < columns, 0.0).to(tl.float32)
         rest = col != ((tl.load(IDS + row, row < rows, -1) - first).to(tl.int32) - left)[:, None]
         if OUT is None:
             if RAGGED:
                 rest &= col < columns - left
             summarise(
-                logits, rest, row, left, CLASS_WEIGHT, PARTS, tokens, columns, scale, softcap,
-                SCALED, CAPPED, ENTROPY, TOTAL, TOP1, BIAS is None,
+                logits, rest, row, left, None, PARTS, tokens, columns, scale, softcap,
+                SCALED, CAPPED, ENTROPY, TOTAL, TOP1, True,
             )  # fmt: skip
         else:
             grad = gradient(
-                logits, top + row, row < rows, left + col, CLASS_WEIGHT, LOGSUMEXP, BASE, PULL, SPREAD, columns,
-                scale, softcap, SCALED, CAPPED, ENTROPY, TOTAL, BIAS is None,
+                logits, top + row, row < rows, left + col, None, LOGSUMEXP, BASE, PULL, SPREAD, columns,
+                scale, softcap, SCALED, CAPPED, ENTROPY, TOTAL, True,
             )  # fmt: skip
             grad = tl.where(rest, grad, tl.load(OWN_GRAD + top + row, row < rows, 0.0)[:, None])
             front, back = split_columns(grad.to(OUT.dtype.element_ty))
@@ -91,21 +89,22 @@ def _pays(tile: Tile) -> bool:
 
 
 def takes(tile: Tile) -> bool:
-    return tile.ids.shape[1] == 1 and hopper.can_describe(tile.x, tile.weight) and _pays(tile)
+    """A value for each class would send the whole block through shared memory, to match their layouts."""
+    plain = tile.ids.shape[1] == 1 and tile.bias is None and tile.class_weight is None
+    return plain and hopper.can_describe(tile.x, tile.weight) and _pays(tile)
 
 
 def _multiply(options: SplitOptions, tile: Tile, switches: dict[str, Any], *pointers: Tensor | None) -> None:
     (tokens, width), x = tile.logits.shape, tile.x
     launch = log_probs_product.configure(HIDDEN=x.shape[1], **TILE, **_LAUNCH, **switches)
     scalars = tokens, width, tile.scratch.stride(0), tile.rows.start, tile.left, options.scale, options.softcap
-    head = tile.weight, tile.bias, tile.ids, tile.class_weight
-    hopper.launch_persistent(launch, tokens, width, x, *head, *pointers, *scalars)
+    hopper.launch_persistent(launch, tokens, width, x, tile.weight, tile.ids, *pointers, *scalars)
 
 
 def summarise_tile(options: SplitOptions, tile: Tile, picked: Tensor, parts: Tensor, switches: dict[str, Any]) -> None:
     (tokens, hidden), width = tile.x.shape, tile.weight.shape[0]
     pick = log_probs_pick.configure(4, HIDDEN=hidden, BLOCK=min(2048, next_power_of_2(hidden)))
-    pick(tokens, tile.x, tile.weight, tile.bias, tile.ids, picked, width, tile.rows.start, tile.left)
+    pick(tokens, tile.x, tile.weight, tile.ids, picked, width, tile.rows.start, tile.left)
     _multiply(options, tile, switches | {"RAGGED": True}, parts, *[None] * 6)
 
 
