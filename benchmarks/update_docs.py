@@ -90,6 +90,8 @@ def blocks() -> dict[str, str]:
         for row in run["rows"]
     ]
     found["int8_cpu"] = tables({"rows": rows})[0]._replace(title="Two cores, against float32: wall ms").markdown()
+    attention = tables(load("int8_attention"))[0]
+    found["int8_attention"] = attention._replace(title="Against SDPA on a bfloat16 cache: wall ms").markdown()
     found |= _kda_blocks() | _whole_model_blocks()
     found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()

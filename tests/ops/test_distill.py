@@ -1,14 +1,16 @@
 """What is particular to the divergences."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
 
 import fusewright as fw
 from fusewright.ops.case import Draw
-from fusewright.ops.distill.cases import plain_jsd
+from fusewright.ops.distill.cases import distill_case, plain_jsd
 from fusewright.runtime.memory import peak_memory
-from fusewright.testing.oracle import relative_error
+from fusewright.testing.oracle import check, relative_error
 from tests.support.heads import grads, head, products
 
 BETAS = pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
@@ -161,6 +163,11 @@ def test_stored_teacher_renormalised_over_its_top_classes(backend, draw):
     ours = fw.linear_kl_div(x, weight, teacher_log_probs=values.log_softmax(1), teacher_ids=ids)
     wanted = F.kl_div(log_probs(x, weight).gather(1, ids), values.softmax(1), reduction="batchmean")
     torch.testing.assert_close((ours, *grads(ours, x, weight)), (wanted, *grads(wanted, x, weight)))
+
+
+def test_teachers_logits_in_several_parts(triton_backend, draw):
+    with mock.patch("fusewright.ops.distill.row_kernel._TEACHER_TOKENS", 4):
+        check(distill_case(13, 24, 97, reduction="none"), draw)
 
 
 def test_teacher_of_another_dtype(backend, draw):

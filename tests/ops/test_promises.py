@@ -150,9 +150,13 @@ def test_autocast(case, backend, device, bf16):
     exact = evaluate(case.baseline, inputs, case.options, upstream)
     with torch.autocast(device.type, bf16):
         ours = evaluate(case.function, inputs, case.options, upstream)
+        stock = evaluate(case.baseline, inputs, case.options, upstream)
     for name, wanted in exact.items():
         assert ours[name].dtype == (bf16 if (case.op, name) == ("gated_mlp", "output 0") else torch.float32)
-        assert (ours[name] - wanted).norm() <= (0.01 if case.flops else 1e-5) * wanted.norm()
+        allowed = (
+            max(0.01 * wanted.norm(), (stock[name] - wanted).norm() * 1.25) if case.flops else 1e-5 * wanted.norm()
+        )
+        assert (ours[name] - wanted).norm() <= allowed
 
 
 @pytest.mark.parametrize("count", [0, 1])

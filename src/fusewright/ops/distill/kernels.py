@@ -13,7 +13,7 @@ from fusewright.ops.distill.reference import DivergenceOptions
 from fusewright.runtime.autograd import Tensors, differentiable
 from fusewright.runtime.launch import Kernel, as_rows, ceil_div, next_power_of_2
 
-_MOST_COLUMNS = 4096
+_MOST_COLUMNS = 2048
 
 
 @Kernel

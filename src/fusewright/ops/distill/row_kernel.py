@@ -8,12 +8,14 @@ import triton.language as tl
 
 from fusewright.ops.distill.kernel_math import switches, terms
 from fusewright.ops.distill.teacher import DistillOptions, teacher_logits
+from fusewright.ops.head.chunks import even_parts
 from fusewright.ops.head.rescale_kernel import rescale_in_triton
 from fusewright.ops.head.rows import Chunk, Steps, chunked_loss, through_logits
 from fusewright.ops.kernel_math import exp, transform_logits
 from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
 
-_MOST_LANES, _LANES_OF_A_WARP = 512, 64
+_TEACHER_TOKENS = 1024
+"""The teacher's logits are made this many at a time, which is enough for a fast product."""
 
 
 @triton.jit
@@ -39,25 +41,25 @@ def _normaliser(peaks: tl.tensor, sums: tl.tensor) -> tl.tensor:
 
 
 @Kernel
-@triton.jit(do_not_specialize=["grad_stride"])
+@triton.jit(do_not_specialize=["top", "grad_stride"])
 def distill_rows(
     STUDENT: tl.tensor, TEACHER: tl.tensor, COUNTED: tl.tensor, LOSS: tl.tensor, GRAD: tl.tensor,
-    grad_stride: tl.tensor, beta: tl.float32, rest: tl.float32,
+    top: tl.tensor, grad_stride: tl.tensor, beta: tl.float32, rest: tl.float32,
     scale: tl.float32, softcap: tl.float32, teacher_scale: tl.float32, teacher_softcap: tl.float32,
     CLASSES: tl.constexpr, PADDED: tl.constexpr, LANES: tl.constexpr, KIND: tl.constexpr, NVIDIA: tl.constexpr,
     SCALED: tl.constexpr, CAPPED: tl.constexpr, TEACHER_SCALED: tl.constexpr, TEACHER_CAPPED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program for each row of two `[N, CLASSES]` logits. With GRAD, it overwrites the student's with u - q·Σu.
+    """One program for each row of the teacher's logits. With GRAD, it overwrites the student's row with u - q·Σu.
 
     u is the derivative by log q. It reads both rows for their normalisers, for the loss and Σu, and for the gradient.
     KL(p‖q) has Σu = -1, and takes the last two at once. Each pass starts where the last ended, which L2 still holds.
     """
-    row = tl.program_id(0).to(tl.int64)
+    row = top + tl.program_id(0).to(tl.int64)
     BLOCK: tl.constexpr = LANES * 8
     BLOCKS: tl.constexpr = (CLASSES + BLOCK - 1) // BLOCK
     # Each lane keeps its own sums over 16 bytes at a time, so the loops have no barrier.
     lane = tl.arange(0, LANES)[:, None] * 8 + tl.arange(0, 8)[None, :]
-    student, teacher = STUDENT + row * PADDED, TEACHER + row * PADDED
+    student, teacher = STUDENT + row * PADDED, TEACHER + (row - top) * PADDED
     if tl.load(COUNTED + row) == 0:
         tl.store(LOSS + row, 0.0)
         if GRAD is not None:
@@ -96,17 +98,23 @@ def distill_rows(
 
 def _rows(options: DistillOptions, chunk: Chunk) -> None:
     rows, classes = chunk.logits.shape
-    lanes = min(_MOST_LANES, max(32, next_power_of_2(ceil_div(classes, 8))))
+    lanes = min(512, max(32, next_power_of_2(ceil_div(classes, 8))))
     launch = distill_rows.configure(
-        max(1, lanes // _LANES_OF_A_WARP), CLASSES=classes, PADDED=chunk.logits.stride(0), LANES=lanes,
+        max(1, lanes // 64), CLASSES=classes, PADDED=chunk.logits.stride(0), LANES=lanes,
         SCALED=options.scale != 1, CAPPED=options.softcap > 0, TEACHER_SCALED=options.teacher_scale != 1,
         TEACHER_CAPPED=options.teacher_softcap > 0, **switches(options.beta, chunk.x),
     )  # fmt: skip
-    grad = None if chunk.upstream is None else chunk.upstream[0]
-    pointers = chunk.logits, teacher_logits(chunk), chunk.counted.view(torch.uint8), chunk.results[0], grad
+    grad, counted = None if chunk.upstream is None else chunk.upstream[0], chunk.counted.view(torch.uint8)
     transforms = options.scale, options.softcap, options.teacher_scale, options.teacher_softcap
-    launch(rows, *pointers, 0 if grad is None else grad.stride(0), options.beta, 1 - options.beta, *transforms)
+    scalars = 0 if grad is None else grad.stride(0), options.beta, 1 - options.beta, *transforms
+    size = even_parts(rows, _TEACHER_TOKENS)
+    for top in range(0, rows, size):
+        teacher = teacher_logits(chunk, slice(top, top + size))
+        launch(len(teacher), chunk.logits, teacher, counted, chunk.results[0], grad, top, *scalars)
+        del teacher
 
 
-_steps = Steps(partial(through_logits, _rows), rescale_in_triton, lambda options, dtype: options.teacher_itemsize)
+_steps = Steps(
+    partial(through_logits, _rows), rescale_in_triton, lambda options, dtype: options.teacher_itemsize, lean=True
+)
 linear_jsd = chunked_loss("linear_jsd", DistillOptions, _steps, shared=2, results=1)

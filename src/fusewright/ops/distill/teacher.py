@@ -18,9 +18,9 @@ class DistillOptions(NamedTuple):
     teacher_itemsize: int
 
 
-def teacher_logits(chunk: Chunk) -> Tensor:
+def teacher_logits(chunk: Chunk, rows: slice = slice(None)) -> Tensor:
     """With rows padded as the student's are."""
-    tokens, classes = chunk.logits.shape
-    logits = chunk.target.new_empty(tokens, padded(classes))[:, :classes]
-    project(chunk.target, chunk.shared[0], chunk.shared[1], logits)
+    hidden, classes = chunk.target[rows], chunk.weight.shape[0]
+    logits = hidden.new_empty(hidden.shape[0], padded(classes))[:, :classes]
+    project(hidden, chunk.shared[0], chunk.shared[1], logits)
     return logits

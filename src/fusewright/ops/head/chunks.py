@@ -17,7 +17,7 @@ def padded(classes: int) -> int:
     return classes + -classes % _ALIGNMENT
 
 
-def _even(tokens: int, most: int) -> int:
+def even_parts(tokens: int, most: int) -> int:
     if most >= 256:
         most -= most % 128
     even = -(-tokens // max(1, -(-tokens // most)))
@@ -29,11 +29,11 @@ def chunk_tokens(tokens: int, weight: Tensor, bytes_per_logit: int, budget: int)
     classes, hidden = weight.shape
     row = padded(classes) * bytes_per_logit
     if budget:
-        return _even(tokens, max(1, budget // row))
+        return even_parts(tokens, max(1, budget // row))
     if weight.device.type == "cpu":
-        return _even(tokens, max(128, _CPU_BUDGET // row))
+        return even_parts(tokens, max(128, _CPU_BUDGET // row))
     # Each chunk reads and writes the weight's whole gradient, so few tokens would leave the products memory-bound.
-    return _even(tokens, max(128, min(1024 * _MIB // row, max(256 * _MIB // row, 2 * hidden))))
+    return even_parts(tokens, max(128, min(1024 * _MIB // row, max(256 * _MIB // row, 2 * hidden))))
 
 
 def tile_shape(tokens: int, weight: Tensor, bytes_per_logit: int, budget: int) -> tuple[int, int]:
@@ -41,7 +41,7 @@ def tile_shape(tokens: int, weight: Tensor, bytes_per_logit: int, budget: int) -
     classes = weight.shape[0]
     budget = budget or (_CPU_BUDGET if weight.device.type == "cpu" else _GPU_TILE_BUDGET)
     logits = max(budget // bytes_per_logit, padded(classes), _ALIGNMENT)
-    rows = _even(tokens, min(logits // _ALIGNMENT, max(2 * math.isqrt(logits), logits // padded(max(classes, 1)))))
+    rows = even_parts(tokens, min(logits // _ALIGNMENT, max(2 * math.isqrt(logits), logits // padded(max(classes, 1)))))
     columns = logits // rows
     if columns >= classes:
         return rows, max(classes, 1)

@@ -48,7 +48,9 @@ class Steps(NamedTuple):
     rescale: Callable[[Tensor, Tensor, Tensor], Any]
     """(source, factor, out). `out` may be `source`."""
     scratch: Callable[[Any, torch.dtype], int]
-    """The bytes that `chunk` allocates for each logit."""
+    """The bytes that `chunk` allocates for each logit, at most."""
+    lean: bool = False
+    """Whether a large chunk needs far fewer. By default it may then take the room of the weight's float32 sum."""
 
 
 class _Settings(NamedTuple):
@@ -97,6 +99,8 @@ def _sweep(
     tokens = x.shape[0] if live is None else live.shape[0]
     bytes_per_logit = x.element_size() + steps.scratch(options, x.dtype)
     size = 0 if dry else chunk_tokens(tokens, weight, bytes_per_logit, options.budget)
+    if steps.lean and not (dry or options.budget) and wants[1] and x.dtype is not wide and tokens <= 2 * x.shape[1]:
+        size = max(tokens, 1)
 
     results = [x.new_empty(tokens, dtype=wide) for _ in range(result_count)]
     dx = (x.new_empty if live is None else x.new_zeros)(x.shape) if wants[0] else None

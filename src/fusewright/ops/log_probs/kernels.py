@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.ops import hopper
 from fusewright.ops.head.chunks import project
 from fusewright.ops.head.distribution import distribution
 from fusewright.ops.head.tiles import Running, SplitOptions, Tile, TileSteps, Upstream, tiled_split
@@ -124,7 +125,7 @@ def _summarise(options: SplitOptions, tile: Tile, picked: Tensor, parts: Tensor,
 
 def _fold(options: SplitOptions, tile: Tile, running: Running) -> None:
     fused, (tokens, width) = product_kernels.takes(tile), tile.logits.shape
-    columns = (product_kernels.TILE if fused else _BLOCK)["COLS"]
+    columns = (hopper.TILE if fused else _BLOCK)["COLS"]
     parts = running.peak.new_empty(ceil_div(width, columns), 5, tokens)
     step = product_kernels.summarise_tile if fused else _summarise
     step(options, tile, running.picked, parts, _switches(options) | {"TOP1": options.top1})

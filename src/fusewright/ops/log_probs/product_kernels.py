@@ -16,9 +16,6 @@ from fusewright.ops.hopper import split_columns, tile_position
 from fusewright.ops.log_probs.tile_math import gradient, summarise
 from fusewright.runtime.launch import Kernel, next_power_of_2
 
-TILE = hopper.TILE
-_LAUNCH = {"warps": 8, "NUM_STAGES": 3}
-
 
 @Kernel
 @triton.jit(do_not_specialize=["width", "top", "first"])
@@ -47,7 +44,7 @@ def log_probs_product(
     tokens: tl.tensor, width: tl.tensor, stride: tl.tensor, top: tl.tensor, first: tl.tensor,
     scale: tl.float32, softcap: tl.float32, HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     SCALED: tl.constexpr, CAPPED: tl.constexpr, ENTROPY: tl.constexpr, TOTAL: tl.constexpr, TOP1: tl.constexpr,
-    RAGGED: tl.constexpr, NUM_STAGES: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The summaries of `[tokens, width]` logits into PARTS, or else their gradient into OUT. Persistent."""
     rows, columns = tokens.to(tl.int32), width.to(tl.int32)
@@ -67,8 +64,7 @@ def log_probs_product(
         row, col = upper + tl.arange(0, ROWS), tl.arange(0, COLS)[None, :]
         rest = col != ((tl.load(IDS + row, row < rows, -1) - first).to(tl.int32) - left)[:, None]
         if OUT is None:
-            if RAGGED:
-                rest &= col < columns - left
+            rest &= col < columns - left
             summarise(
                 logits, rest, row, left, None, PARTS, tokens, columns, scale, softcap,
                 SCALED, CAPPED, ENTROPY, TOTAL, TOP1, True,
@@ -96,7 +92,7 @@ def takes(tile: Tile) -> bool:
 
 def _multiply(options: SplitOptions, tile: Tile, switches: dict[str, Any], *pointers: Tensor | None) -> None:
     (tokens, width), x = tile.logits.shape, tile.x
-    launch = log_probs_product.configure(HIDDEN=x.shape[1], **TILE, **_LAUNCH, **switches)
+    launch = log_probs_product.configure(8, HIDDEN=x.shape[1], **hopper.TILE, **switches)
     scalars = tokens, width, tile.scratch.stride(0), tile.rows.start, tile.left, options.scale, options.softcap
     hopper.launch_persistent(launch, tokens, width, x, tile.weight, tile.ids, *pointers, *scalars)
 
@@ -105,8 +101,8 @@ def summarise_tile(options: SplitOptions, tile: Tile, picked: Tensor, parts: Ten
     (tokens, hidden), width = tile.x.shape, tile.weight.shape[0]
     pick = log_probs_pick.configure(4, HIDDEN=hidden, BLOCK=min(2048, next_power_of_2(hidden)))
     pick(tokens, tile.x, tile.weight, tile.ids, picked, width, tile.rows.start, tile.left)
-    _multiply(options, tile, switches | {"RAGGED": True}, parts, *[None] * 6)
+    _multiply(options, tile, switches | {"NUM_STAGES": 4}, parts, *[None] * 6)
 
 
 def differentiate(options: SplitOptions, tile: Tile, upstream: Upstream, switches: dict[str, Any]) -> None:
-    _multiply(options, tile, switches | {"TOP1": False, "RAGGED": False}, None, tile.scratch, *upstream)
+    _multiply(options, tile, switches | {"TOP1": False, "NUM_STAGES": 3}, None, tile.scratch, *upstream)
