@@ -13,6 +13,7 @@ if not GPU:
 for name in ("FUSEWRIGHT_BACKEND", "FUSEWRIGHT_JIT", "FUSEWRIGHT_CUDA_ARCH", "TORCH_CUDA_ARCH_LIST"):
     os.environ.pop(name, None)
 os.environ["FUSEWRIGHT_CACHE"] = str(Path(__file__).parents[1] / ".extension_cache")
+os.environ["HF_HUB_DISABLE_TELEMETRY"] = "1"  # TRL's trainers report their use
 # With FLA importable, transformers sends CPU tensors to Triton.
 sys.modules.setdefault("fla", None)
 if "PYTEST_XDIST_WORKER" in os.environ:

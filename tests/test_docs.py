@@ -9,6 +9,7 @@ from tests.support.processes import ROOT
     ("page", "printed"),
     [
         ("ops", r"\d+\.\d+ \d\.\d+"),
+        ("alignment", r"loss 0\.693, margin -?0\.0"),
         ("int8", r"relative error 0\.0[01]"),
         ("quantization", "quantised 14 layers"),
         ("kda", "decoding equals one pass"),

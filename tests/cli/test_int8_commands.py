@@ -5,8 +5,6 @@ from unittest import mock
 
 import pytest
 import torch
-from tokenizers import Tokenizer, models, pre_tokenizers, processors
-from transformers import PreTrainedTokenizerFast
 from typer.testing import CliRunner
 
 import fusewright as fw
@@ -15,21 +13,9 @@ from fusewright.cli import app, main
 from fusewright.data.tokens import token_windows
 from fusewright.train import shapes
 from tests.support.quantised import floats, text
+from tests.support.words import make_tokenizer, words
 
 IDS = text(shape=(400,)).tolist()
-
-
-def words(ids):
-    return " ".join(f"w{token}" for token in ids)
-
-
-def make_tokenizer(bos=False):
-    """The word `w7` is token 7."""
-    inner = Tokenizer(models.WordLevel({"?": 0, "<s>": 1} | {f"w{n}": n for n in range(2, 320)}, "?"))
-    inner.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
-    if bos:
-        inner.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=[("<s>", 1)])
-    return PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>")
 
 
 def invoke(command):

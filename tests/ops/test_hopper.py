@@ -1,4 +1,4 @@
-"""The kernels that work inside a matrix product on Hopper: the loss's exponentials, log-probabilities, and the GLU's backward pass.
+"""The kernels that work inside a matrix product on Hopper: exponentials, log-probabilities and the GLU's gradient.
 
 Small shapes are sent to them by force: in bfloat16 on a Hopper GPU, and in float32 in the interpreter.
 """

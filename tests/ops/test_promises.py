@@ -7,7 +7,6 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
-import fusewright as fw
 from fusewright.ops.case import Draw
 from fusewright.ops.cases import CASES
 from fusewright.testing.oracle import check, evaluate, leaves_of, outputs_of, upstream_for
