@@ -14,7 +14,7 @@ from fusewright.testing import environment
 from fusewright.train import shapes
 from tests.support.processes import run_python
 
-OPS = {case.op for case in CASES}
+OPS = {case.op for case in CASES if case.use == "test"}
 
 
 def invoke(*args):
