@@ -207,3 +207,20 @@ def test_huge_margins_and_16_bit_inputs():
     for loss in (fw.dpo_loss(chosen, zero, zero, zero), fw.orpo_loss(chosen, zero), fw.kto_loss(chosen, zero, zero)):
         assert loss.dtype is torch.float32 and loss.isfinite() and grads(loss, chosen)[0].isfinite().all()
     assert fw.dpo_loss(chosen, zero, zero, zero, reduction="none").tolist() == pytest.approx([1000, 0.693147])
+
+
+def test_references_that_are_the_policy_itself_still_leave_a_gradient():
+    own, ones = torch.full((2, 3), -1.0, requires_grad=True), torch.ones(2)
+    for loss in (
+        fw.dpo_loss(*own, *own),
+        fw.kto_loss(own[:, 0], own[:, 0], ones),
+        fw.grpo_loss(own, ones, old_log_probs=own, ref_log_probs=own),
+    ):
+        assert grads(loss, own)[0][0, 0] < 0
+
+
+def test_a_modules_options_are_live_attributes(batch):
+    module, tensors = fw.nn.LinearCPOLoss(), (batch.x, batch.weight, batch.target)
+    module.beta = 0.5
+    assert repr(module) == "LinearCPOLoss(beta=0.5)"
+    torch.testing.assert_close(module(*tensors), fw.nn.LinearCPOLoss(beta=0.5)(*tensors))

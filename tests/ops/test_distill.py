@@ -105,6 +105,11 @@ def test_ignore_index_is_used_and_may_be_a_class(backend, draw, loss):
     )
 
 
+def test_booleans_say_which_tokens_count(backend, draw, loss):
+    *tensors, target = heads(draw)
+    assert loss(*tensors, target != -100) == loss(*tensors, target)
+
+
 def test_each_token_gets_its_own_upstream_gradient(backend, draw, loss):
     x, weight, hidden, teacher, _ = heads(draw, tokens=2)
     found = grads(loss(x, weight, hidden, teacher, reduction="none") @ torch.tensor([0, 1]).to(x), x, weight)

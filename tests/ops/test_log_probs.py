@@ -163,3 +163,21 @@ def test_scratch_follows_the_budget_and_stays_flat_at_ten_times_the_tokens(draw,
 
     small, large = scratch(512), scratch(5120)
     assert 2**21 < small < 1.15 * 2**22 and large < 1.15 * 2**22  # the logits would be 16 and 160 MiB
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_one_ignored_token_among_many_may_hold_anything(backend, draw, compiled):
+    x, weight, target = head(draw, tokens=100, ignored=0)
+    x.detach()[0], target[0] = torch.nan, -100
+    torch.compiler.reset()
+    function = torch.compile(fw.linear_log_probs, backend="aot_eager") if compiled else fw.linear_log_probs
+    found, wanted = function(x, weight, target), plain_log_probs(x[1:], weight, target[1:])
+    torch.testing.assert_close(*(grads(part.log_probs.sum(), x, weight) for part in (found, wanted)))
+
+
+def test_a_large_shared_offset_costs_no_precision(backend, draw):
+    x, weight, target = head(draw)
+    x, weight = ((4 * tensor.detach()).round().div(4).requires_grad_() for tensor in (x, weight))  # exact logits
+    found = fw.linear_log_probs(x, weight, target, linear_bias=torch.full_like(weight[:, 0], 1e4), entropy=True)[:2]
+    wanted = plain_log_probs(x, weight, target, entropy=True)[:2]
+    torch.testing.assert_close(*((*part, *grads(sum(part).sum(), x, weight)) for part in (found, wanted)))

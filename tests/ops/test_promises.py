@@ -21,6 +21,12 @@ NAMES = [
     "swiglu 37x96",
     "geglu 9x50 approximate=none packed",
     "gated_mlp 2x5x24x40",
+    "clamped_swiglu 37x96",
+    "routed_experts 13x24x16x4x2",
+    "routed_experts 7x19x300x5x1 layout=ungated activation=relu2 bias",
+    "group_norm 3x12x5x7 groups=4",
+    "embedding 13x20x24",
+    "mrope 2x9 heads=4+2 size=16 table=2",
     "cross_entropy 13x96 z_loss=0.01 reduction=none",
     "cross_entropy 13x96 weighted",
     "linear_cross_entropy 13x24x97 bias reduction=sum memory_budget=2048",
@@ -35,7 +41,8 @@ NAMES = [
     "linear_jsd 13x24x97 top=5 bias memory_budget=2048",
 ]
 BY_NAME = {str(case): case for case in CASES}
-PER_TOKEN = {"x": 0, "residual": 0, "gate": 0, "up": 0, "input": 0, "target": 0, "q": 2, "k": 2, "cos": 1, "sin": 1}
+PER_TOKEN = {"x": 0, "residual": 0, "gate": 0, "up": 0, "input": 0, "target": 0, "q": 2, "k": 2, "cos": -2, "sin": -2}
+PER_TOKEN |= {"indices": 0, "weights": 0}
 PER_TOKEN |= dict.fromkeys(("ids", "labels", "student_input", "teacher_input", "teacher_log_probs", "teacher_ids"), 0)
 
 
@@ -151,7 +158,9 @@ def test_autocast(case, backend, device, bf16):
         ours = evaluate(case.function, inputs, case.options, upstream)
         stock = evaluate(case.baseline, inputs, case.options, upstream)
     for name, wanted in exact.items():
-        assert ours[name].dtype == (bf16 if (case.op, name) == ("gated_mlp", "output 0") else torch.float32)
+        assert ours[name].dtype == (
+            bf16 if case.op in ("gated_mlp", "routed_experts") and name == "output 0" else torch.float32
+        )
         allowed = (
             max(0.01 * wanted.norm(), (stock[name] - wanted).norm() * 1.25) if case.flops else 1e-5 * wanted.norm()
         )
@@ -210,7 +219,7 @@ def test_second_derivatives_are_right_or_refused(case, backend, draw):
         penalty = sum(grad.square().sum() for grad in grads) + sum(leaf.sum() for leaf in leaves)
         return torch.autograd.grad(penalty, leaves)
 
-    if backend == "triton" or case.op.startswith("linear_"):
+    if backend == "triton" or case.op.startswith(("linear_", "routed_")):
         with pytest.raises(NotImplementedError, match="second derivative"):
             second(case.function)
     else:
@@ -219,6 +228,8 @@ def test_second_derivatives_are_right_or_refused(case, backend, draw):
 
 @pytest.mark.gpu
 def test_cuda_graph_replays_on_new_values(case, backend, device):
+    if (case.op, backend) == ("routed_experts", "torch"):
+        pytest.skip("its loop over the experts waits for their sizes")
     stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):
         inputs, upstream = prepared(case, Draw(device, torch.float32))

@@ -20,10 +20,12 @@ from fusewright.ops.activation import cases as activations
 from fusewright.ops.activation import product_kernel
 from fusewright.ops.case import Draw
 from fusewright.ops.cases import CASES
+from fusewright.ops.clamped import api as clamped_api
+from fusewright.ops.clamped import cases as clamped
 from fusewright.ops.cross_entropy import cases as losses
 from fusewright.ops.cross_entropy import exp_kernels
 from fusewright.ops.distill import kernel_math as distill_math
-from fusewright.ops.head import targets
+from fusewright.ops.distill import stored
 from fusewright.ops.int8 import cases as int8
 from fusewright.ops.int8 import tuning, tuning_table
 from fusewright.ops.int8.attention.api import APPEND, attend
@@ -34,6 +36,7 @@ from fusewright.ops.kda.cases import delta_case
 from fusewright.ops.kda.kernels import tuning as delta_tuning
 from fusewright.ops.log_probs import cases as log_probs
 from fusewright.ops.log_probs import product_kernels
+from fusewright.ops.moe import cases as moe
 from fusewright.runtime import device, launch, triton_support
 from fusewright.runtime.dispatch import OPS
 from fusewright.testing.oracle import evaluate, outputs_of
@@ -123,11 +126,14 @@ def main(name, use="test"):
         mock.patch.object(product_kernel, "_pays", lambda dy: dy.shape[1] >= 512),
         mock.patch.object(product_kernels, "_pays", lambda tile: tile.x.shape[1] >= 512),
         mock.patch.object(distill_math, "read_facts", return_value=replace(facts, vendor=vendor)),
-        mock.patch.object(targets, "check_values", lambda *args: None),
+        mock.patch.object(stored, "check_values", lambda *args: None),
+        mock.patch.object(clamped_api, "_converts_fp8", return_value=True),
         fw.use_backend("triton"),
     ):
         cases = [case for case in CASES if case.use == use and case.op in OPS and "triton" in OPS[case.op].names]
         cases.append(log_probs.log_probs_case(64, 512, 1000, ignored=0, **log_probs.EVERYTHING | {"bias": False}))
+        cases += [clamped.fp8_case(64, 256, use)] if name in ("sm_90", "sm_100") else []
+        cases.append(moe.experts_case(64, 512, 512, 8, 2))
         cases.append(activations._mlp_case(64, 512, inner=1008))
         cases.insert(0, delta_case(fw.chunk_kda, 1, 64, 1, 256, gate="softplus"))  # needs the most shared memory
         for case in [*cases, losses._case(512, 512, 1000, ignored=0, weighted=True, z_loss=0.1, memory_budget=2**19)]:

@@ -13,16 +13,19 @@ from fusewright.hf.logits_source import LogitsSource
 from tests.support.tiny_models import build, tiny_config
 
 
-def tiny(model_type="llama", device="cpu", **overrides):
-    """With every vector perturbed, since norm weights of one and biases of zero would hide mistakes."""
-    if "num_hidden_layers" in overrides and getattr(tiny_config(model_type), "layer_types", None):
-        overrides.setdefault("layer_types", tiny_config(model_type).layer_types[-overrides["num_hidden_layers"] :])
-    model = build(model_type, **overrides).train()
+def perturbed(model):
+    """Every vector, since norm weights of one and biases of zero would hide mistakes."""
     with torch.no_grad():
         for parameter in model.parameters():
             if parameter.dim() == 1:
                 parameter += 0.1 * torch.randn_like(parameter)
-    return model.to(device)
+    return model
+
+
+def tiny(model_type="llama", device="cpu", **overrides):
+    if "num_hidden_layers" in overrides and getattr(tiny_config(model_type), "layer_types", None):
+        overrides.setdefault("layer_types", tiny_config(model_type).layer_types[-overrides["num_hidden_layers"] :])
+    return perturbed(build(model_type, **overrides).train()).to(device)
 
 
 def twins(model_type="llama", device="cpu", **overrides):

@@ -100,6 +100,8 @@ def mistakes_are_named(mesh):
     for tokens in (slice(dist.get_rank(), dist.get_rank() + 6), slice(6 + dist.get_rank())):
         with pytest.raises(ValueError, match="ranks that hold different tokens"):
             fw.linear_log_probs(x[tokens], parts([Shard(0)]), target[tokens])
+    with pytest.raises(ValueError, match="ranks that hold different tokens"):
+        fw.linear_log_probs(x.roll(dist.get_rank(), 0), parts([Shard(0)]), target)
     with pytest.raises(ValueError, match=r"Shard\(0\) on one mesh dimension"):
         fw.linear_log_probs(x, parts([Shard(1)]), target)
     with pytest.raises(ValueError, match="class indices only"):

@@ -10,7 +10,7 @@ from fusewright.ops.case import Case
 from fusewright.runtime.toolchain import is_installed
 
 Contestant = Callable[..., Any]
-_LIGER_OPTIONS = {"linear_jsd": {"beta"}, "kl_div": {"reduction"}}
+_LIGER_OPTIONS = {"linear_jsd": {"beta"}, "kl_div": {"reduction"}, "group_norm": {"num_groups"}, "mrope": {"sections"}}
 
 
 def _liger(case: Case, names: set[str]) -> Contestant | None:
@@ -41,6 +41,10 @@ def _liger(case: Case, names: set[str]) -> Contestant | None:
         "linear_cross_entropy": lambda input, linear_weight, target: liger.liger_fused_linear_cross_entropy(
             input, linear_weight, target
         ),
+        "group_norm": lambda x, weight, bias: liger.liger_group_norm(
+            x, weight, bias, x.shape[1], case.options["num_groups"], 1e-5
+        ),
+        "mrope": lambda q, k, cos, sin: liger.liger_qwen2vl_mrope(q, k, cos, sin, case.options["sections"]),
         "linear_dpo": linear_dpo,
         "linear_jsd": linear_jsd,
         "jsd": lambda input, target: liger.liger_jsd(input, target),

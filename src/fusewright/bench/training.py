@@ -36,6 +36,7 @@ GPU_ROWS = [
     Row("Qwen3-0.6B", 1, 2048, 10, rounds=3),
     Row("Llama-3.2-1B", 1, 2048, 10, rounds=3),
 ]
+EXPERT_ROWS = [Row("Qwen3-30B-A3B (4 layers)", 8, 2048, 10)]
 CPU_ROWS = [Row("SmolLM2-135M", 2, 256, 7)]
 
 _cold_cache: list[Any] = []

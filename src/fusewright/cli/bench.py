@@ -43,7 +43,8 @@ def bench(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[OP... | alignment | int8 | kda | train | serve]", help=f"By default every op: {', '.join(_OPS)}."
+            metavar="[OP... | alignment | int8 | kda | train | train-experts | serve]",
+            help=f"By default every op: {', '.join(_OPS)}.",
         ),
     ] = None,
     against: Annotated[
@@ -59,7 +60,7 @@ def bench(
     console, chosen = make_console(), choose_device(device)
     available = ["pytorch", "compile", *installed_peers(chosen)]
     rivals = available if against is None else [name.strip() for name in against.split(",") if name.strip()]
-    _check_names(names or [], [*_OPS, *_FAMILIES, "train", "serve"], "OP")
+    _check_names(names or [], [*_OPS, *_FAMILIES, "train", "train-experts", "serve"], "OP")
     _check_names(rivals, available, "--against")
     out.mkdir(parents=True, exist_ok=True)
     stem = "-".join(dict.fromkeys(names)) if names else "ops"
@@ -74,10 +75,9 @@ def bench(
         results.save(out / f"{stem}.json", found)  # after each row, so that an interrupted run loses little
 
     with console.status("measuring the hardware's limits") as status:
-        if "train" in names:
-            for row in training.race(
-                training.CPU_ROWS if use == "cpu" else training.GPU_ROWS, contestants, chosen, status.update
-            ):
+        steps = (training.CPU_ROWS if use == "cpu" else training.GPU_ROWS) if "train" in names else []
+        if steps := steps + (training.EXPERT_ROWS if "train-experts" in names and use == "gpu" else []):
+            for row in training.race(steps, contestants, chosen, status.update):
                 keep(row)
         ops_named = {*names, *(case.op for name in names for case in _FAMILIES.get(name, ()))}
         named = [case for case in CASES if case.op in ops_named]

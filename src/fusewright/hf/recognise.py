@@ -5,30 +5,26 @@ from functools import partial
 
 from torch import nn
 
-from fusewright.hf import heads, mlps, norms, probe, rotary
+from fusewright.hf import experts, heads, mlps, norms, probe, rotary
+from fusewright.hf.attention import seam
 from fusewright.hf.delta import backbone, gate, layer
 from fusewright.hf.recipe import Declined, Recipe
 
-
-def _experts(module: nn.Module) -> None:
-    stacked = [p.shape[0] for p in module._parameters.values() if p is not None and p.dim() == 3]
-    if len(stacked) >= 2 and len(set(stacked)) == 1 and len(stacked) * 2 >= len(module._parameters):
-        raise Declined("it holds stacked experts, for which there is no fused op")
-
-
+KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "delta", "loss"})
 _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
     ("delta", gate.recognise),
     ("delta", layer.decline_own_functions),
     ("norms", norms.recognise),
     ("mlps", mlps.recognise),
-    ("mlps", _experts),
+    ("experts", experts.recognise),
+    ("attention", seam.recognise),
 )
 
 
 class Recogniser:
     """Remembers its verdicts, so that the layers of one model share a probe."""
 
-    def __init__(self, kinds: frozenset[str] = frozenset({"norms", "mlps", "rope", "delta", "loss"})) -> None:
+    def __init__(self, kinds: frozenset[str] = KINDS) -> None:
         self._kinds = kinds
         self._verdicts: dict[Hashable, Recipe | str | None] = {}
 
@@ -42,7 +38,7 @@ class Recogniser:
             return verdict
         if "rope" in self._kinds and (verdict := self._ask(rotary.recognise, module, id(type(module)))):
             if isinstance(verdict, rotary.RotaryRecipe):
-                return self._ask(partial(rotary.for_instance, verdict, "norms" in self._kinds), module, id(module))
+                return self._ask(partial(rotary.for_instance, verdict, self._kinds), module, id(module))
             return verdict
         key = probe.fingerprint(module)
         for kind, recognise in _BY_BEHAVIOUR:

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import deferred_norm, probe, projections, rebind
+from fusewright.hf.attention import seam
 from fusewright.hf.deferred_norm import DeferredNorm
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.placeholder import computed
@@ -172,12 +173,14 @@ class RotaryRecipe(Recipe):
     """The module's first argument, and the linear children that read it."""
     norms: tuple[str, ...] = ()
     """The children that normalise q and k just before the rotation."""
+    attention: str = ""
+    """What runs the attention itself, or why that is left alone."""
 
     def __str__(self) -> str:
         parts = [" and ".join(dict.fromkeys(map(str, self.functions.values())))]
         parts += [f"with {', '.join(self.norms)} where it fits"] if self.norms else []
         parts += [f"one backward for {', '.join(self.joined[1])}"] if self.joined else []
-        return "; ".join(parts)
+        return "; ".join([*parts, self.attention] if self.attention else parts)
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         children, local = module._modules, deferred_norm.local
@@ -220,7 +223,14 @@ def recognise(module: nn.Module) -> RotaryRecipe | None:
     return None
 
 
-def for_instance(recipe: RotaryRecipe, with_norms: bool, module: nn.Module) -> RotaryRecipe:
+def for_instance(recipe: RotaryRecipe, kinds: frozenset[str], module: nn.Module) -> RotaryRecipe:
     """The class's recipe, completed for one instance."""
-    norms = deferred_norm.find(module, tuple(recipe.functions)) if with_norms else ()
-    return replace(recipe, joined=projections.find(module), norms=norms)
+    norms = deferred_norm.find(module, tuple(recipe.functions)) if "norms" in kinds else ()
+    recipe = replace(recipe, joined=projections.find(module), norms=norms)
+    try:
+        names = seam.names_for(module) if "attention" in kinds else {}
+    except Declined as reason:
+        return replace(recipe, attention=str(reason))
+    if not names:
+        return recipe
+    return replace(recipe, forward=rebind.rebind(type(module).forward, recipe.functions | names), attention=seam.FUSED)

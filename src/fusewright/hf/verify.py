@@ -93,13 +93,21 @@ def _step(
                 buffer.copy_(value)
 
 
+def _labels(ids: Tensor, mask: Any) -> Tensor:
+    """Nothing is predicted for padding, or from it."""
+    if not isinstance(mask, Tensor) or mask.shape != ids.shape:
+        return ids
+    real = mask != 0
+    return ids.masked_fill(~(real & torch.cat([real[..., :1], real[..., :-1]], -1)), -100)
+
+
 def verify(model: nn.Module, batch: Mapping[str, Any] | Tensor, *, tolerance: float | None = None) -> Verification:
     """Runs one forward and backward pass with the patch and one without, and compares the loss and every gradient.
 
     The model may be patched or not, and is left as it was. The stock pass needs the stock model's memory.
 
     Args:
-        batch: the model's keyword arguments, or a tensor of token ids. Without `labels`, the `input_ids` are used.
+        batch: the model's keyword arguments, or token ids. Without `labels`, the real `input_ids` are used.
         tolerance: for gradients; the loss gets a tenth of it. By default 1e-3, or 0.02 in float16 and 0.1 in
             bfloat16, where the stock model's own rounding is most of the difference.
     """
@@ -109,7 +117,7 @@ def verify(model: nn.Module, batch: Mapping[str, Any] | Tensor, *, tolerance: fl
     if not isinstance(batch, Mapping):
         raise TypeError(f"batch is a {type(batch).__name__}; pass a dict of the model's arguments, or token ids")
     if "labels" not in batch and "input_ids" in batch:
-        batch = {**batch, "labels": batch["input_ids"]}
+        batch = {**batch, "labels": _labels(batch["input_ids"], batch.get("attention_mask"))}
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if not trained:
         raise ValueError("the model has no parameter that requires a gradient; unfreeze at least one")

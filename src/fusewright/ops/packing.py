@@ -30,7 +30,7 @@ def count_sequences(cu_seqlens: Any, name: str, x: Tensor, check_values: bool = 
 
 def check_bounds(cu_seqlens: Tensor, tokens: int) -> None:
     """Bad boundaries raise; on a GPU or in a trace they assert."""
-    right = (cu_seqlens == _tamed(cu_seqlens, tokens)).all()
+    right = (cu_seqlens == tamed(cu_seqlens, tokens)).all()
     if cu_seqlens.is_cuda or torch.compiler.is_compiling():
         assert_valid(right)
     elif not cu_seqlens.is_meta and not right:
@@ -41,7 +41,7 @@ def assert_valid(verdict: Tensor) -> None:
     torch._assert_async(verdict, "fusewright: cu_seqlens must not decrease, and must lie within the tokens")
 
 
-def _tamed(cu_seqlens: Tensor, tokens: int) -> Tensor:
+def tamed(cu_seqlens: Tensor, tokens: int) -> Tensor:
     """Boundaries that are safe to index with, whatever was passed."""
     return cu_seqlens.long().clamp(0, tokens).cummax(0).values
 
@@ -60,7 +60,7 @@ class Tokens(NamedTuple):
 
 
 def locate(cu_seqlens: Tensor, tokens: int) -> Tokens:
-    bounds = _tamed(cu_seqlens, tokens)
+    bounds = tamed(cu_seqlens, tokens)
     passed = torch.searchsorted(bounds, torch.arange(tokens, device=bounds.device), right=True)
     return Tokens(bounds, (passed > 0) & (passed < bounds.shape[0]), (passed - 1).clamp(0, bounds.shape[0] - 2))
 

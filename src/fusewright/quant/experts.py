@@ -1,6 +1,5 @@
 """Mixtures of experts whose weights are stacked: recognising them, and their int8 form."""
 
-import inspect
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -8,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import probe
+from fusewright.hf.experts import eager_forward, is_stack
 from fusewright.nn.int8 import Int8Linear
 from fusewright.ops.activation.api import geglu, swiglu
 from fusewright.ops.int8.api import int8_linear
@@ -20,15 +20,6 @@ GATINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu_tanh": geglu,
     "gelu": lambda both: geglu(both, approximate="none"),
 }
-
-
-def is_stack(module: nn.Module) -> bool:
-    return sum(p is not None and p.dim() == 3 for p in module._parameters.values()) >= 2
-
-
-def eager_forward(module: nn.Module) -> Callable[..., Any]:
-    """The class's own loop over its experts, under the decorator that chooses a grouped product instead."""
-    return inspect.unwrap(type(module).forward)  # type: ignore[no-any-return]
 
 
 def routed(chosen: Tensor, count: int) -> Iterator[tuple[int, Tensor]]:

@@ -151,3 +151,8 @@ def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:
 def is_capturing(tensor: torch.Tensor) -> bool:
     """Whether a CUDA graph is being recorded, so that the host must not wait for the device."""
     return tensor.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def may_wait(tensor: torch.Tensor) -> bool:
+    """Whether the host may read a value from the tensor's device."""
+    return not (torch.compiler.is_compiling() or tensor.is_meta or is_capturing(tensor))

@@ -14,7 +14,7 @@ from torch.autograd import forward_ad
 from fusewright.runtime import settings
 from fusewright.runtime.errors import BackendError
 
-BACKEND_NAMES = ["native", "triton", "torch"]
+BACKEND_NAMES = ["native", "triton", "torch", "flash_attn", "varlen", "sdpa", "npu"]
 """`register_backend` adds to them."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])

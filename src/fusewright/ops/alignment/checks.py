@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.common import check_companion, check_device, check_float, compute_dtype
+from fusewright.ops.indices import check_values
 
 
 def alike(**tensors: Tensor) -> list[Tensor]:
@@ -19,13 +20,14 @@ def alike(**tensors: Tensor) -> list[Tensor]:
 
 
 def checked_flags(name: str, flags: Tensor, other_name: str, other: Tensor) -> Tensor:
-    """Anything but 0 is True."""
     if not isinstance(flags, Tensor):
         raise TypeError(f"{name} is a {type(flags).__name__}; pass a torch.Tensor of booleans")
     if flags.shape != other.shape:
         raise ValueError(f"{name} has shape {tuple(flags.shape)}; it must have {other_name}'s, {tuple(other.shape)}")
     check_device(name, flags, other_name, other)
-    return flags.to(torch.bool)
+    if flags.dtype is not torch.bool:
+        check_values(flags.bool() != flags, flags, name, "it must be 0 or 1", "fusewright: a flag is neither 0 nor 1")
+    return flags.bool()
 
 
 def check_non_negative(**numbers: float) -> None:

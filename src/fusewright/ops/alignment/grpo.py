@@ -60,7 +60,7 @@ def grpo_loss(
         log_probs: `[sequences, tokens]`.
         advantages: `[sequences]`, or one for each token.
         mask: the tokens that count, by default all. The others may hold anything.
-        old_log_probs: the sampling policy's. By default the detached `log_probs`, so that ρ is 1.
+        old_log_probs: the sampling policy's. By default `log_probs`, so ρ is 1. It and the reference are detached.
         beta: by default 0.04 with `ref_log_probs`, and 0 without.
         loss_type: what the sum is divided by. "dapo": the mean token count over the ranks of `group`, by default all
             of them, so each must make this call. "bnpo": this rank's token count. "dr_grpo": the number of sequences
@@ -89,13 +89,14 @@ def grpo_loss(
     mask = checked_flags("mask", torch.ones_like(log_probs) if mask is None else mask, "log_probs", log_probs)
     given = alike(
         log_probs=log_probs,
-        old_log_probs=log_probs.detach() if old_log_probs is None else old_log_probs,
-        ref_log_probs=log_probs.detach() if ref_log_probs is None else ref_log_probs,
+        old_log_probs=log_probs if old_log_probs is None else old_log_probs,
+        ref_log_probs=log_probs if ref_log_probs is None else ref_log_probs,
     )
     new, old, ref, advantage = (
         torch.where(mask, part, 0) for part in (*given, advantages[:, None] if advantages.dim() == 1 else advantages)
     )
 
+    old, ref = old.detach(), ref.detach()
     lengths, log_ratio = mask.sum(1, keepdim=True).clamp(min=1), new - old
     level_log_ratio = log_ratio.sum(1, keepdim=True) / lengths if level == "sequence" else log_ratio
     with torch.no_grad():

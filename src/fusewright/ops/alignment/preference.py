@@ -8,8 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.alignment.checks import alike, check_non_negative, checked_flags
-from fusewright.ops.common import check_choice
-from fusewright.ops.head.targets import Reduction, check_reduction, check_values, reduced
+from fusewright.ops.common import check_choice, check_float
+from fusewright.ops.head.targets import Reduction, check_reduction, reduced
+from fusewright.ops.indices import check_values
 
 DPOLossType = Literal["sigmoid", "hinge", "ipo"]
 _CERTAIN = -1e-12
@@ -32,7 +33,10 @@ def _total(
     if nll is None:
         return loss
     check_non_negative(alpha=alpha)
-    return loss + alpha * alike(the_loss=loss, nll=nll)[1]
+    check_float("nll", nll, 0)
+    if nll.shape != loss.shape:
+        raise ValueError(f"nll has shape {tuple(nll.shape)}; reduce it as the loss is, to {tuple(loss.shape)}")
+    return loss + alpha * nll
 
 
 def dpo_loss(
@@ -51,7 +55,7 @@ def dpo_loss(
 
     Args:
         chosen, rejected, ref_chosen, ref_rejected: `[pairs]`, each sequence's log-probabilities summed over its
-            tokens, or for "ipo" averaged.
+            tokens, or for "ipo" averaged. The reference gets no gradient.
         loss_type: "sigmoid" is `-log σ(β·d)`, "hinge" `max(0, 1 - β·d)`, and "ipo" `(d - 1 / 2β)²`.
         label_smoothing: for "sigmoid", the chance that a pair is labelled the wrong way round.
         denominator: what "mean" divides by instead, such as the number of pairs over all accumulation steps.
@@ -63,7 +67,7 @@ def dpo_loss(
     if loss_type == "ipo" and not beta:
         raise ValueError("beta is 0; loss_type 'ipo' divides by it, so it must be positive")
     c, r, ref_c, ref_r = alike(chosen=chosen, rejected=rejected, ref_chosen=ref_chosen, ref_rejected=ref_rejected)
-    gap = (c - ref_c) - (r - ref_r)
+    gap = (c - ref_c.detach()) - (r - ref_r.detach())
     if loss_type == "sigmoid":
         losses = _sigmoid_loss(beta * gap, label_smoothing)
     else:
@@ -167,6 +171,6 @@ def kto_loss(
     desirable = checked_flags("desirable", desirable, "log_probs", log_probs)
     if kl.numel() != 1 if isinstance(kl, Tensor) else not -math.inf < kl < math.inf:
         raise ValueError(f"kl is {kl}; it must be one finite number")
-    margin = beta * (log_probs - ref_log_probs - (kl.detach().reshape(()) if isinstance(kl, Tensor) else kl))
+    margin = beta * (log_probs - ref_log_probs.detach() - (kl.detach().reshape(()) if isinstance(kl, Tensor) else kl))
     losses = torch.where(desirable, desirable_weight * (-margin).sigmoid(), undesirable_weight * margin.sigmoid())
     return _total(losses, reduction, denominator)

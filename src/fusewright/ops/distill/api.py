@@ -82,7 +82,7 @@ def jsd(
 
     Args:
         input, target: `[..., C]`, the student's log q and the teacher's log p.
-        labels: `[...]`. A token whose label is `ignore_index` is left out. The other labels are not used.
+        labels: `[...]`, booleans for the tokens that count, or labels in which `ignore_index` marks the others.
         beta: 0 gives KL(p‖q), and 1 gives KL(q‖p).
         reduction: "mean" is over the counted tokens, and is 0 if there are none. "none" gives each token's loss.
         denominator: what "mean" divides by instead, such as the token count over all accumulation steps.
@@ -91,7 +91,7 @@ def jsd(
     check_beta(beta)
     targets.check_reduction(reduction, denominator)
     counted = (
-        None if labels is None else targets.checked_labels("labels", labels, input, input.shape[-1], ignore_index)[1]
+        None if labels is None else targets.checked_counted("labels", labels, input, input.shape[-1], ignore_index)
     )
     args = (DivergenceOptions(float(beta), True, False), *rows, counted)
     public = (input, target, labels, beta, reduction, ignore_index, denominator)

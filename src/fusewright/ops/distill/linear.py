@@ -96,7 +96,7 @@ def linear_jsd(
     Args:
         student_input, student_weight: `[..., H]` and `[C, H]`.
         teacher_input, teacher_weight: the same, of any width and dtype.
-        target: `[...]`. A token whose target is `ignore_index` is left out. The other targets are not used.
+        target: `[...]`, booleans for the tokens that count, or labels in which `ignore_index` marks the others.
         temperature: divides both models' logits. The loss is not multiplied by its square.
         student_softcap, student_logit_scale, and the teacher's: `softcap * tanh(logit_scale * x / softcap)`.
         teacher_log_probs, teacher_ids: `[..., K]`, in place of the teacher's input and weight: its likeliest classes,
@@ -117,11 +117,13 @@ def linear_jsd(
     if target is None:
         counted = x.new_ones(x.shape[0], dtype=torch.bool)
     else:
-        counted = targets.checked_labels("target", whole(target), student_input, classes, ignore_index)[1]
+        counted = targets.checked_counted("target", whole(target), student_input, classes, ignore_index)
 
     teacher: Any = teacher_input, teacher_weight, teacher_bias, teacher_log_probs, teacher_ids
     if _is_stored(teacher, (teacher_logit_scale, teacher_softcap)):
-        log_probs, ids = stored.checked_teacher(teacher[3], teacher[4], student_input, classes, counted, wide)
+        log_probs, ids = stored.checked_teacher(
+            whole(teacher[3]), whole(teacher[4]), student_input, classes, counted, wide
+        )
         weight, bias, shard = local_head(student_weight, student_bias, "student_weight")
         chosen = SplitOptions(*transform, False, False, False, budget)
         student = LINEAR_LOG_PROBS(chosen, x, weight, bias, ids, counted, None, shard)

@@ -10,6 +10,7 @@ from fusewright.ops.distill.reference import terms
 from fusewright.ops.head import targets
 from fusewright.ops.head.distribution import Distribution
 from fusewright.ops.head.transform import LOW
+from fusewright.ops.indices import check_values
 
 _MOST_MASS = 1.05
 """Log-probabilities that were stored in bfloat16 can sum to a little over 1."""
@@ -27,18 +28,19 @@ def checked_teacher(
     padding = (flat < 0) | (log_probs == -torch.inf) | ~counted[:, None]
     log_probs, flat = log_probs.masked_fill(padding, -torch.inf), flat.masked_fill(padding, -1)
     mass, ordered = log_probs.exp().sum(1), flat.sort(1).values
-    targets.check_values(
+    check_values(
         mass > _MOST_MASS,
         mass,
         "the sum of exp(teacher_log_probs)",
         "it must be at most 1, so pass log-probabilities, not logits or probabilities",
         "fusewright: teacher_log_probs are not log-probabilities",
     )
-    targets.check_values(
-        (ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0),
-        ordered[:, 1:],
-        "teacher_ids, sorted,",
-        "that token has it twice, so pad with -1",
+    repeats = ((ordered[:, 1:] == ordered[:, :-1]) & (ordered[:, 1:] >= 0)).sum(1)
+    check_values(
+        repeats > 0,
+        repeats,
+        "each token's count of repeats in teacher_ids",
+        "no token may list a class twice, so pad with -1",
         "fusewright: a token has the same class twice in teacher_ids",
     )
     return log_probs, flat

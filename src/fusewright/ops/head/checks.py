@@ -10,6 +10,7 @@ from fusewright.ops.common import autocast_operands, check_companion, check_devi
 from fusewright.runtime.dispatch import under_transform
 
 _NAMES = ("input", "linear_weight", "linear_bias")
+SECOND_DERIVATIVE = " Compute the logits, and take their loss under fusewright.use_backend('torch'): patch(loss=False)."
 
 
 def checked_head(
@@ -48,13 +49,15 @@ def checked_transform(
     logit_scale: float, softcap: float | None, temperature: float = 1.0, prefix: str = ""
 ) -> tuple[float, float]:
     """The scale and the cap, or 0 for none, with the temperature folded into both."""
+    if any(isinstance(number, Tensor) and number.requires_grad for number in (logit_scale, softcap, temperature)):
+        raise TypeError(f"{prefix}logit_scale, {prefix}softcap and temperature get no gradient; pass numbers")
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"{prefix}softcap is {softcap}; it must be finite and positive, or None")
     if not -math.inf < logit_scale < math.inf:
         raise ValueError(f"{prefix}logit_scale is {logit_scale}; it must be finite")
     if not 0 < temperature < math.inf:
         raise ValueError(f"temperature is {temperature}; it must be finite and positive")
-    return float(logit_scale) / temperature, float(softcap or 0) / temperature
+    return float(logit_scale) / float(temperature), float(softcap or 0) / float(temperature)
 
 
 def refuse_transforms(name: str) -> None:

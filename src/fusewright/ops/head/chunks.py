@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from fusewright.runtime.device import is_capturing, read_facts
+from fusewright.runtime.device import may_wait, read_facts
 
 _MIB = 2**20
 _ALIGNMENT = 16
@@ -50,11 +50,9 @@ def tile_shape(tokens: int, weight: Tensor, bytes_per_logit: int, budget: int) -
     return rows, columns - columns % step
 
 
-def counted_rows(counted: Tensor) -> Tensor | None:
-    """The rows worth computing, or None for all. This waits for the device, so a trace or a graph goes without."""
-    if torch.compiler.is_compiling() or counted.is_meta or is_capturing(counted):
-        return None
-    return counted.nonzero()[:, 0] if int(counted.sum()) < 0.97 * counted.shape[0] else None
+def counted_rows(counted: Tensor, below: float = 0.97) -> Tensor | None:
+    """The rows to compute if their share is `below` that, or None for all. A trace or a graph cannot wait to see."""
+    return counted.nonzero()[:, 0] if may_wait(counted) and int(counted.sum()) < below * counted.shape[0] else None
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor) -> None:

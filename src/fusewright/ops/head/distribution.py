@@ -15,6 +15,7 @@ from fusewright.ops.head.chunks import counted_rows
 from fusewright.ops.head.sharding import Shard
 from fusewright.ops.head.tiles import Split, SplitOptions, Splitter
 from fusewright.ops.head.transform import LOW, transformed
+from fusewright.runtime.device import may_wait
 
 
 class Distribution(NamedTuple):
@@ -70,7 +71,9 @@ def _combine(
     absent, count = ids < 0, ids.shape[1]
     logits = transformed(split.picked, options.scale, options.softcap)
     present = logits.masked_fill(absent, -torch.inf)
-    log_probs, logsumexp = _normalised(torch.cat([present, split.logsumexp], 1))
+    peaks = torch.cat([present, split.peak], 1)
+    highest = peaks.detach().amax(1, keepdim=True)
+    log_probs, log_mass = _normalised(peaks - highest + F.pad(split.log_mass, (count, 0)))
     entropy = mean_logit = top1 = None
     if options.entropy:
         entropy = (log_probs.exp() * (F.pad(split.entropy, (count, 0)) - log_probs.clamp(min=LOW))).sum(1)
@@ -78,11 +81,11 @@ def _combine(
         weighted = logits if class_weight is None else logits * class_weight[ids.clamp(min=0)]
         mean_logit = (weighted.sum(1) + split.total.sum(1)) / classes
     if options.top1:
-        peaks = torch.cat([present, split.peak], 1).detach()
-        beaten = peaks < peaks.amax(1, keepdim=True)
-        top1 = torch.cat([ids, split.top1], 1).masked_fill(beaten, classes).amin(1)
+        top1 = torch.cat([ids, split.top1], 1).masked_fill(peaks < highest, classes).amin(1)
     rest = log_probs[:, count] if log_probs.shape[1] == count + 1 else log_probs[:, count:].logsumexp(1)
-    return Distribution(log_probs[:, :count].masked_fill(absent, 0), rest, logsumexp, entropy, mean_logit, top1)
+    return Distribution(
+        log_probs[:, :count].masked_fill(absent, 0), rest, highest[:, 0] + log_mass, entropy, mean_logit, top1
+    )
 
 
 def distribution(
@@ -100,15 +103,18 @@ def distribution(
     classes = weight.shape[0] if shard is None else shard.classes
     ids = torch.where(counted[:, None], ids.clamp(-1, classes - 1), -1)
     if shard is not None:
-        sharding.check_same_tokens([ids, counted], shard)
-    live = counted_rows(counted)
+        sharding.check_same_tokens(x, [ids, counted], shard)
+    # An ignored token may hold anything, and a zero gradient times its NaN would reach the weight.
+    live, masked = counted_rows(counted, below=1.0), not may_wait(counted)
     if live is not None:
         x, ids = x.index_select(0, live), ids.index_select(0, live)
+    elif masked:
+        x = torch.where(counted[:, None], x, 0)
 
     def for_all_tokens(part: Tensor) -> Tensor:
         fill = 0 if part.is_floating_point() else -1
         if live is None:
-            return torch.where(counted if part.dim() == 1 else counted[:, None], part, fill)
+            return torch.where(counted if part.dim() == 1 else counted[:, None], part, fill) if masked else part
         return part.new_full((counted.shape[0], *part.shape[1:]), fill).index_copy(0, live, part)
 
     with without_autocast(x):

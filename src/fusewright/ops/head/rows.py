@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.common import compute_dtype
-from fusewright.ops.head.checks import refuse_transforms
+from fusewright.ops.head.checks import SECOND_DERIVATIVE, refuse_transforms
 from fusewright.ops.head.chunks import accumulate, chunk_tokens, counted_rows, padded, project
 from fusewright.runtime.autograd import Tensors, differentiable, keeps_graph
 
@@ -182,7 +182,15 @@ def chunked_loss(
 
         return None, *(scaled(next(stored)) if wanted else None for wanted in options[-3:]), *no_gradients
 
-    op = differentiable(name, inputs=6 + shared, options=all_options, forward=forward, save=save, backward=backward)
+    op = differentiable(
+        name,
+        inputs=6 + shared,
+        options=all_options,
+        forward=forward,
+        save=save,
+        backward=backward,
+        second_derivative=SECOND_DERIVATIVE,
+    )
 
     def loss(options: Any, budget: int, factors: Tensor | None, *tensors: Any) -> tuple[Tensor, ...]:
         refuse_transforms(name)

@@ -7,7 +7,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewright.runtime.device import is_capturing
+from fusewright.runtime.device import may_wait
+
+_DIFFERENT_TOKENS = (
+    "the head's weight is sharded over ranks that hold different tokens; a sharded vocabulary needs the same input and "
+    "target on each. Under FSDP, take the loss inside the module's forward, where the weight is whole"
+)
 
 
 class Shard(NamedTuple):
@@ -98,15 +103,17 @@ def local_head(weight: Any, bias: Any, name: str = "linear_weight") -> tuple[Ten
     return rows, bias, shard
 
 
-def check_same_tokens(labels: Sequence[Tensor], shard: Shard) -> None:
-    """FSDP's weights look the same as a sharded vocabulary, but each of its ranks has its own batch."""
-    if torch.compiler.is_compiling() or is_capturing(labels[0]):
-        return
+def check_same_tokens(x: Tensor, labels: Sequence[Tensor], shard: Shard) -> None:
+    """FSDP's weights look the same as a sharded vocabulary, but each of its ranks has its own batch.
+
+    It compares all the labels, and the first token's hidden state, which may differ by rounding.
+    """
     flat = torch.cat([part.reshape(-1).long() for part in labels])
-    checksum = (flat * torch.arange(1, len(flat) + 1, device=flat.device)).sum()
-    seen = side_by_side(torch.stack([checksum, checksum.new_tensor(len(flat))])[:, None], shard)
-    if not bool((seen == seen[:, :1]).all()):
-        raise ValueError(
-            "the head's weight is sharded over ranks that hold different tokens; a sharded vocabulary needs the same "
-            "input and target on each. Under FSDP, take the loss inside the module's forward, where the weight is whole"
-        )
+    checksum = ((flat + 2) * torch.arange(1, flat.shape[0] + 1, device=flat.device)).sum()
+    sample = x.detach()[:1].float().nan_to_num(0, 0, 0).sum(0)
+    checksums, samples = side_by_side(checksum[None], shard), side_by_side(sample[:, None], shard)
+    same = (checksums == checksums[0]).all() & ((samples - samples[:, :1]).norm() <= 0.1 * samples.norm())
+    if not may_wait(x):
+        torch._assert_async(same, _DIFFERENT_TOKENS)
+    elif not same:
+        raise ValueError(_DIFFERENT_TOKENS)

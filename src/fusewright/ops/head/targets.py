@@ -6,28 +6,19 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.common import check_choice, check_device
+from fusewright.ops.indices import INTEGERS, check_integers, check_values
 
 Reduction = Literal["mean", "sum", "none"]
 _BAD_LABEL = "fusewright: a target is neither a class index nor ignore_index"
 _BAD_ID = "fusewright: an id is neither a class index nor -1"
-_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def check_target(target: Any, input: Tensor) -> None:
     if not isinstance(target, Tensor):
         raise TypeError(f"target is a {type(target).__name__}; pass a torch.Tensor")
-    if target.dtype not in _INTEGERS and not target.is_floating_point():
+    if target.dtype not in INTEGERS and not target.is_floating_point():
         raise TypeError(f"target has dtype {target.dtype}; pass integer class indices or floating-point probabilities")
     check_device("target", target, "input", input)
-
-
-def check_values(bad: Tensor, values: Tensor, name: str, rule: str, assertion: str) -> None:
-    """Raises for the first bad value; on a GPU or in a trace it asserts instead, so that the host does not wait."""
-    if values.is_cuda or torch.compiler.is_compiling():
-        torch._assert_async(~bad.any(), assertion)
-    elif not values.is_meta and bad.any():
-        position = int(bad.reshape(-1).nonzero()[0, 0])
-        raise ValueError(f"{name} holds {values.reshape(-1)[position].item()} (flat position {position}); {rule}")
 
 
 def check_range(target: Tensor, classes: int, ignore_index: int, name: str = "target") -> Tensor:
@@ -39,30 +30,24 @@ def check_range(target: Tensor, classes: int, ignore_index: int, name: str = "ta
     return counted
 
 
-def _check_integers(name: str, indices: Any, input: Tensor, extra_dims: int) -> None:
-    if not isinstance(indices, Tensor):
-        raise TypeError(f"{name} is a {type(indices).__name__}; pass a torch.Tensor")
-    if indices.dtype not in _INTEGERS:
-        raise TypeError(f"{name} has dtype {indices.dtype}; pass integer class indices")
-    check_device(name, indices, "the input", input)
-    tokens = input.shape[:-1]
-    if indices.dim() != len(tokens) + extra_dims or indices.shape[: len(tokens)] != tokens:
-        wanted = ", ".join([*map(str, tokens), *["K"] * extra_dims])
-        raise ValueError(
-            f"{name} has shape {tuple(indices.shape)}; for an input of shape {tuple(input.shape)} it must be [{wanted}]"
-        )
-
-
 def checked_labels(name: str, labels: Any, input: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
     """A label for each row of `input`, flattened, and which of them count."""
-    _check_integers(name, labels, input, 0)
+    check_integers(name, labels, input, 0)
     labels = labels.reshape(-1).long()
     return labels, check_range(labels, classes, ignore_index, name)
 
 
+def checked_counted(name: str, labels: Any, input: Tensor, classes: int, ignore_index: int) -> Tensor:
+    """Which tokens count, flattened, by labels or by booleans."""
+    if isinstance(labels, Tensor) and labels.dtype is torch.bool:
+        check_integers(name, labels.to(torch.uint8), input, 0)
+        return labels.reshape(-1).contiguous()
+    return checked_labels(name, labels, input, classes, ignore_index)[1]
+
+
 def checked_ids(name: str, ids: Any, input: Tensor, classes: int, counted: Tensor) -> Tensor:
     """`[tokens, K]`. Those of an ignored token may be anything."""
-    _check_integers(name, ids, input, 1)
+    check_integers(name, ids, input, 1)
     ids = ids.reshape(counted.shape[0], ids.shape[-1]).long()
     rule = "" if torch.compiler.is_compiling() else f"it must be a class in [0, {classes}), or -1 for padding"
     check_values(counted[:, None] & (ids.clamp(-1, classes - 1) != ids), ids, name, rule, _BAD_ID)

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.common import compute_dtype
-from fusewright.ops.head.checks import refuse_transforms
+from fusewright.ops.head.checks import SECOND_DERIVATIVE, refuse_transforms
 from fusewright.ops.head.chunks import accumulate, tile_shape
 from fusewright.ops.head.transform import LOW
 from fusewright.runtime.autograd import Tensors, differentiable
@@ -37,7 +37,8 @@ class Split(NamedTuple):
 
     picked: Tensor
     """`[tokens, ids]`: the raw logits, or 0 for an id that is not one of these classes."""
-    logsumexp: Tensor
+    log_mass: Tensor
+    """The logsumexp less `peak`, which counts as a constant. A large peak would round their sum."""
     entropy: Tensor
     total: Tensor
     """The sum of the logits, each times its class weight."""
@@ -57,10 +58,10 @@ class Running(NamedTuple):
 
 
 class Upstream(NamedTuple):
-    """With d = logit - logsumexp, one of the rest has the gradient exp(d)·(base - pull·d) + spread·class_weight."""
+    """With d = logit - peak, one of the rest has the gradient exp(d)·(base - pull·d) + spread·class_weight."""
 
     picked: Tensor
-    logsumexp: Tensor
+    peak: Tensor
     base: Tensor
     pull: Tensor
     spread: Tensor
@@ -148,21 +149,23 @@ def _forward(steps: TileSteps, options: SplitOptions, tensors: Sequence[Any], dr
             steps.fold(options, grid.tile(rows, columns), running)
     log_mass = mass.log()
     entropy = log_mass - moment / mass if options.entropy else moment
-    return Split(picked, peak + log_mass, entropy, total, peak, running.top1)
+    return Split(picked, log_mass, entropy, total, peak, running.top1)
 
 
 def _backward(
     steps: TileSteps, options: SplitOptions, grads: Split, saved: Sequence[Any], needs: Sequence[bool], dry: bool
 ) -> Tensors:
-    *tensors, logsumexp, entropy = saved
+    *tensors, log_mass, entropy, peak = saved
     x, weight, bias = tensors[:3]
     empty = dry or x.is_meta or not (x.shape[0] and weight.shape[0])
     allocate = x.new_zeros if empty else x.new_empty
     dx, dweight = (allocate(t.shape) if needed else None for t, needed in zip((x, weight), needs, strict=False))
-    dbias = x.new_zeros(bias.shape, dtype=logsumexp.dtype) if needs[2] else None
+    dbias = x.new_zeros(bias.shape, dtype=peak.dtype) if needs[2] else None
     if not empty:
-        base = grads.logsumexp - grads.entropy * entropy if options.entropy else grads.logsumexp
-        parts = grads.picked, logsumexp, base, grads.entropy, grads.total
+        share, base, pull = (-log_mass).exp(), grads.log_mass, grads.entropy
+        if options.entropy:
+            base, pull = base - pull * (entropy - log_mass), pull * share
+        parts = grads.picked, peak, base * share, pull, grads.total
         upstream, grid = Upstream(*(part.contiguous() for part in parts)), _Grid(steps, options, tensors)
         # Only the gradient along the inner loop is summed whole, so that is the smaller or the frozen one.
         by_columns = dx is None or (dweight is not None and x.shape[0] <= weight.shape[0])
@@ -191,12 +194,14 @@ def tiled_split(name: str, steps: TileSteps) -> Splitter:
         inputs=5,
         options=SplitOptions,
         forward=lambda options, *tensors, dry: (list(_forward(steps, options, tensors, dry)), []),
-        save=lambda inputs, outputs, extras: (*inputs, *outputs[1:3]),
+        save=lambda inputs, outputs, extras: (*inputs, *outputs[1:3], outputs[4]),
         backward=lambda options, grads, saved, needs, dry: _backward(steps, options, Split(*grads), saved, needs, dry),
+        second_derivative=SECOND_DERIVATIVE,
     )
 
     def split(options: SplitOptions, *tensors: Tensor | None) -> Split:
         refuse_transforms(name)
-        return Split(*op(options, *tensors))
+        found = Split(*op(options, *tensors))
+        return found._replace(peak=found.peak.detach())
 
     return split

@@ -55,7 +55,7 @@ def log_probs_summarise(
 @Kernel
 @triton.jit(do_not_specialize=["tokens", "width", "top"])
 def log_probs_gradient(
-    LOGITS: tl.tensor, CLASS_WEIGHT: tl.tensor, LOGSUMEXP: tl.tensor, BASE: tl.tensor, PULL: tl.tensor,
+    LOGITS: tl.tensor, CLASS_WEIGHT: tl.tensor, PEAK: tl.tensor, BASE: tl.tensor, PULL: tl.tensor,
     SPREAD: tl.tensor, tokens: tl.tensor, width: tl.tensor, stride: tl.tensor, top: tl.tensor,
     scale: tl.float32, softcap: tl.float32, ROWS: tl.constexpr, COLS: tl.constexpr,
     SCALED: tl.constexpr, CAPPED: tl.constexpr, ENTROPY: tl.constexpr, TOTAL: tl.constexpr,
@@ -63,7 +63,7 @@ def log_probs_gradient(
     """Reads the tile, and writes its gradient over it."""
     raw, pointers, mask, row, _left, col = _read_block(LOGITS, tokens, width, stride, ROWS, COLS)
     grad = gradient(
-        raw, top + row, row < tokens, col, CLASS_WEIGHT, LOGSUMEXP, BASE, PULL, SPREAD, width, scale, softcap,
+        raw, top + row, row < tokens, col, CLASS_WEIGHT, PEAK, BASE, PULL, SPREAD, width, scale, softcap,
         SCALED, CAPPED, ENTROPY, TOTAL, False,
     )  # fmt: skip
     tl.store(pointers, grad, mask)

@@ -40,7 +40,7 @@ def log_probs_pick(
 @triton.jit(do_not_specialize=["tokens", "width", "top", "first"])
 def log_probs_product(
     X: tl.tensor, WEIGHT: tl.tensor, IDS: tl.tensor, PARTS: tl.tensor,
-    OUT: tl.tensor, OWN_GRAD: tl.tensor, LOGSUMEXP: tl.tensor, BASE: tl.tensor, PULL: tl.tensor, SPREAD: tl.tensor,
+    OUT: tl.tensor, OWN_GRAD: tl.tensor, PEAK: tl.tensor, BASE: tl.tensor, PULL: tl.tensor, SPREAD: tl.tensor,
     tokens: tl.tensor, width: tl.tensor, stride: tl.tensor, top: tl.tensor, first: tl.tensor,
     scale: tl.float32, softcap: tl.float32, HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     SCALED: tl.constexpr, CAPPED: tl.constexpr, ENTROPY: tl.constexpr, TOTAL: tl.constexpr, TOP1: tl.constexpr,
@@ -71,7 +71,7 @@ def log_probs_product(
             )  # fmt: skip
         else:
             grad = gradient(
-                logits, top + row, row < rows, left + col, None, LOGSUMEXP, BASE, PULL, SPREAD, columns,
+                logits, top + row, row < rows, left + col, None, PEAK, BASE, PULL, SPREAD, columns,
                 scale, softcap, SCALED, CAPPED, ENTROPY, TOTAL, True,
             )  # fmt: skip
             grad = tl.where(rest, grad, tl.load(OWN_GRAD + top + row, row < rows, 0.0)[:, None])

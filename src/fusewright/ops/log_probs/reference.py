@@ -47,9 +47,9 @@ def _fold(options: SplitOptions, tile: Tile, running: Running) -> None:
 
 def _differentiate(options: SplitOptions, tile: Tile, upstream: Upstream) -> None:
     spacious, z = _wide_logits(tile)
-    logsumexp, base, pull, spread = (part[tile.rows, None] for part in upstream[1:])
+    peak, base, pull, spread = (part[tile.rows, None] for part in upstream[1:])
     slope = transform_(z, options.scale, options.softcap, want_slope=True)
-    z.sub_(logsumexp)
+    z.sub_(peak)
     if options.entropy:
         e = z.clamp_(min=LOW).exp()
         z.mul_(-options.scale * pull).add_(options.scale * base).mul_(e)

@@ -51,13 +51,13 @@ def summarise(
 @triton.jit
 def gradient(
     raw: tl.tensor, at: tl.tensor, live: tl.tensor, col: tl.tensor, CLASS_WEIGHT: tl.tensor,
-    LOGSUMEXP: tl.tensor, BASE: tl.tensor, PULL: tl.tensor, SPREAD: tl.tensor,
+    PEAK: tl.tensor, BASE: tl.tensor, PULL: tl.tensor, SPREAD: tl.tensor,
     width: tl.tensor, scale: tl.tensor, softcap: tl.tensor,
     SCALED: tl.constexpr, CAPPED: tl.constexpr, ENTROPY: tl.constexpr, TOTAL: tl.constexpr, FINITE: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
     """`Upstream`'s formula. It is junk in the picked columns."""
     z, slope = transform_logits(raw, scale, softcap, SCALED, CAPPED)
-    d = z - tl.load(LOGSUMEXP + at, live, 0.0)[:, None]
+    d = z - tl.load(PEAK + at, live, 0.0)[:, None]
     factor = tl.load(BASE + at, live, 0.0)[:, None]
     if ENTROPY:
         factor = factor - tl.load(PULL + at, live, 0.0)[:, None] * (d if FINITE else floored(d))

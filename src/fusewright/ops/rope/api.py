@@ -70,6 +70,31 @@ def shape_problem(q: Tensor, k: Tensor | None, cos: Tensor, half_tables: bool, n
     return None
 
 
+def checked_options(
+    q: Tensor,
+    k: Tensor | None,
+    cos: Tensor,
+    sin: Tensor,
+    interleaved: bool,
+    half_tables: bool,
+    out_dtype: torch.dtype | None,
+) -> RopeOptions:
+    check_float("q", q)
+    check_float("cos", cos)
+    check_float("sin", sin)
+    if k is not None:
+        check_float("k", k)
+        check_device("k", k, "q", q)
+    check_device("cos", cos, "q", q)
+    check_companion("sin", sin, cos.shape, "cos", cos)
+    if problem := shape_problem(q, k, cos, half_tables):
+        raise ValueError(problem)
+    if out_dtype is not None:
+        check_choice("out_dtype", out_dtype, FLOATS)
+    k_dtype = q.dtype if k is None else k.dtype
+    return RopeOptions(bool(interleaved), bool(half_tables), out_dtype or q.dtype, out_dtype or k_dtype)
+
+
 @overload
 def rope(
     q: Tensor,
@@ -112,20 +137,7 @@ def rope(
         half_tables: the tables hold one entry for each pair, so they rotate twice their width.
         out_dtype: the results' dtype. By default each keeps its own.
     """
-    check_float("q", q)
-    check_float("cos", cos)
-    check_float("sin", sin)
-    if k is not None:
-        check_float("k", k)
-        check_device("k", k, "q", q)
-    check_device("cos", cos, "q", q)
-    check_companion("sin", sin, cos.shape, "cos", cos)
-    if problem := shape_problem(q, k, cos, half_tables):
-        raise ValueError(problem)
-    if out_dtype is not None:
-        check_choice("out_dtype", out_dtype, FLOATS)
-    k_dtype = q.dtype if k is None else k.dtype
-    options = RopeOptions(bool(interleaved), bool(half_tables), out_dtype or q.dtype, out_dtype or k_dtype)
+    options = checked_options(q, k, cos, sin, interleaved, half_tables, out_dtype)
     public = (q, k, cos, sin, interleaved, half_tables, out_dtype)
     if ROPE.guests and (result := ROPE.offer(public, options, q, k, cos, sin)) is not None:
         return result

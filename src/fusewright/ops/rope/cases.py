@@ -9,6 +9,7 @@ from torch import Tensor
 
 from fusewright.ops.case import Case, Draw, Use, describe, widen
 from fusewright.ops.rope.api import norm_rope, rope
+from fusewright.ops.rope.multimodal import mrope
 
 
 def _rope(
@@ -81,6 +82,20 @@ def _with_norms(case: Case, **options: Any) -> Case:
     )
 
 
+def _mrope(q: Tensor, k: Tensor | None, cos: Tensor, sin: Tensor, sections: tuple[int, ...]) -> Any:
+    axes = [axis for axis, count in enumerate(sections) for _ in range(count)] * 2
+    index = torch.tensor(axes).to(q.device, non_blocking=True).expand(1, *cos.shape[1:])
+    return _rope(q, k, cos.gather(0, index)[0], sin.gather(0, index)[0])
+
+
+def _multimodal(case: Case, *sections: int) -> Case:
+    def inputs(draw: Draw) -> dict[str, Any]:
+        each = [case.inputs(draw) for _ in sections]
+        return each[0] | {name: torch.stack([tensors[name] for tensors in each]) for name in ("cos", "sin")}
+
+    return replace(case, function=mrope, baseline=_mrope, inputs=inputs, options={"sections": sections})
+
+
 CASES = [
     _case(2, 9, (4, 2), 16),
     _case(2, 9, (4, 4), 16, table=2),
@@ -94,6 +109,9 @@ CASES = [
     _with_norms(_case(2, 9, (4, 2), 16, table=2), cast_before_weight=True),
     _with_norms(_case(3, 37, (16, 8), 128), offset=1.0),
     _with_norms(_case(2, 5, (3, 1), 20, head_major=True, fp32_tables=True), eps=0.0),
+    _multimodal(_case(2, 9, (4, 2), 16, table=2), 2, 3, 3),
+    _multimodal(_case(2, 5, (3, 0), 24, rotary=12), 0, 6),
+    _multimodal(_case(8, 4096, (28, 4), 128, use="gpu", table=8), 16, 24, 24),
     _case(8, 4096, (32, 8), 128, use="gpu"),
     _with_norms(_case(8, 4096, (32, 8), 128, use="gpu"), cast_before_weight=True),
     _case(8, 4096, (32, 8), 128, use="gpu", interleaved=True),

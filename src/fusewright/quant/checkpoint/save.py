@@ -9,12 +9,13 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
+from fusewright.hf.experts import is_stack
 from fusewright.nn.int8 import Activations, Int8Linear
 from fusewright.quant.checkpoint import config, names, sidecar
 from fusewright.quant.checkpoint.folder import GENERATION_CONFIG, replacing
 from fusewright.quant.checkpoint.names import Piece
 from fusewright.quant.checkpoint.shards import write_shards
-from fusewright.quant.experts import STACKS, Int8Experts, is_stack
+from fusewright.quant.experts import STACKS, Int8Experts
 from fusewright.quant.survey import is_matrix_layer
 
 Foreign = Mapping[str, bool]

@@ -1,0 +1,79 @@
+"""Gives one attention module its own view of transformers' attention functions.
+
+The config keeps the name "sdpa": it may be shared with other models, and some code chooses its masks by that name.
+"""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+from fusewright.hf import rebind
+from fusewright.hf.attention.functions import instead_of_sdpa
+from fusewright.hf.recipe import Declined, Recipe
+
+FUSED = "attention, for padded and packed batches on a GPU"
+_INTERFACE, _SDPA = "ALL_ATTENTION_FUNCTIONS", "transformers.integrations.sdpa_attention"
+_KERNELS = {"softmax", "scaled_dot_product_attention"}
+
+
+class _Interface:
+    def __init__(self, stock: Any) -> None:
+        self._stock = stock
+
+    def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        return partial(instead_of_sdpa, function) if getattr(function, "__module__", None) == _SDPA else function
+
+    def get_interface(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
+        return self._fused(self._stock.get_interface(*args, **kwargs))
+
+    def __getitem__(self, name: str) -> Callable[..., Any]:
+        return self._fused(self._stock[name])
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._stock
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_stock"), name)
+
+
+def _attends(kind: type) -> bool:
+    """Whether a class is named for attention, and takes a softmax itself."""
+    functions = [inspect.unwrap(f) for base in kind.__mro__ for f in vars(base).values() if inspect.isfunction(f)]
+    named = "attention" in kind.__name__.lower() or "attn" in kind.__name__.lower()
+    return named and any(
+        _KERNELS.intersection(getattr(getattr(f, "__code__", None), "co_names", ())) for f in functions
+    )
+
+
+def names_for(module: nn.Module) -> dict[str, Any]:
+    """The globals to rebind; none for a module that is not attention. It declines attention that it cannot reach."""
+    interface = rebind.globals_used(type(module).forward).get(_INTERFACE)
+    if interface is None:
+        if _attends(type(module)):
+            raise Declined("its attention has no seam: it does not call transformers' attention interface")
+        return {}
+    chosen = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
+    if chosen not in ("sdpa", "fusewright"):
+        raise Declined(f"its attention stays {chosen or 'eager'!r}, since only 'sdpa' is taken over")
+    return {_INTERFACE: _Interface(interface)}
+
+
+@dataclass(frozen=True)
+class AttentionRecipe(Recipe):
+    forward: Callable[..., Any]
+
+    def __str__(self) -> str:
+        return FUSED
+
+    def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return self.forward(module, *args, **kwargs)
+
+
+def recognise(module: nn.Module) -> AttentionRecipe | None:
+    """For attention without a rotary function. With one, `rotary.for_instance` adds these names to its own."""
+    names = names_for(module)
+    return AttentionRecipe(rebind.rebind(type(module).forward, names)) if names else None

@@ -1,0 +1,1 @@
+"""Attention, sent to the best kernel that already exists."""

@@ -1,0 +1,114 @@
+"""Shapes and options at which `attention` is tested and timed. Its rival is SDPA, given a mask where it needs one."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.attention.api import attention
+from fusewright.ops.case import Case, Draw, Use, describe
+
+
+def _seen(queries: int, keys: int, causal: bool, device: torch.device) -> Tensor:
+    everything = torch.ones(queries, keys, dtype=torch.bool, device=device)
+    return everything.tril(keys - queries) if causal else everything
+
+
+def masked_sdpa(
+    q: Tensor, k: Tensor, v: Tensor, causal: bool = False, scale: float | None = None, **masks: Any
+) -> Tensor:
+    queries, keys, grouped = q.shape[2], k.shape[2], k.shape[1] != q.shape[1]
+    if not masks and (queries == keys or not causal):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal, scale=scale, enable_gqa=grouped)
+    seen, live = _seen(queries, keys, causal, q.device)[None, None], masks.get("query_padding_mask")
+    if (bounds := masks.get("cu_seqlens")) is not None:
+        seen, rows, columns = torch.zeros_like(seen), bounds.tolist(), masks.get("key_cu_seqlens", bounds).tolist()
+        for top, bottom, left, right in zip(rows, rows[1:], columns, columns[1:], strict=False):
+            seen[..., top:bottom, left:right] = _seen(bottom - top, right - left, causal, q.device)
+    if (real := masks.get("padding_mask")) is not None:
+        seen = seen & real[:, None, None, :]
+        live = F.pad(real, (queries - keys, 0)) if causal and live is None else live
+    mask = masks.get("mask")
+    if mask is not None:
+        seen = seen & (mask if mask.dtype is torch.bool else mask > torch.finfo(mask.dtype).min)
+    blind = ~seen.any(3, keepdim=True)
+    given = (
+        seen | blind
+        if mask is None or mask.dtype is torch.bool
+        else mask.masked_fill(~seen, -torch.inf).masked_fill(blind, 0)
+    )
+    y = F.scaled_dot_product_attention(q, k, v, given, scale=scale, enable_gqa=grouped)
+    return torch.where(blind if live is None else blind | ~live[:, None, :, None], 0, y)
+
+
+def _padding(kind: str, batch: int, tokens: int, share: float, draw: Draw) -> Tensor:
+    """Lengths are spread evenly about `share` of the tokens."""
+    if kind == "holes":
+        return draw.normal(batch, tokens) > 0
+    spread = min(share, 1 - share)
+    lengths = (torch.linspace(share + spread, share - spread, batch, device=draw.device) * tokens).round()
+    real = torch.arange(tokens, device=draw.device) < lengths[:, None]
+    return real.flip(1) if kind == "left" else real
+
+
+def attention_case(*shape: int, use: Use = "test", **options: Any) -> Case:
+    """`shape` is batch, heads, key heads, queries, keys and head size. Most options shape the inputs."""
+    batch, heads, key_heads, queries, keys, size = shape
+    label, made = describe(shape, options), {n: options.pop(n) for n in list(options) if n not in ("causal", "scale")}
+
+    def inputs(draw: Draw) -> dict[str, Any]:
+        sizes = {"q": (queries, heads, size), "k": (keys, key_heads, size), "v": (keys, key_heads, made.get("v", size))}
+        tensors = {name: draw.normal(batch, *sizes[name]).transpose(1, 2).requires_grad_() for name in sizes}
+        if "padding" in made:
+            tensors["padding_mask"] = _padding(made["padding"], batch, keys, made.get("real", 0.5), draw)
+        if "queries" in made:
+            tensors["query_padding_mask"] = _padding(made["queries"], batch, queries, made.get("real", 0.5), draw)
+        if made.get("mask") == "bool":
+            tensors["mask"] = (draw.normal(batch, 1, queries, keys) > 0) & (draw.normal(queries, 1) > -1)
+        if made.get("mask") == "float":
+            bias = draw.normal(heads, queries, keys)
+            tensors["mask"] = bias.masked_fill((bias > 1) | (bias[..., :1] > 1), -torch.inf).requires_grad_()
+        for name in ("cu_seqlens", "key_cu_seqlens"):
+            if name in made:
+                tensors[name] = torch.tensor(made[name], device=draw.device)
+        if "documents" in made:
+            tensors["cu_seqlens"] = torch.linspace(0, keys, made["documents"] + 1, device=draw.device).int()
+        return tensors
+
+    share = made.get("real", 0.5) if "padding" in made else 1.0
+    work = (share**2 + min(share, 1 - share) ** 2 / 3 if options.get("causal") else share) / made.get("documents", 1)
+    flops = int(14 * batch * heads * queries * keys * size * work / (1 + options.get("causal", False)))
+    elements = int(batch * size * (6 * heads * queries + 6 * key_heads * keys) * share)
+    return Case(attention, masked_sdpa, label, inputs, options, use, elements, flops)
+
+
+CASES = [
+    attention_case(2, 4, 4, 9, 9, 16),
+    attention_case(2, 4, 2, 9, 9, 16, causal=True),
+    attention_case(2, 4, 1, 2, 5, 8, causal=True, scale=0.3),
+    attention_case(1, 2, 2, 5, 2, 8, causal=True),
+    attention_case(2, 2, 2, 1, 7, 8, causal=True, padding="left"),
+    attention_case(2, 3, 3, 5, 7, 12, v=20, scale=-0.2),
+    attention_case(3, 4, 2, 9, 9, 16, causal=True, padding="right"),
+    attention_case(3, 4, 2, 9, 9, 16, causal=True, padding="left"),
+    attention_case(3, 4, 2, 4, 9, 16, causal=True, padding="holes"),
+    attention_case(3, 2, 2, 9, 4, 16, causal=True, padding="right"),
+    attention_case(3, 2, 2, 9, 9, 16, causal=True, padding="right", queries="left"),
+    attention_case(3, 4, 2, 6, 9, 16, padding="right"),
+    attention_case(3, 2, 2, 6, 9, 16, padding="left", queries="holes"),
+    attention_case(3, 2, 2, 6, 9, 16, queries="right"),
+    attention_case(2, 2, 2, 6, 6, 16, padding="right", real=1.0),
+    attention_case(3, 4, 2, 200, 200, 64, causal=True, padding="left"),
+    attention_case(2, 4, 2, 7, 9, 16, mask="bool"),
+    attention_case(2, 4, 2, 7, 9, 16, mask="float", causal=True, padding="left", real=0.8),
+    attention_case(1, 4, 2, 12, 12, 16, causal=True, cu_seqlens=(0, 0, 4, 5, 12)),
+    attention_case(1, 2, 2, 12, 12, 16, cu_seqlens=(2, 6, 9)),
+    attention_case(1, 2, 1, 8, 12, 16, causal=True, cu_seqlens=(0, 2, 5, 7), key_cu_seqlens=(1, 6, 6, 7)),
+    attention_case(8, 32, 8, 2048, 2048, 128, use="gpu", causal=True),
+    attention_case(8, 32, 8, 2048, 2048, 128, use="gpu", causal=True, padding="right"),
+    attention_case(8, 32, 8, 2048, 2048, 128, use="gpu", causal=True, padding="left"),
+    attention_case(8, 32, 8, 2048, 2048, 128, use="gpu", causal=True, padding="right", real=0.9),
+    attention_case(1, 32, 8, 8192, 8192, 128, use="gpu", causal=True, documents=8),
+    attention_case(2, 8, 2, 512, 512, 64, use="cpu", causal=True, padding="right"),
+]

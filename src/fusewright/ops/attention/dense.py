@@ -1,0 +1,68 @@
+"""The backends that take a whole mask: SDPA, the NPU's fused op, and plain math, which is the definition."""
+
+import importlib
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.attention.pattern import Pattern
+from fusewright.ops.common import compute_dtype
+
+
+class AttentionOptions(NamedTuple):
+    scale: float
+    dropout: float
+
+
+def needs_no_mask(pattern: Pattern) -> bool:
+    """Under a causal mask, no real query reaches padding that trails."""
+    if (
+        pattern.mask is not None
+        or pattern.packed is not None
+        or (pattern.causal and pattern.shape[1] != pattern.shape[2])
+    ):
+        return False
+    return pattern.real[1] is None or (pattern.causal and pattern.trailing)
+
+
+def _repeated(x: Tensor, heads: int) -> Tensor:
+    return x if x.shape[1] == heads else x.repeat_interleave(heads // x.shape[1], 1)
+
+
+def _zeroed(y: Tensor, blind: Tensor | None) -> Tensor:
+    return y if blind is None else torch.where(blind, 0, y)
+
+
+def sdpa(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if needs_no_mask(pattern):
+        mask, blind = None, None if pattern.real[0] is None else ~pattern.real[0][:, None, :, None]
+    else:
+        mask, blind = pattern.dense(q.dtype)
+    # On a GPU, only the kernels for 16 bits and no mask are sure to take grouped heads.
+    if not (q.is_cpu or (mask is None and q.element_size() == 2 and k.shape[3] == v.shape[3] <= 256)):
+        k, v = _repeated(k, q.shape[1]), _repeated(v, q.shape[1])
+    causal, grouped = pattern.causal and mask is None, True if k.shape[1] != q.shape[1] else False  # no SymBool
+    y = F.scaled_dot_product_attention(q, k, v, mask, options.dropout, causal, scale=options.scale, enable_gqa=grouped)
+    return _zeroed(y, blind)
+
+
+def npu(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """Untested on an NPU. Its mask is True where a key is hidden."""
+    mask, blind = pattern.dense(q.dtype)
+    hidden = None if mask is None else (~mask).expand(q.shape[0], -1, q.shape[2], -1).contiguous()
+    y = importlib.import_module("torch_npu").npu_fusion_attention(
+        q, k, v, q.shape[1], "BNSD", atten_mask=hidden, scale=options.scale, keep_prob=1 - options.dropout
+    )
+    return _zeroed(y[0], blind)
+
+
+def math(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    wide = compute_dtype(q.dtype)
+    mask, blind = pattern.dense(wide)
+    k, v = _repeated(k, q.shape[1]).to(wide), _repeated(v, q.shape[1]).to(wide)
+    logits = (q.to(wide) * options.scale) @ k.mT
+    if mask is not None:
+        logits = logits.masked_fill(~mask, -torch.inf) if mask.dtype is torch.bool else logits + mask
+    return _zeroed(F.dropout(logits.softmax(3), options.dropout) @ v, blind).to(q.dtype)

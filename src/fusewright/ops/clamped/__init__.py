@@ -1,0 +1,1 @@
+"""The clamped SwiGLU of gpt-oss, with FP8 scales."""

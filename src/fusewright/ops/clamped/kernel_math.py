@@ -1,0 +1,37 @@
+"""`gating.py`'s formula for Triton kernels."""
+
+import triton
+import triton.language as tl
+
+from fusewright.ops.kernel_math import activate, exp
+
+
+@triton.jit
+def pairs(both: tl.tensor) -> tl.tensor:
+    """The even columns, and the odd ones."""
+    return tl.split(tl.reshape(both, [both.shape[0], both.shape[1] // 2, 2]))
+
+
+@triton.jit
+def gated(
+    gate: tl.tensor, up: tl.tensor, alpha: tl.tensor, limit: tl.tensor, offset: tl.tensor,
+    ACTIVATION: tl.constexpr, LIMITED: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """The result, and its derivatives by gate and by up. The compiler drops whichever is not used."""
+    g, u = gate, up
+    if LIMITED:
+        g = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
+        u = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
+    if ACTIVATION == "silu":
+        s = tl.fdiv(tl.full([], 1.0, tl.float32), 1 + exp(-alpha * g))
+        value = g * s
+        slope = s + alpha * value * (1 - s)
+    elif ACTIVATION == "relu2":
+        positive = tl.where(g < 0, 0.0, g)
+        value, slope = positive * positive, 2 * positive
+    else:
+        value, slope = activate(g, ACTIVATION)
+    by_gate, by_up = slope * (u + offset), value
+    if LIMITED:
+        by_gate, by_up = tl.where(gate > limit, 0.0, by_gate), tl.where(tl.abs(up) > limit, 0.0, by_up)
+    return value * (u + offset), by_gate, by_up

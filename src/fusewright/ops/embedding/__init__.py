@@ -1,0 +1,1 @@
+"""Embedding with a deterministic backward pass."""

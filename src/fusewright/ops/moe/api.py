@@ -1,0 +1,107 @@
+"""`routed_experts`: validation, then dispatch."""
+
+import math
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.clamped.gating import Gating, checked_constants
+from fusewright.ops.common import (
+    autocast_operands,
+    check_choice,
+    check_companion,
+    check_device,
+    check_float,
+    without_autocast,
+)
+from fusewright.ops.indices import check_integers, check_values
+from fusewright.runtime.dispatch import Backend, Op
+from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
+
+ACTIVATIONS, LAYOUTS = ("silu", "gelu", "gelu_tanh", "relu2"), ("halves", "interleaved", "ungated")
+
+
+def _triton_refusal(gating: Gating, x: Tensor, indices: Tensor, weights: Tensor, *parameters: Any) -> str | None:
+    return opaque_refusal(indices, weights) or triton_refusal(x, *parameters)
+
+
+ROUTED_EXPERTS = Op(
+    "routed_experts",
+    Backend("triton", 20, "fusewright.ops.moe.kernels:routed_experts", _triton_refusal),
+    Backend("torch", 0, "fusewright.ops.moe.reference:routed_experts"),
+)
+
+
+def _checked_gating(activation: str, layout: str, alpha: float, limit: float | None, offset: float) -> Gating:
+    check_choice("activation", activation, ACTIVATIONS)
+    check_choice("layout", layout, LAYOUTS)
+    if alpha != 1 and activation != "silu":
+        raise ValueError(f"alpha is {alpha}, but activation {activation!r} has none; leave it 1")
+    if not -math.inf < offset < math.inf or (offset and layout == "ungated"):
+        raise ValueError(f"offset is {offset}; it must be finite, and 0 where there is no gate")
+    return Gating(activation, layout, *checked_constants(alpha, limit), float(offset))
+
+
+def _check_experts(x: Tensor, up: Tensor, down: Tensor, up_bias: Any, down_bias: Any, parts: int) -> None:
+    for name, weight in (("up_weight", up), ("down_weight", down)):
+        check_float(name, weight)
+        check_device(name, weight, "x", x)
+        if weight.dim() != 3 or not weight.numel():
+            raise ValueError(f"{name} has shape {tuple(weight.shape)}; it must be [experts, out, in], and not empty")
+    wanted = (down.shape[0], parts * down.shape[2], x.shape[-1])
+    if up.shape != wanted:
+        raise ValueError(
+            f"up_weight has shape {tuple(up.shape)}; for x of shape {tuple(x.shape)} and down_weight of shape "
+            f"{tuple(down.shape)} it must be {wanted}. Pass weights that are stored [experts, in, out] as `.mT`"
+        )
+    check_companion("up_bias", up_bias, up.shape[:2], "up_weight", up)
+    check_companion("down_bias", down_bias, down.shape[:2], "down_weight", down)
+
+
+def routed_experts(
+    x: Tensor,
+    indices: Tensor,
+    weights: Tensor,
+    up_weight: Tensor,
+    down_weight: Tensor,
+    *,
+    up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu2"] = "silu",
+    layout: Literal["halves", "interleaved", "ungated"] = "halves",
+    alpha: float = 1.0,
+    limit: float | None = None,
+    offset: float = 0.0,
+) -> Tensor:
+    """Each token's weighted sum of its experts' MLPs, `down(activation(min(g, limit)) * (clamp(u, ±limit) + offset))`.
+
+    Args:
+        x: `[..., H]`.
+        indices: `[..., K]`, each token's experts. An index equal to the number of experts drops that choice.
+        weights: `[..., K]`, in any float dtype.
+        up_weight: `[experts, 2 * inner, H]`, which makes g and u. A transposed view costs no copy.
+        down_weight: `[experts, out, inner]`.
+        layout: "halves" has g first, and "interleaved" has it in the even rows. "ungated" has `inner` rows, and no u.
+        alpha: SiLU becomes `g * sigmoid(alpha * g)`.
+    """
+    check_float("x", x)
+    gating = _checked_gating(activation, layout, alpha, limit, offset)
+    _check_experts(x, up_weight, down_weight, up_bias, down_bias, 1 if layout == "ungated" else 2)
+    check_integers("indices", indices, x, 1)
+    check_float("weights", weights)
+    check_companion("weights", weights, indices.shape, "indices", indices)
+    x, *parameters = autocast_operands(x, up_weight, down_weight, up_bias, down_bias)
+    for name, parameter in zip(("up_weight", "down_weight", "up_bias", "down_bias"), parameters, strict=True):
+        if parameter is not None and parameter.dtype is not x.dtype:
+            raise TypeError(f"{name} is {parameter.dtype} but x is {x.dtype}; cast one of them, or use autocast")
+    tokens, experts = math.prod(x.shape[:-1]), up_weight.shape[0]
+    chosen = indices.reshape(tokens, indices.shape[-1]).long()
+    rule = "" if torch.compiler.is_compiling() else f"it must be an expert in [0, {experts}), or {experts} for none"
+    check_values(chosen.clamp(0, experts) != chosen, chosen, "indices", rule, "fusewright: an index is not an expert")
+    args = (gating, x.reshape(tokens, x.shape[-1]), chosen, weights.reshape(chosen.shape), *parameters)
+    public = (x, indices, weights, up_weight, down_weight, up_bias, down_bias, activation, layout, alpha, limit, offset)
+    if ROUTED_EXPERTS.guests and (result := ROUTED_EXPERTS.offer(public, *args)) is not None:
+        return result  # type: ignore[no-any-return]
+    with without_autocast(x):
+        return ROUTED_EXPERTS(*args).reshape(*x.shape[:-1], down_weight.shape[1])  # type: ignore[no-any-return]

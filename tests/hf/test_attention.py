@@ -1,0 +1,133 @@
+"""`attention` inside transformers models, through `patch` and as a registered implementation."""
+
+import copy
+from contextlib import ExitStack
+from unittest import mock
+
+import pytest
+import torch
+import transformers
+
+import fusewright as fw
+from fusewright.hf.attention import functions, masks
+from fusewright.ops.attention import varlen
+from tests.support.models import assert_same_step, step, tiny
+from tests.support.other_models import MODELS, padded_text
+from tests.support.varlen import stood_in
+
+TEXT = ["llama", "gpt2", "gptj", "opt", "glm"]
+NO_SEAM = not hasattr(transformers.models.gptj.modeling_gptj, "ALL_ATTENTION_FUNCTIONS")
+
+
+@pytest.fixture
+def skipped_padding():
+    """Counts the calls that skip padding. In float32, the stand-in runs on every device."""
+    with stood_in(), mock.patch.object(functions, "_LEAST_QUERIES", 2), fw.use_backend("varlen"):
+        with mock.patch.object(varlen, "run", side_effect=varlen.run) as run:
+            yield run
+
+
+def build(name, device, padding):
+    if name in MODELS:
+        return MODELS[name](device, padding)
+    model = tiny(name, device, num_hidden_layers=2, **({"rotary_dim": 8} if name == "gptj" else {}))
+    return model.eval(), padded_text(device, padding)
+
+
+@pytest.mark.parametrize("padding", [None, "left", "right"])
+@pytest.mark.parametrize("name", [*TEXT, *MODELS])
+def test_patched_loss_and_gradients_are_the_stock_ones(device, skipped_padding, name, padding):
+    model, batch = build(name, device, padding)
+    wanted, report = step(model, batch), fw.patch(model)
+    assert_same_step(step(model, batch), wanted)
+    if name == "gptj" and NO_SEAM:
+        assert "no seam" in report.table()
+    else:
+        assert "attention, for padded" in report.table() and skipped_padding.called == bool(padding and name != "vit")
+
+
+@pytest.mark.parametrize("padding", [None, "left", "right"])
+@pytest.mark.parametrize("name", [name for name in (*TEXT, *MODELS) if name != "gptj" or not NO_SEAM])
+def test_registered_implementation_is_the_stock_one(device, name, padding):
+    fw.register_with_transformers()
+    model, batch = build(name, device, padding)
+    wanted = step(model, batch)
+    model.set_attn_implementation("fusewright")
+    with mock.patch.object(functions, "attention", side_effect=fw.attention) as ours:
+        assert_same_step(step(model, batch), wanted)
+    assert ours.called and any(call.kwargs["mask"] is not None for call in ours.call_args_list) >= bool(
+        padding and name != "vit"
+    )
+
+
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_packed_documents_and_one_plan_for_all_layers(device, skipped_padding, checkpointed):
+    model, batch = tiny("qwen3", device, num_hidden_layers=2), padded_text(device, None)
+    batch["position_ids"] = torch.tensor(
+        [[*range(5), *range(11)], [0, *range(9), *range(6)], [*range(16)]], device=device
+    )
+    wanted = step(model, batch)
+    fw.patch(model)
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    with mock.patch.object(masks, "_recover", side_effect=masks._recover) as recover:
+        assert_same_step(step(model, batch), wanted)
+    assert (recover.call_count, skipped_padding.call_count) == (1, 2 + 2 * checkpointed)
+
+
+def test_other_masks_and_attention_false_stay_stock(device, skipped_padding):
+    for model, options in (
+        (tiny("mistral", device, sliding_window=4), {}),
+        (tiny("llama", device), {"attention": False}),
+    ):
+        batch = padded_text(device, "left")
+        wanted = step(model, batch)
+        fw.patch(model, **options)
+        assert_same_step(step(model, batch), wanted)
+    assert not skipped_padding.called
+
+
+def test_a_mask_that_is_changed_in_place_is_read_again(device):
+    q, mask = torch.zeros(1, 1, 6, 8, device=device), torch.ones(1, 1, 6, 6, dtype=torch.bool, device=device).tril()
+    assert masks.plan_of(mask, q, q) is masks.plan_of(mask, q, q) is not None
+    mask[0, 0, 4, 1] = False
+    assert masks.plan_of(mask, q, q) is None
+
+
+@pytest.mark.parametrize("cache", [None, "static"])
+@pytest.mark.parametrize("padding", [None, "left"])
+def test_generation(device, skipped_padding, cache, padding):
+    fw.register_with_transformers()
+    stock, batch = tiny("llama", device, num_hidden_layers=2).eval(), padded_text(device, padding)
+    patched, registered = copy.deepcopy(stock), copy.deepcopy(stock)
+    fw.patch(patched)
+    registered.set_attn_implementation("fusewright")
+    options = {"max_new_tokens": 3, "do_sample": False, "return_dict_in_generate": True, "output_logits": True}
+    options |= {"attention_mask": batch.get("attention_mask"), "cache_implementation": cache, "disable_compile": True}
+    with fw.use_backend(None):
+        wanted, *others = (
+            model.generate(batch["input_ids"], **options).logits for model in (stock, patched, registered)
+        )
+    torch.testing.assert_close(others, [wanted] * 2, rtol=1e-4, atol=1e-4)
+
+
+def test_report_and_errors_say_why_attention_is_left_alone():
+    assert "no seam" in fw.patch(tiny("bloom")).skipped["transformer.h.0.self_attention"]
+    eager = tiny()
+    eager.set_attn_implementation("eager")
+    assert "stays 'eager'" in fw.patch(eager).patched["model.layers.0.self_attn"]
+    with pytest.raises(NotImplementedError, match="no softcap"):
+        functions.attention_forward(eager, *torch.zeros(3, 1, 1, 2, 8), None, softcap=50.0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("padding", ["left", "right", "packed"])
+@pytest.mark.parametrize("autocast", [False, True])
+def test_real_kernels_in_bfloat16(device, padding, autocast):
+    model = tiny("llama", device, num_hidden_layers=2, max_position_embeddings=512)
+    batch = padded_text(device, None if padding == "packed" else padding, tokens=320)
+    batch |= {"position_ids": torch.arange(320, device=device)[None] % 50} if padding == "packed" else {}
+    with ExitStack() as stack:
+        stack.enter_context(torch.autocast("cuda", torch.bfloat16)) if autocast else model.bfloat16()
+        ours = stack.enter_context(mock.patch.object(functions, "attention", side_effect=fw.attention))
+        assert fw.verify(model, batch, tolerance=0.05) and ours.call_count == 2

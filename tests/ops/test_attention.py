@@ -1,0 +1,208 @@
+"""`attention` on each backend. Without a GPU, a stand-in takes the variable-length kernel's place."""
+
+import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
+from unittest import mock
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch.utils.checkpoint import checkpoint
+
+import fusewright as fw
+from fusewright.ops.attention import choice
+from fusewright.ops.attention.api import ATTENTION
+from fusewright.ops.attention.cases import CASES, attention_case, masked_sdpa
+from fusewright.ops.case import Draw
+from fusewright.testing.oracle import check, evaluate
+from tests.support.varlen import stood_in
+
+TESTED = [case for case in CASES if case.use == "test"]
+RAGGED = [
+    attention_case(3, 4, 2, 9, 9, 16, causal=True, padding="right"),
+    attention_case(3, 4, 2, 9, 9, 16, causal=True, padding="holes"),
+    attention_case(1, 2, 2, 12, 12, 16, causal=True, cu_seqlens=(2, 6, 6, 9)),
+]
+
+
+@pytest.fixture(params=["flash_attn", "varlen", "sdpa", "torch"])
+def draw(request, device):
+    real = request.param in ("sdpa", "torch") or (request.param == "varlen" and device.type == "cuda")
+    with nullcontext() if real else stood_in(request.param == "flash_attn"), fw.use_backend(request.param):
+        yield Draw(device, torch.bfloat16 if real and device.type == "cuda" else torch.float32)
+
+
+def taken(case, draw):
+    return fw.explain(case.function, **case.inputs(draw), **case.options).backend is not None
+
+
+@pytest.mark.parametrize("case", TESTED, ids=str)
+def test_against_float64(case, draw):
+    if not taken(case, draw):
+        assert any(word in str(case) for word in ("mask=", "v=20", "padding=right queries=left"))
+        pytest.skip("the backend refuses it")
+    check(case, draw)
+
+
+@pytest.mark.parametrize("case", TESTED, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_the_automatic_choice_in_each_dtype(case, device, dtype):
+    check(case, Draw(device, dtype))
+
+
+@given(
+    st.integers(1, 4),
+    st.integers(2, 12),
+    st.integers(2, 12),
+    st.booleans(),
+    st.sampled_from(["left", "right", "holes"]),
+)
+def test_any_padding(draw, batch, queries, keys, causal, padding):
+    case = attention_case(batch, 8, 4, queries, keys, 16, causal=causal, padding=padding, real=0.7)
+    inputs = case.inputs(draw)
+    found, wanted = (function(**inputs, **case.options) for function in (fw.attention, masked_sdpa))
+    torch.testing.assert_close(found, wanted, **({"rtol": 0.02, "atol": 0.02} if draw.dtype is torch.bfloat16 else {}))
+
+
+def test_two_queries_and_five_keys_align_with_the_last_keys(draw):
+    zeros, values = draw.normal(1, 1, 5, 8) * 0, torch.eye(8, device=draw.device, dtype=draw.dtype)[None, None, :5]
+    assert (fw.attention(zeros[:, :, :2], zeros, values, causal=True)[0, 0] > 0).sum(1).tolist() == [4, 5]
+
+
+def test_a_row_of_padding_gives_zeros_and_zero_gradients(draw):
+    inputs = attention_case(2, 2, 1, 6, 6, 16).inputs(draw)
+    real = torch.tensor([[0] * 6, [0, 0, 1, 1, 1, 0]], device=draw.device)
+    for causal in (False, True):
+        found = evaluate(fw.attention, inputs, {"padding_mask": real, "causal": causal}, [draw.normal(2, 2, 6, 16)])
+        assert all(not value[0].any() and value[1].any() and value.isfinite().all() for value in found.values())
+        assert not found["gradient of k"][1, :, [0, 1, 5]].any()
+
+
+def test_the_dtypes_minimum_hides_a_key_as_minus_infinity_does(device):
+    inputs = attention_case(2, 2, 1, 6, 6, 16, mask="bool").inputs(Draw(device, torch.float32))
+    floats = torch.where(inputs["mask"], 0, torch.finfo(torch.float32).min)
+    torch.testing.assert_close(fw.attention(**inputs | {"mask": floats}), fw.attention(**inputs))
+
+
+@pytest.mark.parametrize("case", RAGGED, ids=str)
+def test_one_plan_serves_many_calls_without_waiting_again(case, draw):
+    inputs = case.inputs(draw)
+    heads = [inputs.pop(name) for name in "qkv"]
+    plan = fw.prepare_attention(len(heads[0]), heads[0].shape[2], heads[1].shape[2], draw.device, causal=True, **inputs)
+    with torch.inference_mode():
+        first = fw.attention(*heads, plan=plan)
+    with (
+        mock.patch("fusewright.ops.attention.pattern.Pattern._seen"),
+        mock.patch("fusewright.ops.attention.spans.with_gaps"),
+    ):
+        second = fw.attention(*heads, plan=plan)
+    second.sum().backward()
+    assert torch.equal(first, second) and torch.equal(first, fw.attention(*heads, causal=True, **inputs))
+
+
+@pytest.mark.parametrize("case", RAGGED, ids=str)
+def test_other_layouts_frozen_inputs_broadcast_gradients_and_checkpointing(case, draw):
+    inputs = case.inputs(draw)
+    inputs["q"] = inputs["q"].detach().mT.contiguous().mT.requires_grad_()
+    inputs["k"] = torch.cat([inputs["k"].detach()] * 2, 3)[..., 1:17]
+    upstream = [torch.full((), 0.5, device=draw.device).expand(inputs["q"].shape)]
+    check(
+        case,
+        draw,
+        inputs=inputs,
+        upstream=upstream,
+        function=lambda **kw: checkpoint(fw.attention, use_reentrant=False, **kw),
+    )
+
+
+def test_dropout_keeps_the_mean_and_the_backward_pass_drops_the_same_weights(draw):
+    zeros, v = (
+        draw.normal(2, 2, 256, 16) * 0,
+        torch.ones(2, 2, 256, 16, device=draw.device, dtype=draw.dtype).requires_grad_(),
+    )
+    real = torch.arange(256, device=draw.device) < torch.tensor([[256], [100]], device=draw.device)
+    y = fw.attention(zeros, zeros, v, padding_mask=real, dropout=0.5).float()
+    assert abs(y.mean() - 1) < 0.02 and y.std() > 0.03
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), v)[0].float().sum(), y.sum(), rtol=1e-3, atol=0)
+
+
+@pytest.mark.parametrize("shape", [(0, 2, 2, 3, 3, 8), (2, 2, 2, 0, 3, 8), (2, 2, 1, 3, 0, 8)])
+def test_nothing_to_attend_to(device, shape):
+    case = attention_case(*shape, causal=True, padding="right")
+    found = evaluate(
+        fw.attention,
+        case.inputs(Draw(device, torch.float32)),
+        case.options,
+        [torch.ones(shape[0], 2, shape[3], 8).to(device)],
+    )
+    assert not any(value.any() for value in found.values())
+
+
+def test_autocast(device):
+    inputs = RAGGED[0].inputs(Draw(device, torch.float32))
+    with torch.autocast(device.type, torch.bfloat16):
+        found = fw.attention(**inputs | {"v": inputs["v"].bfloat16()}, causal=True)
+    assert found.dtype is torch.bfloat16
+    torch.testing.assert_close(found.float(), masked_sdpa(**inputs, causal=True), rtol=0.03, atol=0.03)
+
+
+@pytest.mark.parametrize("case", [TESTED[1], *RAGGED, TESTED[17]], ids=str)
+def test_compiles_as_one_graph(case, device):
+    torch.compiler.reset()
+    function = torch.compile(
+        fw.attention, backend="inductor" if device.type == "cuda" else "aot_eager", fullgraph=True, dynamic=True
+    )
+    check(case, Draw(device, torch.bfloat16), function=function)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", RAGGED[:2], ids=str)
+def test_cuda_graph_replays_on_a_new_mask(case, device):
+    draw, stream = Draw(device, torch.bfloat16), torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        inputs, upstream = case.inputs(draw), [draw.normal(3, 4, 9, 16)]
+        evaluate(fw.attention, inputs, case.options, upstream)
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.graph(graph, stream=stream):
+            captured = evaluate(fw.attention, inputs, case.options, upstream)
+        inputs["padding_mask"].copy_(draw.normal(3, 9) > 0)
+        graph.replay()
+        torch.testing.assert_close(
+            captured, evaluate(masked_sdpa, inputs, case.options, upstream), rtol=0.03, atol=0.03
+        )
+
+
+@pytest.mark.parametrize(
+    ("capability", "installed", "options", "wanted"),
+    [
+        (80, True, {}, "flash_attn"),
+        (80, False, {}, "sdpa"),
+        (80, False, {"padding": "right", "real": 0.9}, "varlen"),
+        (90, True, {}, "sdpa"),
+        (90, True, {"padding": "left"}, "flash_attn"),
+        (90, False, {"padding": "left"}, "varlen"),
+        (90, False, {"padding": "right", "real": 0.9}, "sdpa"),
+        (90, True, {"mask": "bool"}, "sdpa"),
+    ],
+)
+def test_the_choice_follows_the_gpu_and_the_mask(capability, installed, options, wanted):
+    inputs = attention_case(4, 2, 2, 40, 40, 16, **options).inputs(Draw(torch.device("cpu"), torch.float32))
+    with stood_in(installed), mock.patch.object(choice, "_capability", return_value=capability):
+        assert fw.explain(fw.attention, **inputs, causal=True).backend == wanted
+
+
+@pytest.mark.parametrize("case", RAGGED, ids=str)
+def test_npu_backend_against_a_stand_in(case):
+    def fused(q, k, v, heads, layout, atten_mask, scale, keep_prob):
+        assert (heads, layout, keep_prob) == (q.shape[1], "BNSD", 1) and not atten_mask.all(3).any()
+        return masked_sdpa(q, k, v, scale=scale, mask=~atten_mask), None
+
+    row = next(row for row in ATTENTION.backends if row.name == "npu")
+    sys.modules["torch_npu"] = SimpleNamespace(npu_fusion_attention=fused)
+    try:
+        with mock.patch.object(row, "refusal", return_value=None), fw.use_backend("npu"):
+            check(case, Draw(torch.device("cpu"), torch.float32))
+    finally:
+        del sys.modules["torch_npu"]
