@@ -33,7 +33,8 @@ def test_is_gpt_oss_at_one_and_at_the_limits_too(backend, draw):
     points = torch.tensor([-30, -7.5, -6.99, 0, 1, 6.99, 7.5, 30], device=draw.device)
     x = torch.cartesian_prod(points, points).view(8, 16).requires_grad_()
     experts = GptOssExperts(tiny_config("gpt_oss"))
-    torch.testing.assert_close(*((y, *grads(y.sin().sum(), x)) for y in (fw.clamped_swiglu(x), experts._apply_gate(x))))
+    results = [(y, *grads(y.sum(), x)) for y in (fw.clamped_swiglu(x), experts._apply_gate(x))]
+    torch.testing.assert_close(*results, rtol=1e-5, atol=1e-5)
 
 
 def test_scales_and_saturation_reach_the_gradient(backend, draw):

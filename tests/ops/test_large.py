@@ -58,6 +58,13 @@ BUILDERS = {
         {"input": big(ROWS, 512), "target": labels(ROWS, WIDTH)},
         {"linear_weight": big(WIDTH, 512).detach() / 16, "memory_budget": 2**34},
     ),
+    "clamped_swiglu": lambda: (fw.clamped_swiglu, {"x": big(ROWS, WIDTH)}, {}),
+    "group_norm": lambda: (fw.group_norm, {"x": big(ROWS, 4, 1024)}, {"num_groups": 2}),
+    "routed_experts": lambda: (
+        fw.routed_experts,
+        {"x": big(ROWS, WIDTH), "indices": labels(ROWS, 4)[:, None], "weights": big(ROWS, 1).detach()},
+        {"up_weight": big(4, 128, WIDTH).detach() / 64, "down_weight": big(4, WIDTH, 64).detach()},
+    ),
     "jsd": lambda: (fw.jsd, {"input": big(ROWS, WIDTH), "target": big(ROWS, WIDTH).detach()}, {"reduction": "none"}),
     "linear_jsd": lambda: (
         fw.linear_jsd,
@@ -78,6 +85,13 @@ def test_last_rows_past_two_to_the_31(name):
         wanted = evaluate(function, tail, options, [upstream[-3:]])
     for key, value in wanted.items():
         assert relative_error(found[key][-3:], value.float()) < 0.01, key
+
+
+def test_embedding_past_two_to_the_31():
+    weight, ids = big(ROWS, WIDTH), torch.arange(ROWS, device="cuda").flip(0)
+    upstream = torch.randn_like(weight)
+    (grad,) = torch.autograd.grad(fw.embedding(ids, weight), weight, upstream)
+    assert torch.equal(grad[[0, -1]], upstream[[-1, 0]])
 
 
 def test_weight_gradient_sums_every_row_past_two_to_the_31():

@@ -17,6 +17,7 @@ _COLOURS = {
     "liger": "#009e73",
     "cce": "#cc79a7",
     "fla": "#56b4e9",
+    "trl": "#f0e442",
 }
 
 

@@ -28,7 +28,8 @@ def extension_refusal(extension: Extension, backend: str) -> Callable[[Tensor], 
     _watched.append(extension)
 
     def refusal(tensor: Tensor) -> str | None:
-        if tensor.is_cpu and on_cpu and extension._ops is not None:
+        # A trace must not read what `_refusal` may change under it.
+        if tensor.is_cpu and on_cpu and not torch.compiler.is_compiling() and extension._ops is not None:
             return None
         return _refusal(position, tensor.device, dispatch.forced_backend() == backend, dispatch.is_explaining())
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import probe
-from fusewright.hf.recipe import Declined, Recipe, is_plain, stock_forward
+from fusewright.hf.recipe import Declined, Recipe, is_exporting, is_plain, stock_forward
 from fusewright.ops.clamped.gating import Gating, gated
 from fusewright.ops.moe.api import ACTIVATIONS, routed_experts
 from fusewright.runtime.device import autocast_dtype
@@ -71,7 +71,7 @@ class ExpertsRecipe(Recipe):
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """The compiler cannot fuse into a grouped product, and the model's own loop breaks its graph."""
-        if torch.compiler.is_exporting():
+        if is_exporting():
             return stock_forward(module, *args, **kwargs)
         return self.run(module, *args, **kwargs)
 
@@ -115,7 +115,7 @@ def recognise(module: nn.Module) -> ExpertsRecipe | None:
         return None
     if not all(hasattr(module, flag) for flag in ("has_gate", "has_bias", "is_transposed")):
         stacked = [p.shape[0] for p in module._parameters.values() if p is not None and p.dim() == 3]
-        if len(set(stacked)) == 1 and len(stacked) * 2 >= len(module._parameters):
+        if len(set(stacked)) == 1 and stacked[0] > 1 and len(stacked) * 2 >= len(module._parameters):
             raise Declined("it holds stacked experts, but does not follow transformers' experts interface")
         return None
     names = ("gate_up_proj" if module.has_gate else "up_proj", "down_proj")

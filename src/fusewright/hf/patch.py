@@ -26,6 +26,7 @@ def patch(
     rope: bool = True,
     attention: bool = True,
     experts: bool = True,
+    embeddings: bool = True,
     delta: bool = True,
     loss: bool = True,
 ) -> PatchReport:
@@ -36,12 +37,12 @@ def patch(
     Args:
         model: any module, on any device: a transformers model, or a wrapper around one such as PEFT's or DDP's.
         strict: raise `PatchError`, and change nothing, if a module that looks fusable has to be skipped.
-        norms, mlps, rope, attention, experts, delta, loss: False leaves that kind of module out. `delta` is KDA and
-            gated-delta layers.
+        norms, mlps, rope, attention, experts, embeddings, delta, loss: False leaves that kind of module out. `delta` is
+            KDA and gated-delta layers.
     """
     check_model(model)
     kinds = {"norms": norms, "mlps": mlps, "rope": rope, "delta": delta, "loss": loss}
-    kinds |= {"attention": attention, "experts": experts}
+    kinds |= {"attention": attention, "experts": experts, "embeddings": embeddings}
     recognise = Recogniser(frozenset(kind for kind, wanted in kinds.items() if wanted))
     heads = {id(head) for head in find_heads(model)}
     report = PatchReport({}, {})

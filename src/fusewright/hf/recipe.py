@@ -10,6 +10,8 @@ from torch import Tensor, nn
 from torch.nn.modules.module import _has_any_global_hook
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fusewright.runtime.dispatch import trace_constant
+
 
 class Declined(Exception):
     """The module looks like something fusewright fuses, but fusing it could change its behaviour."""
@@ -33,6 +35,12 @@ class Recipe(ABC):
 
 def stock_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
+
+
+@trace_constant
+def is_exporting() -> bool:
+    """An exported program must run without fusewright. Inside a trace, some releases of Dynamo always say True."""
+    return torch.compiler.is_exporting()
 
 
 _FUSED_DTYPES = (torch.bfloat16, torch.float32, torch.float16)

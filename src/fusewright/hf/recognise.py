@@ -5,15 +5,17 @@ from functools import partial
 
 from torch import nn
 
-from fusewright.hf import experts, heads, mlps, norms, probe, rotary
+from fusewright.hf import experts, heads, mlps, norms, probe, rotary, stock_layers
 from fusewright.hf.attention import seam
 from fusewright.hf.delta import backbone, gate, layer
 from fusewright.hf.recipe import Declined, Recipe
 
-KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "delta", "loss"})
+KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "embeddings", "delta", "loss"})
 _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
     ("delta", gate.recognise),
     ("delta", layer.decline_own_functions),
+    ("norms", stock_layers.recognise_group_norm),
+    ("embeddings", stock_layers.recognise_embedding),
     ("norms", norms.recognise),
     ("mlps", mlps.recognise),
     ("experts", experts.recognise),

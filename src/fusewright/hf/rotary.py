@@ -64,6 +64,17 @@ class FusedRotary:
         self.formulas = matches
         self.default_axis = self.signature.parameters[_HEAD_AXIS].default if self.chooses_axis else next(iter(matches))
         self.partial = all(self._match(axis, [formula], spare=6) for axis, formula in matches.items())
+        self.unbatched = self.default_axis == 2 and 2 in matches and self._takes_unbatched()
+
+    def _takes_unbatched(self) -> bool:
+        """Whether `[tokens, heads, size]`, as vision towers pass, counts as a batch of one."""
+        xs = [probe.random_leaf(1, 5, heads, 8) for heads in (6, 3)[: self.count]]
+        cos, sin = (probe.random_leaf(1, 5, 4 if self.formulas[2].tables == "half" else 8) for _ in range(2))
+        try:
+            found = self._call_stock([x[0] for x in xs], cos[0], sin[0], 2)
+        except Exception:
+            return False
+        return all(map(probe.close, found, [y[0] for y in self._call_stock(xs, cos, sin, 2)]))
 
     def _call_stock(self, xs: list[Tensor], cos: Tensor, sin: Tensor, axis: int) -> list[Tensor]:
         tables = (cos, sin) if self.cos < self.sin else (sin, cos)
@@ -146,6 +157,9 @@ class FusedRotary:
         if formula is None or not all(map(is_plain, tensors)):
             return self.stock(*args, **kwargs)
         xs, cos, sin = list(tensors[: self.count]), tensors[self.cos], tensors[self.sin]
+        if self.unbatched and axis == self.default_axis and (xs[0].dim(), xs[-1].dim(), cos.dim()) == (3, 3, 2):
+            batched = self(*[tensor[None] for tensor in tensors])
+            return batched.squeeze(0) if self.count == 1 else tuple([y.squeeze(0) for y in batched])
         if xs[0].dim() != 4 or xs[-1].dim() != 4 or cos.dim() != 3 or cos.shape != sin.shape:
             return self.stock(*args, **kwargs)
         q, k, cos_used, sin_used = formula.arguments(xs, cos, sin, axis)

@@ -12,17 +12,11 @@ from fusewright.hf.delta import documents, gate
 from fusewright.hf.delta.convolution import FusedConvolution, is_convolution
 from fusewright.hf.delta.function import FusedFunction, definition
 from fusewright.hf.delta.rule import FusedRule, is_rule
-from fusewright.hf.recipe import Declined, Recipe, stock_forward
-from fusewright.runtime.dispatch import trace_constant, use_backend
+from fusewright.hf.recipe import Declined, Recipe, is_exporting, stock_forward
+from fusewright.runtime.dispatch import use_backend
 from fusewright.runtime.errors import PatchError
 
 _CONSUMED = (documents.KEYWORD, documents.INDEX_KEYWORD, *documents.BOUNDS_KEYWORDS)
-
-
-@trace_constant
-def _is_exporting() -> bool:
-    """Evaluated outside the trace, since some releases of Dynamo answer True under `torch.compile` as well."""
-    return torch.compiler.is_exporting()
 
 
 class _Spread(nn.Module):
@@ -73,7 +67,7 @@ class DeltaRecipe(Recipe):
             gate.local.layer = outer
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if _is_exporting():  # an exported program must run without fusewright
+        if is_exporting():
             return stock_forward(module, *args, **kwargs)
         return self.traceable(module, *args, **self._keywords(args, kwargs))
 

@@ -93,7 +93,7 @@ def attention(
     public = (q, k, v, causal, padding_mask, query_padding_mask, mask, cu_seqlens, key_cu_seqlens, plan, dropout, scale)
     factor = q.shape[3] ** -0.5 if scale is None else float(scale)
     if factor <= 0:  # the fused kernels scale their -inf too
-        q, factor = q * factor, 1.0
+        q, factor = (-q, -factor) if factor else (0 * q, 1.0)
     args = (AttentionOptions(factor, float(dropout)), pattern, q, k, v)
     if ATTENTION.guests and (result := ATTENTION.offer(public, *args)) is not None:
         return result  # type: ignore[no-any-return]

@@ -88,7 +88,7 @@ CASES = [
     attention_case(2, 4, 2, 9, 9, 16, causal=True),
     attention_case(2, 4, 1, 2, 5, 8, causal=True, scale=0.3),
     attention_case(1, 2, 2, 5, 2, 8, causal=True),
-    attention_case(2, 2, 2, 1, 7, 8, causal=True, padding="left"),
+    attention_case(2, 4, 2, 1, 7, 8, causal=True, padding="left"),
     attention_case(2, 3, 3, 5, 7, 12, v=20, scale=-0.2),
     attention_case(3, 4, 2, 9, 9, 16, causal=True, padding="right"),
     attention_case(3, 4, 2, 9, 9, 16, causal=True, padding="left"),

@@ -11,7 +11,7 @@ from fusewright.runtime.dispatch import forced_backend, trace_constant, under_tr
 from fusewright.runtime.triton_support import opaque_refusal
 
 _HALVES = (torch.bfloat16, torch.float16)
-_WITHOUT_MASK, _WITH_MASK = 0.5, 0.7
+_WITHOUT_MASK, _WITH_MASK = 0.45, 0.9
 """On an H100, cuDNN on the whole batch is the faster above this share of work. Causality doubles the second."""
 
 
@@ -48,7 +48,9 @@ def flash_refusal(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> str | No
     return "it takes up to 20000 sequences" if sequences > 60000 else None
 
 
-def _slower_than_cudnn(pattern: Pattern, q: Tensor) -> str | None:
+def _slower_than_sdpa(pattern: Pattern, q: Tensor) -> str | None:
+    if pattern.is_ragged and q.shape[2] == 1:
+        return "for one query, copying a cache into its layout costs more than the padding does"
     most = _WITHOUT_MASK if needs_no_mask(pattern) else _WITH_MASK * (1 + pattern.causal)
     work = pattern.work if pattern.is_ragged else 1.0
     if _capability(q.device) >= 90 and work is not None and work > most:
@@ -60,7 +62,7 @@ def flash_attn(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor
     if not _is_installed("flash_attn"):
         return "flash-attn is not installed"
     return flash_refusal(pattern, q, k, v) or (
-        None if forced_backend() == "flash_attn" else _slower_than_cudnn(pattern, q)
+        None if forced_backend() == "flash_attn" else _slower_than_sdpa(pattern, q)
     )
 
 
@@ -69,7 +71,7 @@ def varlen(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v:
         return reason
     if not pattern.is_ragged and needs_no_mask(pattern):
         return "there is no padding to skip"
-    return _slower_than_cudnn(pattern, q)
+    return _slower_than_sdpa(pattern, q)
 
 
 def npu(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> str | None:

@@ -40,12 +40,15 @@ def sdpa(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: T
         mask, blind = None, None if pattern.real[0] is None else ~pattern.real[0][:, None, :, None]
     else:
         mask, blind = pattern.dense(q.dtype)
+    shape = (*q.shape[:3], v.shape[3])
+    if q.shape[2] == 1 and mask is not None and mask.shape[1] == 1:  # a group's heads as queries, so no key is copied
+        q = q.reshape(*k.shape[:2], -1, q.shape[3])
     # On a GPU, only the kernels for 16 bits and no mask are sure to take grouped heads.
     if not (q.is_cpu or (mask is None and q.element_size() == 2 and k.shape[3] == v.shape[3] <= 256)):
         k, v = _repeated(k, q.shape[1]), _repeated(v, q.shape[1])
     causal, grouped = pattern.causal and mask is None, True if k.shape[1] != q.shape[1] else False  # no SymBool
     y = F.scaled_dot_product_attention(q, k, v, mask, options.dropout, causal, scale=options.scale, enable_gqa=grouped)
-    return _zeroed(y, blind)
+    return _zeroed(y if y.shape == shape else y.reshape(shape), blind)
 
 
 def npu(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusewright.ops.kernel_math import activate, exp
+from fusewright.ops.kernel_math import activate
 
 
 @triton.jit
@@ -23,7 +23,8 @@ def gated(
         g = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
         u = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
     if ACTIVATION == "silu":
-        s = tl.fdiv(tl.full([], 1.0, tl.float32), 1 + exp(-alpha * g))
+        root = tl.rsqrt(1 + tl.exp2(-1.4426950408889634 * alpha * g))  # a division takes three times the instructions
+        s = root * root
         value = g * s
         slope = s + alpha * value * (1 - s)
     elif ACTIVATION == "relu2":

@@ -38,12 +38,12 @@ def clamped_forward(
 ) -> None:  # fmt: skip
     """y = g·σ(αg)·(l + 1) on the live rows of `[rows, WIDTH]`: two reads, one write. The grid loops over the tiles.
 
-    A LARGEST other than 0 saturates. Otherwise FP8 overflows from OVERFLOW, though the conversion would saturate.
+    A LARGEST other than 0 saturates. The conversion to FP8 always does, so without that it overflows from OVERFLOW.
     """
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     live = _live_rows(LIVE, rows)
     input_scale, inverse = _number(INPUT_SCALE), 1 / _number(EXPECTED)
-    largest, checksum = tl.zeros([ROWS, COLS], tl.int32), tl.zeros([ROWS], tl.int32)
+    largest, checksum = tl.zeros([ROWS, COLS], tl.float32), tl.zeros([ROWS], tl.int32)
     for tile in range(tl.program_id(0), tl.cdiv(live, ROWS).to(tl.int32) * ACROSS, tl.num_programs(0)):
         row = (tl.full([], 0, tl.int64) + tile // ACROSS) * ROWS + tl.arange(0, ROWS)[:, None]
         wide, col = tile % ACROSS * 2 * COLS + tl.arange(0, 2 * COLS), tile % ACROSS * COLS + tl.arange(0, COLS)
@@ -53,12 +53,12 @@ def clamped_forward(
         gate, up = pairs(x.to(tl.float32) * input_scale)
         y, _gate, _up = gated(gate, up, alpha, limit, 1.0, "silu", LIMITED)
         mask = (row < live) & (col < WIDTH)[None, :]
-        if ABSMAX is not None:  # among the bits NaN is the largest, so it reaches the scale
-            largest = tl.maximum(largest, y.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        if ABSMAX is not None:
+            largest = tl.maximum(largest, tl.abs(y), propagate_nan=tl.PropagateNan.ALL)
         if CHECKSUM is not None:
             checksum += tl.xor_sum(tl.where(mask, y.to(tl.int32, bitcast=True), 0), 1)
         y *= inverse
-        if LARGEST > 0:
+        if LARGEST > 0 and OUT_FP8 is None:
             y = tl.clamp(y, -LARGEST, LARGEST, propagate_nan=tl.PropagateNan.ALL)
         if OUT_FP8 is None:
             tl.store(Y + row * WIDTH + col[None, :], y, mask)
@@ -66,11 +66,12 @@ def clamped_forward(
             bits = y.to(OUT_FP8).to(tl.uint8, bitcast=True)
             if LARGEST == 0:  # the next code after the largest is infinity, or NaN where there is none
                 bits = tl.where(tl.abs(y) >= OVERFLOW, bits & 0x80 | (0x7C if OVERFLOW > 1000 else 0x7F), bits)
-            tl.store(Y + row * WIDTH + col[None, :], bits, mask)
-    if ABSMAX is not None:
-        tl.atomic_max(ABSMAX, tl.max(largest), sem="relaxed")
+            # Eight to a thread, as they were read, so that they need not pass through shared memory.
+            tl.store(Y + row * WIDTH + tl.max_contiguous(col, 8)[None, :], bits, mask)
+    if ABSMAX is not None:  # among the bits NaN is the largest, so it reaches the scale
+        tl.atomic_max(ABSMAX, tl.max(largest.to(tl.int32, bitcast=True) & 0x7FFFFFFF), sem="relaxed")
     if CHECKSUM is not None:
-        tl.atomic_add(CHECKSUM, tl.sum(checksum), sem="relaxed")
+        tl.atomic_add(CHECKSUM, tl.sum(checksum.to(tl.int64)).to(tl.int32), sem="relaxed")
 
 
 @Kernel

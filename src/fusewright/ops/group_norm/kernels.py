@@ -16,8 +16,8 @@ from fusewright.ops.group_norm.reference import GroupOptions
 from fusewright.runtime.autograd import Tensors, differentiable
 from fusewright.runtime.launch import Kernel, Launch, next_power_of_2
 
-_TILES = {"forward": (16384, 16), "backward": (16384, 16)}
-"""Elements and warps."""
+_SMALL, _LARGE = (8192, 8), {"forward": (16384, 16), "backward": (32768, 16)}
+"""A tile's elements and warps, measured on an H100. A large tile leaves fewer groups in flight to share L2."""
 
 
 @triton.jit
@@ -108,11 +108,12 @@ def group_norm_backward(
 
 
 def _configure(kernel: Kernel, direction: str, options: GroupOptions, x: Tensor) -> Launch:
-    """The positions fall into one of three classes, so that a length that varies compiles little."""
-    (most, warps), channels, positions = _TILES[direction], x.shape[1] // options.groups, x.shape[2]
-    columns = 64 if positions <= 256 else 1024 if positions < 4096 else 4096
+    """The positions fall into one of four classes, so that a length that varies compiles little."""
+    channels, positions = x.shape[1] // options.groups, x.shape[2]
+    columns = 64 if positions <= 256 else 1024 if positions < 4096 else 4096 if positions < 16384 else 16384
+    most, warps = _LARGE[direction] if channels * columns >= 32768 or columns == 16384 else _SMALL
     rows = min(next_power_of_2(channels), max(1, most // columns))
-    warps = max(1, warps * rows * columns // most)
+    warps = max(1, min(warps, rows * columns // 512))
     return kernel.configure(warps, GROUPS=options.groups, CHANNELS=channels, ROWS=rows, COLS=columns)
 
 

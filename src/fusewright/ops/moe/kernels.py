@@ -10,7 +10,7 @@ from fusewright.ops.clamped.kernel_math import gated, pairs
 from fusewright.ops.moe.pipeline import Steps, experts_op
 from fusewright.ops.moe.products import outer_product, product
 from fusewright.ops.moe.routing import Routing
-from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
+from fusewright.runtime.launch import Kernel, as_rows, ceil_div, next_power_of_2
 
 _ROWS, _COLS = 4, 256
 
@@ -66,30 +66,25 @@ def experts_activate(
 
 
 @Kernel
-@triton.jit(do_not_specialize=["rows"])
-def experts_unsort(
-    CHOICE: tl.tensor, EXPERT: tl.tensor, PLACES: tl.tensor, rows: tl.tensor, EXPERTS: tl.constexpr, BLOCK: tl.constexpr
-) -> None:  # fmt: skip
-    """Each choice's sorted row, or -1 if it is dropped."""
-    row = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
-    place = tl.where(tl.load(EXPERT + row, row < rows) < EXPERTS, row, -1)
-    tl.store(PLACES + tl.load(CHOICE + row, row < rows), place, row < rows)
-
-
-@Kernel
 @triton.jit
-def experts_combine(
-    RESULTS: tl.tensor, PLACES: tl.tensor, OUT: tl.tensor,
-    WIDTH: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr,
+def experts_move(
+    TOKENS: tl.tensor, SORTED: tl.tensor, PLACE: tl.tensor, ENDS: tl.tensor, stride: tl.tensor,
+    EXPERTS: tl.constexpr, WIDTH: tl.constexpr, CHOICES: tl.constexpr, BLOCK: tl.constexpr, SPREAD: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Sums a token's rows in the order of its choices, so the bits repeat. It reads each row once."""
+    """Copies a token to its choices' rows, or else sums those into it in a fixed order. Each row moves once."""
     ACROSS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     token, col = (tl.program_id(0) // ACROSS).to(tl.int64), tl.program_id(0) % ACROSS * BLOCK + tl.arange(0, BLOCK)
-    total = tl.zeros([BLOCK], tl.float32)
+    own, live = TOKENS + token * stride + col, tl.load(ENDS + EXPERTS - 1)
+    values = tl.load(own, col < WIDTH) if SPREAD else tl.zeros([BLOCK], tl.float32)
     for choice in tl.range(CHOICES, loop_unroll_factor=min(CHOICES, 8)):
-        place = tl.load(PLACES + token * CHOICES + choice)
-        total += tl.load(RESULTS + place * WIDTH + col, col < tl.where(place >= 0, WIDTH, 0), 0.0).to(tl.float32)
-    tl.store(OUT + token * WIDTH + col, total, col < WIDTH)
+        place = tl.load(PLACE + token * CHOICES + choice)
+        row, mask = SORTED + place * WIDTH + col, col < tl.where(place < live, WIDTH, 0)
+        if SPREAD:
+            tl.store(row, values, mask)
+        else:
+            values += tl.load(row, mask, 0.0).to(tl.float32)
+    if not SPREAD:
+        tl.store(own, values, col < WIDTH)
 
 
 def _launch(
@@ -119,14 +114,27 @@ def _differentiate(
     return upstream, *gradients
 
 
-def _combine(results: Tensor, routing: Routing, choices: int) -> Tensor:
-    (rows, width), places = results.shape, torch.empty_like(routing.choice)
-    unsort = experts_unsort.configure(4, EXPERTS=routing.ends.shape[0], BLOCK=512)
-    unsort(ceil_div(rows, 512), routing.choice, routing.expert, places, rows)
-    out, block = results.new_empty(rows // choices, width), min(1024, next_power_of_2(width))
-    launch = experts_combine.configure(4, WIDTH=width, CHOICES=choices, BLOCK=block)
-    launch(out.shape[0] * ceil_div(width, block), results, places, out)
-    return out
+def _move(tokens: Tensor, stride: int, rows: Tensor, routing: Routing, spread: bool) -> None:
+    (count, choices), width = routing.place.shape, rows.shape[1]
+    block = min(1024, next_power_of_2(width))
+    launch = experts_move.configure(
+        4, EXPERTS=len(routing.ends), WIDTH=width, CHOICES=choices, BLOCK=block, SPREAD=spread
+    )
+    launch(count * ceil_div(width, block), tokens, rows, routing.place, routing.ends, stride)
 
 
-routed_experts = experts_op("routed_experts", Steps(product, outer_product, _activate, _differentiate, _combine))
+def _spread(tokens: Tensor, routing: Routing) -> Tensor:
+    rows = tokens.new_empty(routing.place.numel(), tokens.shape[1])
+    _move(*as_rows(tokens), rows, routing, spread=True)
+    return rows
+
+
+def _combine(rows: Tensor, routing: Routing) -> Tensor:
+    tokens = rows.new_empty(routing.place.shape[0], rows.shape[1])
+    _move(tokens, rows.shape[1], rows, routing, spread=False)
+    return tokens
+
+
+routed_experts = experts_op(
+    "routed_experts", Steps(product, outer_product, _activate, _differentiate, _spread, _combine)
+)

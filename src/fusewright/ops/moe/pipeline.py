@@ -29,8 +29,10 @@ class Steps(NamedTuple):
     differentiate: Callable[[Gating, Tensor, Tensor | None, Tensor, Routing, Tensor], tuple[Tensor, Tensor, Tensor]]
     """The same, then that result's gradient, which it may overwrite: to the result again, and the gradients of
     `projected` and `weights`."""
-    combine: Callable[[Tensor, Routing, int], Tensor]
-    """(rows, routing, choices of a token) to each token's sum."""
+    spread: Callable[[Tensor, Routing], Tensor]
+    """From tokens to a row for each of their choices."""
+    combine: Callable[[Tensor, Routing], Tensor]
+    """From those rows to each token's sum."""
 
 
 def _like(steps: Steps, weight: Tensor, grad: Tensor, inputs: Tensor, ends: Tensor) -> Tensor:
@@ -54,9 +56,9 @@ def _forward(steps: Steps, gating: Gating, tensors: Sequence[Any], dry: bool) ->
     routing = route(indices, up.shape[0])
     if dry or x.is_meta or not indices.numel():
         return [x.new_zeros(x.shape[0], down.shape[1])], [x.new_empty(indices.numel(), up.shape[1]), *routing]
-    projected = steps.product(x.index_select(0, routing.choice // indices.shape[1]), up.mT, routing.ends)
+    projected = steps.product(steps.spread(x, routing), up.mT, routing.ends)
     results = steps.product(steps.activate(gating, projected, bias, weights, routing), down.mT, routing.ends)
-    return [steps.combine(results, routing, indices.shape[1])], [projected, *routing]
+    return [steps.combine(results, routing)], [projected, *routing]
 
 
 def _backward(
@@ -65,18 +67,17 @@ def _backward(
     x, _, weights, up, down, bias, projected, *parts = saved
     if dry or x.is_meta or not weights.numel():
         return [_zeros_like(tensor) if needed else None for tensor, needed in zip(saved, needs, strict=False)]
-    routing, choices = Routing(*parts), weights.shape[1]
-    token, ends = routing.choice // choices, routing.ends
-    rows = grad.index_select(0, token)
+    routing = Routing(*parts)
+    rows, ends = steps.spread(grad, routing), routing.ends
     upstream = steps.product(rows, down, ends)
     hidden, dprojected, dweights = steps.differentiate(gating, projected, bias, weights, routing, upstream)
     ddown = _like(steps, down, rows, hidden, ends) if needs[4] else None
     del rows, upstream, hidden
-    dx = steps.combine(steps.product(dprojected, up, ends), routing, choices) if needs[0] else None
-    dup = _like(steps, up, dprojected, x.index_select(0, token), ends) if needs[3] else None
+    dx = steps.combine(steps.product(dprojected, up, ends), routing) if needs[0] else None
+    dup = _like(steps, up, dprojected, steps.spread(x, routing), ends) if needs[3] else None
     dbias = None
     if needs[5]:  # a product with ones sums each expert's rows, with no atomics
-        dbias = steps.outer_product(dprojected, x.new_ones(len(token), 16), ends)[..., 0].contiguous()
+        dbias = steps.outer_product(dprojected, x.new_ones(len(projected), 16), ends)[..., 0].contiguous()
     return dx, None, dweights.to(weights.dtype) if needs[2] else None, dup, ddown, dbias
 
 

@@ -53,10 +53,14 @@ def _differentiate(
     return hidden.mul_(weight).to(projected.dtype), dwide.to(projected.dtype), dweights
 
 
-def _combine(rows: Tensor, routing: Routing, choices: int) -> Tensor:
-    return torch.empty_like(rows).index_copy_(0, routing.choice, rows).unflatten(0, (-1, choices)).sum(1)
+def _spread(tokens: Tensor, routing: Routing) -> Tensor:
+    return tokens.index_select(0, routing.choice // routing.place.shape[1])
+
+
+def _combine(rows: Tensor, routing: Routing) -> Tensor:
+    return rows.index_select(0, routing.place.view(-1)).unflatten(0, routing.place.shape).sum(1)
 
 
 routed_experts = experts_op(
-    "routed_experts_torch", Steps(_product, _outer_product, _activate, _differentiate, _combine)
+    "routed_experts_torch", Steps(_product, _outer_product, _activate, _differentiate, _spread, _combine)
 )

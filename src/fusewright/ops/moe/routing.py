@@ -13,6 +13,8 @@ class Routing(NamedTuple):
     """`[rows]`: each sorted row's position in the flattened indices."""
     expert: Tensor
     """`[rows]`, int32."""
+    place: Tensor
+    """`[tokens, choices]`: each choice's sorted row."""
     ends: Tensor
     """`[experts]`, int32: the row after each expert's last."""
 
@@ -22,4 +24,7 @@ def route(indices: Tensor, experts: int) -> Routing:
     keys = torch.where(flat < 0, experts, flat.clamp(max=experts))
     expert, choice = keys.to(torch.int16 if experts < 2**15 else torch.int32).sort(stable=True)  # fewer radix passes
     each = torch.arange(experts, dtype=expert.dtype, device=flat.device)
-    return Routing(choice, expert.int(), torch.searchsorted(expert, each, right=True, out_int32=True))
+    place = torch.empty_like(choice).scatter_(0, choice, torch.arange(flat.shape[0], device=flat.device))
+    return Routing(
+        choice, expert.int(), place.view(indices.shape), torch.searchsorted(expert, each, right=True, out_int32=True)
+    )

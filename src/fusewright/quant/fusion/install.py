@@ -138,7 +138,7 @@ def _fuse_norms(model: nn.Module, recipes: dict[nn.Module, Any], readers: dict[n
 
 
 def _install(model: nn.Module) -> None:
-    patch(model, attention=False, loss=False)
+    patch(model, attention=False, embeddings=False, loss=False)
     recipes = _recipes(model)
     readers = _readers(model, [m for m, recipe in recipes.items() if isinstance(recipe, NormRecipe) and recipe.plain])
     for module, recipe in recipes.items():

@@ -1,0 +1,60 @@
+"""PyTorch's own GroupNorm and Embedding, swapped only at the sizes where ours measured faster on an H100."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.hf.recipe import Recipe, is_plain, stock_forward
+from fusewright.ops.embedding.api import embedding
+from fusewright.ops.group_norm.api import group_norm
+from fusewright.runtime.device import autocast_dtype
+from fusewright.runtime.dispatch import forced_backend
+
+_LEAST_ELEMENTS, _LEAST_ROWS = 2**25, 2**15
+
+
+def _pays(x: Tensor, elements: int) -> bool:
+    return forced_backend() == "triton" or (x.is_cuda and elements >= _LEAST_ELEMENTS and forced_backend() is None)
+
+
+class GroupNormRecipe(Recipe):
+    def __str__(self) -> str:
+        return "group_norm, for large GPU inputs"
+
+    def run(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        vectors = [vector for vector in (module.weight, module.bias) if vector is not None]
+        if kwargs or len(args) != 1 or not is_plain(x := args[0]) or not _pays(x, x.numel()):
+            return stock_forward(module, *args, **kwargs)
+        # Under autocast the stock one may return float32.
+        alike = all(is_plain(vector) and vector.dtype is x.dtype for vector in vectors)
+        if not alike or not x.is_contiguous() or (autocast_dtype(x) and x.dtype is not torch.float32):
+            return stock_forward(module, x)
+        return group_norm(x, module.num_groups, module.weight, module.bias, eps=module.eps)
+
+
+class EmbeddingRecipe(Recipe):
+    def __str__(self) -> str:
+        return "embedding, for the gradient of large GPU inputs"
+
+    def run(self, module: Any, *args: Any, **kwargs: Any) -> Any:
+        weight = module.weight
+        plain = not kwargs and len(args) == 1 and type(args[0]) is Tensor and is_plain(weight)
+        if not (plain and weight.requires_grad and torch.is_grad_enabled() and _is_a_lookup(module)):
+            return stock_forward(module, *args, **kwargs)
+        if not _pays(weight, args[0].numel() * weight.shape[-1]):
+            return stock_forward(module, *args)
+        return embedding(args[0], weight, module.padding_idx)
+
+
+def _is_a_lookup(module: Any) -> bool:
+    return module.max_norm is None and not module.sparse and not module.scale_grad_by_freq
+
+
+def recognise_group_norm(module: nn.Module) -> GroupNormRecipe | None:
+    return GroupNormRecipe() if type(module).forward is nn.GroupNorm.forward else None
+
+
+def recognise_embedding(module: Any) -> EmbeddingRecipe | None:
+    takes = type(module).forward is nn.Embedding.forward and module.num_embeddings >= _LEAST_ROWS
+    return EmbeddingRecipe() if takes and _is_a_lookup(module) else None
