@@ -81,6 +81,28 @@ def _whole_model_blocks() -> dict[str, str]:
     }
 
 
+def _alignment_and_multimodal_blocks() -> dict[str, str]:
+    runs = {name: load(name) for name in ("alignment", "multimodal", "train-experts")}
+    found = {
+        name.replace("-", "_"): "\n\n".join(table.markdown() for table in tables(run)) for name, run in runs.items()
+    }
+
+    def span(run: str, op: str, peer: str) -> str:
+        rows = [row for row in runs[run]["rows"] if row["op"] == op and peer in row["results"]]
+        ratios = [results.headline(row, peer) / results.headline(row, "fusewright") for row in rows]
+        return " to ".join(dict.fromkeys(f"{ratio:.1f}" for ratio in (min(ratios), max(ratios))))
+
+    found["others_headline"] = textwrap.fill(
+        f"A Qwen3 mixture of experts [trains](docs/benchmarks.md#attention-experts-and-multimodal-ops) "
+        f"{span('train-experts', 'train', 'liger')} times as fast as under Liger. "
+        f"[DPO](docs/benchmarks.md#alignment-and-distillation) is {span('alignment', 'linear_dpo', 'liger')} times as "
+        f"fast as Liger's, and distillation {span('alignment', 'linear_jsd', 'liger')} times.",
+        120,
+        break_on_hyphens=False,
+    )
+    return found
+
+
 def blocks() -> dict[str, str]:
     ops, train, int8, curve, cpu = map(load, ("ops", "train", "int8", "loss_curve", "train_cpu"))
     found = {table.bound: table.markdown() for run in (ops, train, int8) for table in tables(run)}
@@ -92,7 +114,7 @@ def blocks() -> dict[str, str]:
     found["int8_cpu"] = tables({"rows": rows})[0]._replace(title="Two cores, against float32: wall ms").markdown()
     attention = tables(load("int8_attention"))[0]
     found["int8_attention"] = attention._replace(title="Against SDPA on a bfloat16 cache: wall ms").markdown()
-    found |= _kda_blocks() | _whole_model_blocks()
+    found |= _kda_blocks() | _whole_model_blocks() | _alignment_and_multimodal_blocks()
     found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()
 

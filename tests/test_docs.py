@@ -10,6 +10,8 @@ from tests.support.processes import ROOT
     [
         ("ops", r"\d+\.\d+ \d\.\d+"),
         ("alignment", r"loss 0\.693, margin -?0\.0"),
+        ("attention", r"True 0\.0"),
+        ("experts", r"\(10, 64\)\n448\.0"),
         ("int8", r"relative error 0\.0[01]"),
         ("quantization", "quantised 14 layers"),
         ("kda", "decoding equals one pass"),

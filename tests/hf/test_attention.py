@@ -1,7 +1,6 @@
 """`attention` inside transformers models, through `patch` and as a registered implementation."""
 
 import copy
-from contextlib import ExitStack
 from unittest import mock
 
 import pytest
@@ -11,6 +10,7 @@ import transformers
 import fusewright as fw
 from fusewright.hf.attention import functions, masks
 from fusewright.ops.attention import varlen
+from fusewright.testing.oracle import relative_error
 from tests.support.models import assert_same_step, step, tiny
 from tests.support.other_models import MODELS, padded_text
 from tests.support.varlen import stood_in
@@ -127,7 +127,11 @@ def test_real_kernels_in_bfloat16(device, padding, autocast):
     model = tiny("llama", device, num_hidden_layers=2, max_position_embeddings=512)
     batch = padded_text(device, None if padding == "packed" else padding, tokens=320)
     batch |= {"position_ids": torch.arange(320, device=device)[None] % 50} if padding == "packed" else {}
-    with ExitStack() as stack:
-        stack.enter_context(torch.autocast("cuda", torch.bfloat16)) if autocast else model.bfloat16()
-        ours = stack.enter_context(mock.patch.object(functions, "attention", side_effect=fw.attention))
-        assert fw.verify(model, batch, tolerance=0.05) and ours.call_count == 2
+    exact = copy.deepcopy(model)  # in float32, since the stock cuDNN kernel gives NaN for some padded rows
+    exact.set_attn_implementation("eager")
+    fw.patch(model if autocast else model.bfloat16(), norms=False, mlps=False)
+    with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
+        with mock.patch.object(functions, "attention", side_effect=fw.attention) as ours:
+            found = step(model, batch)
+    assert ours.call_count == 2
+    assert all(relative_error(found[name], wanted) < 0.03 for name, wanted in step(exact, batch).items())

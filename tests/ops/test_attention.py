@@ -16,7 +16,7 @@ from fusewright.ops.attention import choice
 from fusewright.ops.attention.api import ATTENTION
 from fusewright.ops.attention.cases import CASES, attention_case, masked_sdpa
 from fusewright.ops.case import Draw
-from fusewright.testing.oracle import check, evaluate
+from fusewright.testing.oracle import check, evaluate, relative_error, widened
 from tests.support.varlen import stood_in
 
 TESTED = [case for case in CASES if case.use == "test"]
@@ -140,6 +140,34 @@ def test_nothing_to_attend_to(device, shape):
     assert not any(value.any() for value in found.values())
 
 
+def assert_near_float64(inputs, options, upstream):
+    found = evaluate(fw.attention, inputs, options, [upstream])
+    for name, wanted in evaluate(masked_sdpa, widened(inputs, torch.float64), options, [upstream]).items():
+        assert relative_error(found[name], wanted) < 0.03, name
+
+
+def test_one_shape_with_upstream_gradients_in_several_layouts(device):
+    draw = Draw(device, torch.bfloat16)
+    inputs = attention_case(2, 4, 2, 40, 40, 64).inputs(draw)
+    for upstream in (
+        draw.normal(2, 4, 40, 64),
+        draw.normal(2, 40, 4, 64).transpose(1, 2),
+        draw.normal(64).expand(2, 4, 40, 64),
+    ):
+        assert_near_float64(inputs, {"causal": True}, upstream)
+
+
+def test_very_low_logits_under_a_mask_with_half_a_tile_of_keys(device):
+    draw = Draw(device, torch.bfloat16)
+    inputs = attention_case(1, 2, 2, 192, 192, 64, mask="bool").inputs(draw)
+    inputs["q"].detach()[..., 0], inputs["k"].detach()[..., 0] = 32, -32
+    assert all(
+        value.isfinite().all() for value in evaluate(fw.attention, inputs, {}, [draw.normal(1, 2, 192, 64)]).values()
+    )
+    inputs["q"].detach()[..., 0], inputs["k"].detach()[..., 0] = 1, 1
+    assert_near_float64(inputs, {}, draw.normal(1, 2, 192, 64))
+
+
 def test_autocast(device):
     inputs = RAGGED[0].inputs(Draw(device, torch.float32))
     with torch.autocast(device.type, torch.bfloat16):
@@ -169,9 +197,8 @@ def test_cuda_graph_replays_on_a_new_mask(case, device):
             captured = evaluate(fw.attention, inputs, case.options, upstream)
         inputs["padding_mask"].copy_(draw.normal(3, 9) > 0)
         graph.replay()
-        torch.testing.assert_close(
-            captured, evaluate(masked_sdpa, inputs, case.options, upstream), rtol=0.03, atol=0.03
-        )
+        wanted = evaluate(masked_sdpa, widened(inputs, torch.float64), case.options, upstream)
+        torch.testing.assert_close(captured, wanted, rtol=0.03, atol=0.03, check_dtype=False)
 
 
 @pytest.mark.parametrize(

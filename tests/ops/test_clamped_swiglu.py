@@ -56,13 +56,12 @@ def test_fp8_rounds_each_element_to_the_nearest(backend, draw):
 @pytest.mark.parametrize("stored", LARGEST, ids=str)
 def test_the_actual_scale_of_one_call_just_fits_the_next(backend, draw, source, stored):
     x, scale, actual = draw.normal(33, 300, std=20.0).to(source), number(0.125, draw), number(0, draw)
-    skip_if_refused(x, out_dtype=stored)
+    options = {"input_scale": scale, "out_dtype": stored, "saturate": stored is torch.float8_e5m2}
+    skip_if_refused(x, **options)
     exact = plain_clamped(x.double() / 8)
-    fw.clamped_swiglu(x, input_scale=scale, out_dtype=stored, actual_scale=actual)
+    fw.clamped_swiglu(x, **options, actual_scale=actual)
     assert actual.item() == pytest.approx(exact.abs().max().item() / LARGEST[stored], rel=1e-5)
-    y = fw.clamped_swiglu(
-        x, input_scale=scale, out_dtype=stored, expected_scale=actual, actual_scale=(again := actual * 2)
-    )
+    y = fw.clamped_swiglu(x, **options, expected_scale=actual, actual_scale=(again := actual * 2))
     assert y.dtype is stored and y.float().abs().max() == LARGEST[stored] and again == actual * 2
     assert (y.double() * actual - exact).norm() < torch.finfo(stored).eps * exact.norm()
 
@@ -70,10 +69,11 @@ def test_the_actual_scale_of_one_call_just_fits_the_next(backend, draw, source, 
 @pytest.mark.parametrize("stored", LARGEST, ids=str)
 def test_overflow_saturates_only_when_asked_and_nan_stays(backend, draw, stored):
     x = torch.tensor([[1e3, 1e3, 1e3, -1e3, torch.nan, 0, 0, 0]], device=draw.device)
-    skip_if_refused(x, out_dtype=stored)
+    skip_if_refused(x, out_dtype=stored, saturate=True)
     options, actual = {"limit": None, "out_dtype": stored}, number(0, draw)
     found = fw.clamped_swiglu(x, **options, saturate=True, actual_scale=actual).float()[0]
     assert found[[0, 1, 3]].tolist() == [LARGEST[stored], -LARGEST[stored], 0] and found[2].isnan() and actual.isnan()
+    skip_if_refused(x, **options)
     beyond = torch.inf if stored in (torch.float16, torch.float8_e5m2) else torch.nan
     wanted = torch.tensor([[beyond, -beyond, torch.nan, 0]], device=draw.device)
     torch.testing.assert_close(fw.clamped_swiglu(x, **options).float(), wanted, equal_nan=True)

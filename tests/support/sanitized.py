@@ -1,4 +1,4 @@
-"""Runs one backend's kernels on ragged shapes, for compute-sanitizer: `python -m ... int8 native`, or `delta`."""
+"""Runs a backend's kernels on ragged shapes, for compute-sanitizer: `python -m ... int8 native`, `delta` or `others`."""
 
 import sys
 from unittest import mock
@@ -7,11 +7,13 @@ import torch
 
 import fusewright as fw
 from fusewright.ops.case import Draw
+from fusewright.ops.cases import CASES as ALL_CASES
 from fusewright.ops.int8 import tuning
 from fusewright.ops.int8.attention import cases as attention
 from fusewright.ops.int8.cases import CASES, linear_case
 from fusewright.ops.int8.tiles import Native, Plan, Tile
 from fusewright.ops.kda.cases import delta_case
+from fusewright.ops.log_probs.cases import log_probs_case
 from fusewright.testing.oracle import check, check_inference
 
 FEW = [(1, 16, 1), (13, 1040, 17), (32, 528, 70), (70, 144, 40), (19, 131, 50), (2, 40000, 3)]
@@ -57,6 +59,21 @@ def int8_triton():
             run(linear_case(70, 272, 72, has="bias"), torch.float32)
 
 
+def others():
+    picked = {
+        "routed_experts": 4,
+        "clamped_swiglu": 2,
+        "group_norm": 4,
+        "embedding": 3,
+        "linear_log_probs": 3,
+        "jsd": 2,
+    }
+    for op, count in (picked | {"linear_jsd": 2}).items():
+        for case in [case for case in ALL_CASES if case.op == op][:count]:
+            run(case, torch.float32)
+    run(log_probs_case(200, 512, 1000, entropy=True), torch.bfloat16)
+
+
 def delta():
     packed = delta_case(fw.chunk_kda, 1, 150, 2, 128, gate="softplus", state=True, bounds=(3, 3, 20, 149))
     run(packed, torch.bfloat16)
@@ -68,5 +85,5 @@ if __name__ == "__main__":
     torch.set_num_threads(1)
     family, backend = sys.argv[1:]
     with fw.use_backend(backend):
-        delta() if family == "delta" else {"native": int8_native, "triton": int8_triton}[backend]()
+        {"delta": delta, "others": others, "int8": int8_native if backend == "native" else int8_triton}[family]()
     print("every result is right")

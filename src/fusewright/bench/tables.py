@@ -22,7 +22,7 @@ _TITLES = {
     "delta": "The delta rule, forward and backward unless it says forward: wall ms / peak MiB",
     "host": "Host time of one forward call: µs",
     "int8_product": "Int8 products, against PyTorch in floats and torch.compile in int8: wall ms",
-    "int8_memory": "Ops that emit int8: {clock} ms",
+    "int8_memory": "Ops that emit 8 bits: {clock} ms",
     "serve": "A whole model in int8, against itself in floats and the stock model: wall ms",
 }
 

@@ -12,7 +12,7 @@ from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
 from fusewright.extensions import Extension
-from fusewright.ops.cases import CASES, POST_TRAINING, convolution, int8, kda
+from fusewright.ops.cases import CASES, MULTIMODAL, POST_TRAINING, convolution, int8, kda
 from fusewright.ops.int8 import extensions as int8_extensions
 from fusewright.ops.int8.attention import cases as int8_attention
 from fusewright.ops.kda import extensions as kda_extensions
@@ -21,8 +21,10 @@ from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
 
 _OPS = list(dict.fromkeys(case.op for case in CASES if case.use != "test"))
+_MODELS = ("train", "train-experts", "serve")
 _FAMILIES = {
     "alignment": POST_TRAINING,
+    "multimodal": MULTIMODAL,
     "int8": [*int8.CASES, *int8_attention.CASES],
     "kda": [*kda.CASES, *convolution.CASES],
 }
@@ -43,8 +45,8 @@ def bench(
     names: Annotated[
         list[str] | None,
         typer.Argument(
-            metavar="[OP... | alignment | int8 | kda | train | train-experts | serve]",
-            help=f"By default every op: {', '.join(_OPS)}.",
+            metavar="[OP... | GROUP...]",
+            help=f"By default every op: {', '.join(_OPS)}. The groups are {', '.join([*_FAMILIES, *_MODELS])}.",
         ),
     ] = None,
     against: Annotated[
@@ -60,7 +62,7 @@ def bench(
     console, chosen = make_console(), choose_device(device)
     available = ["pytorch", "compile", *installed_peers(chosen)]
     rivals = available if against is None else [name.strip() for name in against.split(",") if name.strip()]
-    _check_names(names or [], [*_OPS, *_FAMILIES, "train", "train-experts", "serve"], "OP")
+    _check_names(names or [], [*_OPS, *_FAMILIES, *_MODELS], "OP")
     _check_names(rivals, available, "--against")
     out.mkdir(parents=True, exist_ok=True)
     stem = "-".join(dict.fromkeys(names)) if names else "ops"

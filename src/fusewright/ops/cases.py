@@ -20,16 +20,6 @@ from fusewright.ops.rope import cases as rope
 DENSE = [*norm.CASES, *rope.CASES, *activation.CASES, *cross_entropy.CASES]
 """The ops that train a dense transformer."""
 POST_TRAINING = [*log_probs.CASES, *alignment.CASES, *distill.CASES]
-CASES = [
-    *DENSE,
-    *POST_TRAINING,
-    *attention.CASES,
-    *moe.CASES,
-    *clamped.CASES,
-    *group_norm.CASES,
-    *embedding.CASES,
-    *kda.CASES,
-    *convolution.CASES,
-    *int8.CASES,
-    *int8_attention.CASES,
-]
+MULTIMODAL = [*attention.CASES, *moe.CASES, *clamped.CASES, *group_norm.CASES, *embedding.CASES, *rope.MULTIMODAL]
+"""What expert, vision and speech models add."""
+CASES = [*DENSE, *POST_TRAINING, *MULTIMODAL, *kda.CASES, *convolution.CASES, *int8.CASES, *int8_attention.CASES]

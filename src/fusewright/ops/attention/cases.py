@@ -38,7 +38,9 @@ def masked_sdpa(
         if mask is None or mask.dtype is torch.bool
         else mask.masked_fill(~seen, -torch.inf).masked_fill(blind, 0)
     )
-    y = F.scaled_dot_product_attention(q, k, v, given, scale=scale, enable_gqa=grouped)
+    if given.requires_grad and grouped:  # or else no fused kernel takes it
+        k, v = (x.repeat_interleave(q.shape[1] // k.shape[1], 1) for x in (k, v))
+    y = F.scaled_dot_product_attention(q, k, v, given, scale=scale, enable_gqa=k.shape[1] != q.shape[1])
     return torch.where(blind if live is None else blind | ~live[:, None, :, None], 0, y)
 
 

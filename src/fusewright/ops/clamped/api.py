@@ -25,6 +25,8 @@ def _triton_refusal(options: ClampedOptions, x: Tensor, *numbers: Any) -> str | 
     narrow = [dtype for dtype in (x.dtype, options.out_dtype) if dtype.itemsize == 1]
     if narrow and (torch.float8_e4m3fnuz in narrow or not _converts_fp8(x.device)):
         return "it takes float8_e4m3fn and float8_e5m2 on NVIDIA GPUs from sm_89, and no other FP8"
+    if options.out_dtype is torch.float8_e5m2 and not options.saturate:
+        return "its conversion to float8_e5m2 always saturates"
     if options.out_dtype is torch.float64:
         return "it has no float64 output"
     return opaque_refusal(x, *numbers) or triton_refusal(x.view(torch.uint8) if x.element_size() == 1 else x)

@@ -38,7 +38,7 @@ def clamped_forward(
 ) -> None:  # fmt: skip
     """y = g·σ(αg)·(l + 1) on the live rows of `[rows, WIDTH]`: two reads, one write. The grid loops over the tiles.
 
-    A LARGEST other than 0 saturates. The conversion to FP8 always does, so without that it overflows from OVERFLOW.
+    A LARGEST other than 0 saturates. The conversion to FP8 always does, so without that, OVERFLOW becomes NaN first.
     """
     ACROSS: tl.constexpr = (WIDTH + COLS - 1) // COLS
     live = _live_rows(LIVE, rows)
@@ -63,9 +63,9 @@ def clamped_forward(
         if OUT_FP8 is None:
             tl.store(Y + row * WIDTH + col[None, :], y, mask)
         else:
+            if LARGEST == 0:  # not on the bytes afterwards, which ptxas 12.8 miscompiles
+                y = tl.where(tl.abs(y) >= OVERFLOW, float("nan"), y)
             bits = y.to(OUT_FP8).to(tl.uint8, bitcast=True)
-            if LARGEST == 0:  # the next code after the largest is infinity, or NaN where there is none
-                bits = tl.where(tl.abs(y) >= OVERFLOW, bits & 0x80 | (0x7C if OVERFLOW > 1000 else 0x7F), bits)
             # Eight to a thread, as they were read, so that they need not pass through shared memory.
             tl.store(Y + row * WIDTH + tl.max_contiguous(col, 8)[None, :], bits, mask)
     if ABSMAX is not None:  # among the bits NaN is the largest, so it reaches the scale

@@ -109,11 +109,13 @@ CASES = [
     _with_norms(_case(2, 9, (4, 2), 16, table=2), cast_before_weight=True),
     _with_norms(_case(3, 37, (16, 8), 128), offset=1.0),
     _with_norms(_case(2, 5, (3, 1), 20, head_major=True, fp32_tables=True), eps=0.0),
-    _multimodal(_case(2, 9, (4, 2), 16, table=2), 2, 3, 3),
-    _multimodal(_case(2, 5, (3, 0), 24, rotary=12), 0, 6),
-    _multimodal(_case(8, 4096, (28, 4), 128, use="gpu", table=8), 16, 24, 24),
     _case(8, 4096, (32, 8), 128, use="gpu"),
     _with_norms(_case(8, 4096, (32, 8), 128, use="gpu"), cast_before_weight=True),
     _case(8, 4096, (32, 8), 128, use="gpu", interleaved=True),
     _case(2, 512, (32, 8), 64, use="cpu"),
+]
+MULTIMODAL = [
+    _multimodal(_case(2, 9, (4, 2), 16, table=2), 2, 3, 3),
+    _multimodal(_case(2, 5, (3, 0), 24, rotary=12), 0, 6),
+    _multimodal(_case(8, 4096, (28, 4), 128, use="gpu", table=8), 16, 24, 24),
 ]
