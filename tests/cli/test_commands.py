@@ -97,7 +97,7 @@ def test_bench_races_int8_against_floats(tmp_path, device):
     rows = [replace(case, use="cpu" if device.type == "cpu" else "gpu") for case in rows]
     with mock.patch("fusewright.cli.bench.CASES", rows):
         output = invoke("bench", "int8", "--against", "pytorch", "--out", tmp_path)
-    assert "speed-up" in output and "Ops that emit int8" in output
+    assert "speed-up" in output and "Ops that emit 8 bits" in output
     for row in results.load(tmp_path / "int8.json")["rows"]:
         assert 0 < row["errors"]["fusewright"] <= 1 and row["results"]["pytorch"]["wall_ms"] > 0
 

@@ -39,7 +39,7 @@ EXPECTED = {
     "cohere": {"rope, interleaved", "swiglu", "layer_norm"},
     "glm": {"rope, interleaved", "swiglu, one gate-up projection", "rms_norm, cast before weight"},
     "phi": {"rope, half-split", "layer_norm, for large GPU inputs"},
-    "gpt2": {"layer_norm, for large GPU inputs"},
+    "gpt2": {"layer_norm, for large GPU inputs", "attention, for padded and packed batches on a GPU"},
 }
 
 

@@ -13,6 +13,7 @@ from fusewright.ops.attention import varlen
 from fusewright.testing.oracle import relative_error
 from tests.support.models import assert_same_step, step, tiny
 from tests.support.other_models import MODELS, padded_text
+from tests.support.tiny_models import tiny_config
 from tests.support.varlen import stood_in
 
 TEXT = ["llama", "gpt2", "gptj", "opt", "glm"]
@@ -85,6 +86,23 @@ def test_other_masks_and_attention_false_stay_stock(device, skipped_padding):
         fw.patch(model, **options)
         assert_same_step(step(model, batch), wanted)
     assert not skipped_padding.called
+
+
+def test_cross_attention_to_a_mostly_padded_source_is_not_taken_for_causal(device, skipped_padding):
+    q, source = (torch.randn(2, 2, tokens, 8, device=device) for tokens in (6, 16))
+    mask = (torch.arange(16) < torch.tensor([[7], [3]])).to(device)[:, None, None].expand(2, 1, 6, 16)
+    found, _ = functions.attention_forward(None, q, source, source, mask)
+    wanted = torch.nn.functional.scaled_dot_product_attention(q, source, source, mask)
+    torch.testing.assert_close(found, wanted.transpose(1, 2))
+    assert skipped_padding.called
+
+
+@pytest.mark.parametrize("model_type", ["bloom", "xglm", "mpt"])
+def test_a_model_that_attends_by_itself_refuses_the_registered_name(model_type):
+    fw.register_with_transformers()
+    model = transformers.AutoModelForCausalLM.from_config(tiny_config(model_type), attn_implementation="fusewright")
+    with pytest.raises(NotImplementedError, match="another attn_implementation"):
+        model(torch.tensor([[5, 6, 7]]))
 
 
 def test_a_mask_that_is_changed_in_place_is_read_again(device):

@@ -77,6 +77,13 @@ def test_compiles_as_one_graph_and_leaves_float64_to_the_model(device, calls):
     assert not calls.called
 
 
+def test_a_hook_on_the_activation_still_runs(device):
+    model = tiny("mixtral", device, num_hidden_layers=1)
+    fw.patch(model)
+    model.model.layers[0].mlp.experts.act_fn.register_forward_hook(lambda module, args, y: 2 * y)
+    assert fw.verify(model, make_batch(device))
+
+
 def test_lora_on_the_stacked_weights_trains(device, calls):
     from peft import LoraConfig, get_peft_model
 

@@ -54,7 +54,7 @@ def test_idempotent_and_exactly_reversible():
 
 def test_report_and_switches():
     model = tiny(num_hidden_layers=3)
-    assert set(fw.patch(model, norms=False, mlps=False, rope=False).patched) == {"lm_head"}
+    assert set(fw.patch(model, norms=False, mlps=False, rope=False, attention=False).patched) == {"lm_head"}
     lines = [" ".join(line.split()) for line in str(fw.patch(model)).splitlines()]
     assert lines[0] == "fusewright patched 14 modules and skipped 0"
     assert "patched model.layers.*.mlp 3 swiglu" in lines
@@ -64,9 +64,9 @@ def test_report_and_switches():
 
 
 def test_strict_raises_and_changes_nothing():
-    model = tiny("mixtral")
+    model = tiny("bloom")
     before = attributes(model)
-    with pytest.raises(fw.PatchError, match=r"mlp\.experts.*stacked experts"):
+    with pytest.raises(fw.PatchError, match=r"self_attention.*no seam"):
         fw.patch(model, strict=True)
     assert attributes(model) == before
 

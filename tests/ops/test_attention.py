@@ -168,6 +168,17 @@ def test_very_low_logits_under_a_mask_with_half_a_tile_of_keys(device):
     assert_near_float64(inputs, {}, draw.normal(1, 2, 192, 64))
 
 
+def test_a_float32_bias_is_not_rounded_and_keeps_its_gradient_and_nan(device):
+    q, k, v = attention_case(1, 2, 2, 300, 300, 16).inputs(Draw(device, torch.bfloat16)).values()
+    bias = (0.7 * torch.arange(300, device=device)).requires_grad_()
+    with torch.no_grad():
+        plan = fw.prepare_attention(1, 300, 300, device, causal=True, mask=bias)
+    found = fw.attention(q, k, v, plan=plan)
+    assert relative_error(found, masked_sdpa(q.double(), k.double(), v.double(), True, mask=bias.double())) < 0.004
+    assert torch.autograd.grad(found.sum(), bias)[0].any()
+    assert fw.attention(q, k, v, mask=bias * torch.nan).isnan().all()
+
+
 def test_autocast(device):
     inputs = RAGGED[0].inputs(Draw(device, torch.float32))
     with torch.autocast(device.type, torch.bfloat16):

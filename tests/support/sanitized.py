@@ -1,4 +1,4 @@
-"""Runs a backend's kernels on ragged shapes, for compute-sanitizer: `python -m ... int8 native`, `delta` or `others`."""
+"""Runs kernels on ragged shapes, for compute-sanitizer: `python -m ... FAMILY BACKEND`."""
 
 import sys
 from unittest import mock

@@ -1,5 +1,6 @@
 """The implementations named "fusewright" in transformers' own interfaces."""
 
+import sys
 import weakref
 from typing import Any
 
@@ -8,6 +9,7 @@ from torch import nn
 from fusewright.hf import experts, probe
 from fusewright.hf.attention.functions import attention_forward
 from fusewright.hf.recipe import Declined
+from fusewright.runtime.dispatch import trace_constant
 
 _NAME = "fusewright"
 _recipes: "weakref.WeakKeyDictionary[nn.Module, experts.ExpertsRecipe]" = weakref.WeakKeyDictionary()
@@ -29,6 +31,30 @@ def _experts_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return recipe.apply(x, indices, weights, [getattr(module, name) for name in recipe.parameters])
 
 
+@trace_constant
+def _takes_sdpa_masks(config_module: str) -> bool:
+    code = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
+    models = (
+        [kind for kind in vars(code).values() if isinstance(kind, type) and hasattr(kind, "_supports_sdpa")]
+        if code
+        else []
+    )
+    return not models or (hasattr(code, "ALL_ATTENTION_FUNCTIONS") and any(kind._supports_sdpa for kind in models))
+
+
+def _mask(*args: Any, **kwargs: Any) -> Any:
+    """A model that attends by itself would take SDPA's mask, or its absence, for its own, and see the future."""
+    from transformers.masking_utils import sdpa_mask
+
+    config = kwargs.get("config")
+    if not _takes_sdpa_masks(type(config).__module__):
+        raise NotImplementedError(
+            f"a model of {type(config).__name__} does not support 'sdpa' through transformers' attention interface, "
+            "so it cannot use fusewright's; load it with another attn_implementation"
+        )
+    return sdpa_mask(*args, **kwargs)
+
+
 def register_with_transformers() -> None:
     """Lets any model take `attn_implementation="fusewright"` and `experts_implementation="fusewright"`.
 
@@ -36,8 +62,7 @@ def register_with_transformers() -> None:
     """
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
-    from transformers.masking_utils import sdpa_mask
 
     AttentionInterface.register(_NAME, attention_forward)
-    AttentionMaskInterface.register(_NAME, sdpa_mask)
+    AttentionMaskInterface.register(_NAME, _mask)
     ALL_EXPERTS_FUNCTIONS.register(_NAME, _experts_forward)

@@ -64,3 +64,10 @@ def check_companion(name: str, tensor: Tensor | None, shape: Sequence[int], othe
 def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
+
+
+def check_numbers(**numbers: Any) -> None:
+    """For options that are read as Python numbers."""
+    for name, number in numbers.items():
+        if isinstance(number, Tensor) and number.requires_grad:
+            raise TypeError(f"{name} is a tensor that would get no gradient; pass a number")

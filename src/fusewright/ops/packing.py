@@ -11,30 +11,30 @@ from torch import Tensor
 from fusewright.ops.common import check_device
 
 
-def count_sequences(cu_seqlens: Any, name: str, x: Tensor, check_values: bool = True) -> int:
+def count_sequences(cu_seqlens: Any, name: str, x: Tensor, check_values: bool = True, label: str = "cu_seqlens") -> int:
     """For x of shape `[B, T, ...]`. A caller that turns `check_values` off owes the check of `check_bounds`."""
     if cu_seqlens is None:
         return x.shape[0]
     if not isinstance(cu_seqlens, Tensor) or cu_seqlens.dtype not in (torch.int32, torch.int64):
         kind = cu_seqlens.dtype if isinstance(cu_seqlens, Tensor) else type(cu_seqlens).__name__
-        raise TypeError(f"cu_seqlens is {kind}; pass an int32 or int64 tensor")
+        raise TypeError(f"{label} is {kind}; pass an int32 or int64 tensor")
     if cu_seqlens.dim() != 1 or cu_seqlens.shape[0] < 2:
-        raise ValueError(f"cu_seqlens has shape {tuple(cu_seqlens.shape)}; it must be [sequences + 1]")
+        raise ValueError(f"{label} has shape {tuple(cu_seqlens.shape)}; it must be [sequences + 1]")
     if x.shape[0] != 1:
         raise ValueError(f"{name} has shape {tuple(x.shape)}; with cu_seqlens, pack the sequences into a batch of 1")
-    check_device("cu_seqlens", cu_seqlens, name, x)
+    check_device(label, cu_seqlens, name, x)
     if check_values:
-        check_bounds(cu_seqlens, x.shape[1])
+        check_bounds(cu_seqlens, x.shape[1], label)
     return cu_seqlens.shape[0] - 1
 
 
-def check_bounds(cu_seqlens: Tensor, tokens: int) -> None:
+def check_bounds(cu_seqlens: Tensor, tokens: int, label: str = "cu_seqlens") -> None:
     """Bad boundaries raise; on a GPU or in a trace they assert."""
     right = (cu_seqlens == tamed(cu_seqlens, tokens)).all()
     if cu_seqlens.is_cuda or torch.compiler.is_compiling():
         assert_valid(right)
     elif not cu_seqlens.is_meta and not right:
-        raise ValueError(f"cu_seqlens is {cu_seqlens.tolist()}; it must not decrease, and must lie in [0, {tokens}]")
+        raise ValueError(f"{label} is {cu_seqlens.tolist()}; it must not decrease, and must lie in [0, {tokens}]")
 
 
 def assert_valid(verdict: Tensor) -> None:

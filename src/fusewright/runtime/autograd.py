@@ -33,10 +33,7 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
-_USE_TORCH = (
-    " Run under fusewright.use_backend('torch'), "
-    "with cross_entropy in place of linear_cross_entropy: patch(loss=False)."
-)
+_USE_TORCH = " Run under fusewright.use_backend('torch'), and patch with loss=False and experts=False."
 
 
 def forbid_second_derivative(name: str, remedy: str = _USE_TORCH) -> None:

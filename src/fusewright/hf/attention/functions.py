@@ -88,5 +88,7 @@ def attention_forward(
         mask = (
             bias if mask is None else torch.where(mask, bias, -torch.inf) if mask.dtype is torch.bool else bias + mask
         )
+    if mask is not None and mask.is_floating_point():
+        mask = autocast_operands(mask)[0]
     y = attention(query, key, value, causal=causal, mask=mask, dropout=dropout, scale=scaling)
     return y.transpose(1, 2).contiguous(), None

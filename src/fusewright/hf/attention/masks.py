@@ -31,7 +31,8 @@ def _packed(seen: Tensor, causal: bool) -> AttentionPlan | None:
 def _recover(seen: Tensor) -> AttentionPlan | None:
     (batch, queries, keys), real = seen.shape, seen[:, -1].clone()
     everywhere = real[:, None].expand_as(seen)
-    for causal in (True, False):
+    # In this order: few real keys for many queries look causal too, and a causal plan would zero those queries.
+    for causal in (False, True):
         if torch.equal(seen, everywhere.tril(keys - queries) if causal else everywhere):
             return prepare_attention(batch, queries, keys, seen.device, causal=causal, padding_mask=real)
     return _packed(seen, True) or _packed(seen, False) if queries == keys else None

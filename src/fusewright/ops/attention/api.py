@@ -8,7 +8,7 @@ from torch import Tensor
 from fusewright.ops.attention import choice
 from fusewright.ops.attention.dense import AttentionOptions
 from fusewright.ops.attention.plan import AttentionPlan, prepare_attention
-from fusewright.ops.common import autocast_operands, check_device, check_float, without_autocast
+from fusewright.ops.common import autocast_operands, check_device, check_float, check_numbers, without_autocast
 from fusewright.runtime.dispatch import Backend, Op
 
 ATTENTION = Op(
@@ -72,7 +72,8 @@ def attention(
         scale: by default `head size ** -0.5`.
     """
     q, k, v = _checked_heads(q, k, v)
-    if not 0 <= dropout < 1:
+    check_numbers(scale=scale)
+    if dropout is None or not 0 <= dropout < 1:
         raise ValueError(f"dropout is {dropout}; it must be at least 0 and below 1")
     if scale is not None and not -math.inf < scale < math.inf:
         raise ValueError(f"scale is {scale}; it must be finite")

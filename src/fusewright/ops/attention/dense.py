@@ -37,6 +37,9 @@ def _zeroed(y: Tensor, blind: Tensor | None) -> Tensor:
 
 
 def sdpa(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    given = pattern.mask
+    if given is not None and given.element_size() > 2 and q.element_size() == 2:  # the kernels want one dtype
+        return sdpa(options, pattern, q.float(), k.float(), v.float()).to(q.dtype)
     if needs_no_mask(pattern):
         mask, blind = None, None if pattern.real[0] is None else ~pattern.real[0][:, None, :, None]
     else:

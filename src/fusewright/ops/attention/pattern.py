@@ -120,7 +120,7 @@ class Pattern:
     def _dense(self, dtype: torch.dtype) -> Dense:
         mask = seen = self._seen()
         if self.mask is not None and self.mask.is_floating_point():
-            finite = self.mask > torch.finfo(self.mask.dtype).min
+            finite = ~(self.mask <= torch.finfo(self.mask.dtype).min)  # NaN reaches the result
             seen = finite if seen is None else seen & finite
             mask = torch.where(seen, self.mask, -torch.inf)
         blind = None if self.real[0] is None else ~self.real[0][:, None, :, None]

@@ -35,6 +35,7 @@ def _checked_padding(name: str, real: Any, batch: int, tokens: int, device: torc
     return real != 0  # type: ignore[no-any-return]
 
 
+@torch.enable_grad()  # a plan may be made under no_grad, and used in training
 def _checked_mask(mask: Any, shape: tuple[int, int, int], device: torch.device) -> Tensor:
     _check_tensor("mask", mask, device)
     if mask.dtype is not torch.bool and mask.dtype not in FLOATS:
@@ -42,7 +43,9 @@ def _checked_mask(mask: Any, shape: tuple[int, int, int], device: torch.device) 
     full = mask[(None,) * max(0, 4 - mask.dim())]
     sizes = full.shape[0], *full.shape[2:]
     if full.dim() > 4 or any(size != 1 and size != wanted for size, wanted in zip(sizes, shape, strict=True)):
-        raise ValueError(f"mask has shape {tuple(mask.shape)}; it must broadcast to [{shape[0]}, heads, {shape[1:]}]")
+        raise ValueError(
+            f"mask has shape {tuple(mask.shape)}; it must broadcast to [{shape[0]}, heads, {shape[1]}, {shape[2]}]"
+        )
     return full.expand(-1, -1, -1, shape[2])  # type: ignore[no-any-return]
 
 
@@ -79,10 +82,11 @@ def prepare_attention(
     if key_cu_seqlens is None and queries != keys:
         raise ValueError(f"there are {queries} queries and {keys} keys; pass key_cu_seqlens too")
     both = cu_seqlens, cu_seqlens if key_cu_seqlens is None else key_cu_seqlens
-    counts = [
-        packing.count_sequences(bounds, name, torch.empty(batch, count, 0, device=device))
-        for bounds, name, count in zip(both, "qk", (queries, keys), strict=True)
-    ]
+    counts = [packing.count_sequences(cu_seqlens, "q", torch.empty(batch, queries, 0, device=device))] * 2
+    if key_cu_seqlens is not None:
+        counts[1] = packing.count_sequences(
+            key_cu_seqlens, "k", torch.empty(batch, keys, 0, device=device), label="key_cu_seqlens"
+        )
     if counts[0] != counts[1]:
         raise ValueError(f"cu_seqlens has {counts[0]} sequences, but key_cu_seqlens has {counts[1]}")
     pattern.pack(*both)

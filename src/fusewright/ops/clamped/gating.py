@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.ops.common import check_numbers
+
 _APPROXIMATE = {"gelu": "none", "gelu_tanh": "tanh"}
 
 
@@ -24,6 +26,7 @@ class Gating(NamedTuple):
 
 
 def checked_constants(alpha: float, limit: float | None) -> tuple[float, float]:
+    check_numbers(alpha=alpha, limit=limit)
     if not -math.inf < alpha < math.inf:
         raise ValueError(f"alpha is {alpha}; it must be finite")
     if limit is not None and not limit > 0:

@@ -39,7 +39,7 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     if weight.dim() != 2 or not weight.shape[0]:
         raise ValueError(f"weight has shape {tuple(weight.shape)}; it must be [rows, width], with at least one row")
     rows, ids = weight.shape[0], input.reshape(-1)
-    if padding_idx is not None and not -rows <= padding_idx < rows:
+    if padding_idx is not None and not (isinstance(padding_idx, int) and -rows <= padding_idx < rows):
         raise ValueError(f"padding_idx is {padding_idx}; it must be one of the weight's {rows} rows")
     if ids.is_cpu and not torch.compiler.is_compiling():  # elsewhere PyTorch's gather asserts
         check_values((ids < 0) | (ids >= rows), ids, "input", f"it must be a row in [0, {rows})", "")

@@ -27,7 +27,7 @@ def group_norm(
 ) -> Tensor:
     """PyTorch's `group_norm` of `[batch, channels, ...]`. The result has x's dtype, under autocast too."""
     check_float("x", x, 2)
-    if isinstance(num_groups, bool | float) or num_groups < 1 or x.shape[1] % num_groups:
+    if not isinstance(num_groups, int) or num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"num_groups is {num_groups}; it must be a whole divisor of x's {x.shape[1]} channels")
     if not 0 <= eps < math.inf:
         raise ValueError(f"eps is {eps}; it must be finite, and zero or positive")

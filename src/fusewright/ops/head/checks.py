@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor
 
-from fusewright.ops.common import autocast_operands, check_companion, check_device, check_float
+from fusewright.ops.common import autocast_operands, check_companion, check_device, check_float, check_numbers
 from fusewright.runtime.dispatch import under_transform
 
 _NAMES = ("input", "linear_weight", "linear_bias")
@@ -49,8 +49,7 @@ def checked_transform(
     logit_scale: float, softcap: float | None, temperature: float = 1.0, prefix: str = ""
 ) -> tuple[float, float]:
     """The scale and the cap, or 0 for none, with the temperature folded into both."""
-    if any(isinstance(number, Tensor) and number.requires_grad for number in (logit_scale, softcap, temperature)):
-        raise TypeError(f"{prefix}logit_scale, {prefix}softcap and temperature get no gradient; pass numbers")
+    check_numbers(logit_scale=logit_scale, softcap=softcap, temperature=temperature)
     if softcap is not None and not 0 < softcap < math.inf:
         raise ValueError(f"{prefix}softcap is {softcap}; it must be finite and positive, or None")
     if not -math.inf < logit_scale < math.inf:

@@ -37,17 +37,17 @@ class Steps(NamedTuple):
 
 def _like(steps: Steps, weight: Tensor, grad: Tensor, inputs: Tensor, ends: Tensor) -> Tensor:
     """The gradient of `[experts, out, in]`, laid out as the weight is, so that autograd need not copy it."""
-    if _is_transposed(weight):
+    if is_transposed(weight):
         return steps.outer_product(inputs, grad, ends).mT
     return steps.outer_product(grad, inputs, ends)
 
 
-def _is_transposed(weight: Tensor) -> bool:
+def is_transposed(weight: Tensor) -> bool:
     return weight.stride(2) != 1 and weight.stride(1) == 1
 
 
 def _zeros_like(tensor: Tensor) -> Tensor:
-    transposed = tensor.dim() == 3 and _is_transposed(tensor)
+    transposed = tensor.dim() == 3 and is_transposed(tensor)
     return tensor.new_zeros(tensor.mT.shape).mT if transposed else tensor.new_zeros(tensor.shape)
 
 

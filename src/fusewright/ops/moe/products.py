@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops import hopper
+from fusewright.ops.moe.pipeline import is_transposed
 from fusewright.runtime.device import read_facts
 from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
 
@@ -82,7 +83,7 @@ def _suits_pytorch(ends: Tensor, *operands: Tensor) -> bool:
 
 
 def product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    transposed = weight.stride(2) != 1 and weight.stride(1) == 1
+    transposed = is_transposed(weight)
     weight = weight if transposed or weight.stride(2) == 1 else weight.contiguous()
     (experts, k, n), stride = weight.shape, weight.stride(2 if transposed else 1)
     if (
