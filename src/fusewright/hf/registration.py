@@ -34,7 +34,7 @@ def _experts_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
 @trace_constant
 def _takes_sdpa_masks(config_module: str) -> bool:
     code = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
-    models = (
+    models: list[Any] = (
         [kind for kind in vars(code).values() if isinstance(kind, type) and hasattr(kind, "_supports_sdpa")]
         if code
         else []
