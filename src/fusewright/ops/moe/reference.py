@@ -1,6 +1,6 @@
 """The torch backend of `routed_experts`: a loop over the experts, for which the host waits to learn their sizes."""
 
-from collections.abc import Iterator
+from itertools import pairwise
 
 import torch
 from torch import Tensor
@@ -10,24 +10,27 @@ from fusewright.ops.moe.pipeline import Steps, experts_op
 from fusewright.ops.moe.routing import Routing
 
 
-def _spans(ends: Tensor) -> Iterator[tuple[int, slice]]:
-    stops = ends.tolist()
-    return (
-        (e, slice(start, stop)) for e, (start, stop) in enumerate(zip([0, *stops], stops, strict=False)) if start < stop
-    )
+def _sizes(ends: Tensor, rows: int) -> list[int]:
+    """Each expert's rows, then the dropped ones."""
+    return [stop - start for start, stop in pairwise([0, *ends.tolist(), rows])]
 
 
 def _product(rows: Tensor, weight: Tensor, ends: Tensor) -> Tensor:
-    out = rows.new_zeros(rows.shape[0], weight.shape[2])
-    for expert, span in _spans(ends):
-        torch.mm(rows[span], weight[expert], out=out[span])
+    (*sizes, dropped), start = _sizes(ends, rows.shape[0]), 0
+    out = rows.new_empty(rows.shape[0], weight.shape[2])
+    for expert, size in enumerate(sizes):
+        if size:
+            torch.mm(rows[start : start + size], weight[expert], out=out[start : start + size])
+            start += size
+    if dropped:
+        out[start:].zero_()
     return out
 
 
 def _outer_product(left: Tensor, right: Tensor, ends: Tensor) -> Tensor:
-    out = left.new_zeros(ends.shape[0], left.shape[1], right.shape[1])
-    for expert, span in _spans(ends):
-        torch.mm(left[span].t(), right[span], out=out[expert])
+    out, sizes = left.new_empty(ends.shape[0], left.shape[1], right.shape[1]), _sizes(ends, left.shape[0])
+    for total, a, b in zip(out, left.split(sizes), right.split(sizes), strict=False):
+        torch.mm(a.t(), b, out=total) if len(a) else total.zero_()
     return out
 
 
