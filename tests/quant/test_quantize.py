@@ -246,7 +246,15 @@ def test_an_interrupt_leaves_the_model_unchanged(stage):
     assert_unchanged(model, floats("mixtral"))
 
 
-def test_an_interrupt_during_the_conversion_waits_for_its_end():
+@pytest.fixture
+def interruptible():
+    """A shell's background job starts with SIGINT ignored."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+def test_an_interrupt_during_the_conversion_waits_for_its_end(interruptible):
     real = convert.Conversion._converted
 
     def interrupted(*args):
