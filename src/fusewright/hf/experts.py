@@ -101,11 +101,8 @@ def _narrow(module: Any, names: tuple[str, ...]) -> Any:
     experts, *sizes = getattr(module, names[0]).shape
     hidden, wide = sizes[not module.is_transposed], _INNER * (1 + module.has_gate)
     shapes = [(wide, hidden), (hidden, _INNER), (wide,), (hidden,)]
-    copy = object.__new__(type(module))
-    nn.Module.__init__(copy)
-    copy.__dict__.update(
-        probe.settings(module), _modules={name: probe.stand_in(m) for name, m in module.named_children()}
-    )
+    copy = probe.shell(module)
+    copy._modules.update({name: probe.stand_in(child) for name, child in module.named_children()})
     for name, shape in zip(names, shapes, strict=False):
         values = torch.randn(experts, *shape[:: -1 if module.is_transposed else 1], dtype=torch.float32)
         copy._parameters[name] = values / shape[-1] ** 0.5

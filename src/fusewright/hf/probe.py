@@ -48,15 +48,21 @@ def random_leaf(*shape: int, scale: float = 1.0, mean: float = 0.0) -> Tensor:
     return ((torch.randn(shape, dtype=torch.float32) + mean) * scale).requires_grad_()
 
 
-def settings(module: nn.Module) -> dict[str, Any]:
+def _settings(module: nn.Module) -> dict[str, Any]:
     return {k: v for k, v in module.__dict__.items() if k not in _BASE_STATE and k not in _WRAPPERS}
+
+
+def shell(module: nn.Module) -> nn.Module:
+    """A copy with the same settings, and no parameters, buffers, children or hooks."""
+    copy = object.__new__(type(module))
+    nn.Module.__init__(copy)
+    copy.__dict__.update(_settings(module))
+    return copy
 
 
 def stand_in(module: nn.Module, replace: Callable[[str, nn.Module], nn.Module] | None = None) -> nn.Module:
     """A copy with the same settings, random parameters and buffers, and no hooks. `replace` makes its children."""
-    copy = object.__new__(type(module))
-    nn.Module.__init__(copy)
-    copy.__dict__.update(settings(module))
+    copy = shell(module)
     for name, parameter in module._parameters.items():
         copy._parameters[name] = None if parameter is None else nn.Parameter(random_leaf(*parameter.shape))
     for name, buffer in module._buffers.items():
@@ -96,7 +102,7 @@ def fingerprint(module: nn.Module) -> Hashable:
     def setting(value: Any) -> Hashable:
         return repr(value) if isinstance(value, (int, float, str, tuple, type(None))) else id(value)
 
-    values = [(k, setting(v)) for k, v in settings(module).items()]
+    values = [(k, setting(v)) for k, v in _settings(module).items()]
     tensors = [(k, None if t is None else t.shape) for k, t in (module._parameters | module._buffers).items()]
     children = [(k, None if child is None else fingerprint(child)) for k, child in module._modules.items()]
     return type(module), is_replaced(module), *values, *tensors, *children
