@@ -8,7 +8,7 @@ from fusewright.hf.registration import register_with_transformers
 from fusewright.hf.report import PatchReport
 from fusewright.hf.trl_head import patch_trl, unpatch_trl
 from fusewright.hf.verify import Verification, verify
-from fusewright.ops.activation.api import geglu, swiglu
+from fusewright.ops.activation.api import geglu, situ_glu, swiglu
 from fusewright.ops.alignment.grpo import LossOutput, grpo_loss
 from fusewright.ops.alignment.preference import cpo_loss, dpo_loss, kto_loss, orpo_loss, simpo_loss
 from fusewright.ops.attention.api import attention
@@ -32,6 +32,7 @@ from fusewright.ops.kda.api import (
 from fusewright.ops.log_probs.api import LogProbs, linear_log_probs
 from fusewright.ops.moe.api import routed_experts
 from fusewright.ops.norm.api import add_rms_norm, layer_norm, rms_norm
+from fusewright.ops.residual.api import attention_residual
 from fusewright.ops.rope.api import rope
 from fusewright.ops.rope.multimodal import mrope
 from fusewright.quant.api import quantize
@@ -64,6 +65,7 @@ __all__ = [
     "Verification",
     "add_rms_norm",
     "attention",
+    "attention_residual",
     "causal_conv1d",
     "chunk_gated_delta_rule",
     "chunk_kda",
@@ -110,6 +112,7 @@ __all__ = [
     "rope",
     "routed_experts",
     "simpo_loss",
+    "situ_glu",
     "swiglu",
     "unpack_ternary",
     "unpatch",

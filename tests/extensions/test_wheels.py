@@ -8,6 +8,8 @@ import pytest
 import torch
 
 from fusewright.extensions.binary import read_manifest
+from fusewright.extensions.compilers import DEFAULT_ARCHITECTURES, probe
+from fusewright.ops.extensions import BUILT_IN
 from fusewright.runtime.toolchain import find_nvcc
 from tests.support.processes import ROOT, run_python
 
@@ -59,9 +61,10 @@ def test_a_wheel_holds_binaries_that_run_without_a_compiler(tmp_path, compiler):
     assert len(used) == 1 + torch.cuda.is_available()
     assert "abi3" in next(site.glob("*.dist-info/WHEEL")).read_text()
     if find_nvcc() and not torch.cuda.is_available():
-        for family in ("int8", "kda"):
-            binary = site / f"fusewright/ops/{family}/fusewright_{family}_cuda.so"
-            assert {80, 90} <= set(read_manifest(binary).architectures)
+        wanted = [number for number in DEFAULT_ARCHITECTURES if number in probe(cuda=True).cuda.architectures]
+        for name in (extension.name for extension in BUILT_IN if extension.device_type == "cuda"):
+            (binary,) = site.rglob(f"{name}.so")
+            assert {80, 90} <= set(wanted) and read_manifest(binary).architectures == wanted, name
 
 
 def test_a_plain_install_needs_no_compiler_and_builds_on_demand(tmp_path, compiler):

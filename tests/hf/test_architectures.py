@@ -1,10 +1,12 @@
 """Loss and every gradient against the stock model, for each causal LM that transformers can build at toy size."""
 
 import warnings
+from unittest import mock
 
 import pytest
 
 import fusewright as fw
+from fusewright.hf.sublayers import linears
 from tests.support.models import assert_same_step, make_batch, step, tiny, watch_logits
 from tests.support.tiny_models import all_types
 
@@ -55,6 +57,8 @@ def compare(model, device):
 @pytest.mark.parametrize("model_type", EXPECTED)
 def test_common_architectures_are_fused_whole(model_type, backend, device):
     report, counts = compare(tiny(model_type, device, num_hidden_layers=2, **OVERRIDES.get(model_type, {})), device)
+    layers = [report.patched.pop(f"model.layers.{index}", None) for index in range(2)]
+    assert all(layers) == any(what.startswith("rms_norm") for what in EXPECTED[model_type])
     assert {what.split(";")[0] for what in report.patched.values()} == EXPECTED[model_type] | {
         "linear_cross_entropy, through lazy logits"
     }
@@ -65,7 +69,11 @@ def test_common_architectures_are_fused_whole(model_type, backend, device):
 @pytest.mark.parametrize("model_type", [name for name in all_types() if name not in UNBUILT])
 def test_every_architecture(model_type, device):
     # Forced, since at toy size a GPU's norms would go to PyTorch's own kernel.
-    with warnings.catch_warnings(action="ignore"), fw.use_backend("triton" if device.type == "cuda" else None):
+    with (
+        warnings.catch_warnings(action="ignore"),
+        fw.use_backend("triton" if device.type == "cuda" else None),
+        mock.patch.object(linears, "triton_refusal", return_value=None),  # so that a CPU fuses whole layers too
+    ):
         _, counts = compare(tiny(model_type, device, **OVERRIDES.get(model_type, {})), device)
     assert model_type in UNFUSED or (counts.fused > 0 and counts.built == 0)
 

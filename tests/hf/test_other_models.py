@@ -8,6 +8,7 @@ from torch import nn
 
 import fusewright as fw
 from fusewright.hf import rotary, stock_layers
+from fusewright.hf.sublayers import attention
 from tests.support.models import assert_same_step, step, watch_logits
 from tests.support.other_models import MODELS
 
@@ -17,10 +18,14 @@ def test_nothing_is_skipped_and_the_step_is_the_stock_one(backend, device, name)
     model, batch = MODELS[name](device, "right")
     wanted = step(model.train(), batch)
     fw.patch(model, strict=True)
-    with watch_logits() as counts, mock.patch.object(rotary, "rope", side_effect=fw.rope) as rope:
+    with (
+        watch_logits() as counts,
+        mock.patch.object(rotary, "rope", side_effect=fw.rope) as rope,
+        mock.patch.object(attention, "rotated_qkv", side_effect=attention.rotated_qkv) as qkv,
+    ):
         assert_same_step(step(model, batch), wanted)
     assert (counts.fused, counts.built) == (name != "vit", 0)
-    assert rope.call_count == {"qwen2_vl": 4, "llama_vision": 2}.get(name, 0)
+    assert rope.call_count + qkv.call_count == {"qwen2_vl": 4, "llama_vision": 2}.get(name, 0)
 
 
 @pytest.mark.parametrize("forced", [False, True])

@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 
 import fusewright as fw
-from fusewright.ops.activation.cases import _mlp_case
 from fusewright.ops.case import Draw
 from fusewright.ops.cross_entropy.cases import _case
 from fusewright.ops.log_probs.cases import EVERYTHING, log_probs_case
+from fusewright.ops.sublayer.cases import mlp_case
 from fusewright.testing.oracle import check, evaluate
 
 exp_kernels = pytest.importorskip("fusewright.ops.cross_entropy.exp_kernels")
-product_kernel = pytest.importorskip("fusewright.ops.activation.product_kernel")
+product_kernel = pytest.importorskip("fusewright.ops.sublayer.product_kernel")
 log_probs_kernels = pytest.importorskip("fusewright.ops.log_probs.product_kernels")
 hopper = pytest.importorskip("fusewright.ops.hopper")
 BUDGET = 2**15
@@ -65,7 +65,8 @@ def test_log_probs_against_float64(draw, classes, options):
 
 
 def test_top1_takes_the_first_of_equals_in_any_tile(draw):
-    x, weight = draw.normal(140, 32), draw.normal(300, 32).repeat(3, 1)
+    # Sums of these are exact. A CPU's BLAS rounds equal rows differently at different places.
+    x, weight = ((32 * t).round() / 32 for t in (draw.normal(140, 32), draw.normal(300, 32).repeat(3, 1)))
     target = 300 + draw.labels(140, 300)
     found = fw.linear_log_probs(x, weight, target, top1=True, memory_budget=2**17).top1
     wanted = (x.double() @ weight[:300].double().T).argmax(1)
@@ -99,7 +100,7 @@ def test_tokens_that_are_almost_certain(draw):
     ("tokens", "width", "inner", "activation"), [(130, 80, 304, "silu"), (2200, 16, 32, "gelu_tanh")]
 )
 def test_gated_mlp(draw, tokens, width, inner, activation):
-    check(_mlp_case(tokens, width, inner=inner, activation=activation), draw)
+    check(mlp_case(tokens, width, inner=inner, activation=activation), draw)
 
 
 def test_nan_reaches_the_loss(draw):

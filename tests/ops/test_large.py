@@ -38,6 +38,12 @@ BUILDERS = {
     "wide rms_norm": lambda: (fw.rms_norm, {"x": big(32769, 65536)}, {}),
     "layer_norm": lambda: (fw.layer_norm, {"x": big(ROWS, WIDTH)}, {"weight": vector(WIDTH), "bias": vector(WIDTH)}),
     "swiglu": lambda: (fw.swiglu, {"gate": big(ROWS, WIDTH), "up": big(ROWS, WIDTH)}, {}),
+    "situ_glu": lambda: (fw.situ_glu, {"gate": big(ROWS, WIDTH), "up": big(ROWS, WIDTH)}, {}),
+    "attention_residual": lambda: (
+        lambda first, **others: fw.attention_residual(first[None], **others),
+        {"first": big(ROWS, WIDTH), "partial": big(ROWS, WIDTH)},
+        {"query": vector(WIDTH) / 64, "norm_weight": vector(WIDTH)},
+    ),
     "rope": lambda: (
         lambda q, **tables: fw.rope(q, None, **tables)[0],
         {"q": big(ROWS, 32, 1, 128)},

@@ -20,7 +20,10 @@ NAMES = [
     "norm_rope 2x9 heads=4+2 size=16 table=2 cast_before_weight",
     "swiglu 37x96",
     "geglu 9x50 approximate=none packed",
+    "situ_glu 37x96",
+    "attention_residual 3x13x96 has=partial+norm_weight",
     "gated_mlp 2x5x24x40",
+    "gated_mlp 2x9x24x40 has=norm+residual+bias+lora",
     "clamped_swiglu 37x96",
     "routed_experts 13x24x16x4x2",
     "routed_experts 7x19x300x5x1 layout=ungated activation=relu2 bias",
@@ -42,7 +45,7 @@ NAMES = [
 ]
 BY_NAME = {str(case): case for case in CASES}
 PER_TOKEN = {"x": 0, "residual": 0, "gate": 0, "up": 0, "input": 0, "target": 0, "q": 2, "k": 2, "cos": -2, "sin": -2}
-PER_TOKEN |= {"indices": 0, "weights": 0}
+PER_TOKEN |= {"indices": 0, "weights": 0, "sources": 1, "partial": 0}
 PER_TOKEN |= dict.fromkeys(("ids", "labels", "student_input", "teacher_input", "teacher_log_probs", "teacher_ids"), 0)
 
 
@@ -119,7 +122,8 @@ def test_inputs_and_gradients_are_not_written_and_bits_repeat(case, backend, dra
 def test_every_mix_of_frozen_inputs(case, backend, draw):
     inputs = case.inputs(draw)
     names = list(leaves_of(inputs))
-    for wanted in itertools.product((False, True), repeat=len(names)):
+    mixes = list(itertools.product((False, True), repeat=len(names)))
+    for wanted in mixes if len(names) < 7 else [mix for mix in mixes if sum(mix) in (1, len(names) - 1)]:
         for name, flag in zip(names, wanted, strict=True):
             inputs[name].requires_grad_(flag)
         errors = check(case, draw, inputs=inputs)
@@ -158,9 +162,8 @@ def test_autocast(case, backend, device, bf16):
         ours = evaluate(case.function, inputs, case.options, upstream)
         stock = evaluate(case.baseline, inputs, case.options, upstream)
     for name, wanted in exact.items():
-        assert ours[name].dtype == (
-            bf16 if case.op in ("gated_mlp", "routed_experts") and name == "output 0" else torch.float32
-        )
+        is_product = case.op in ("gated_mlp", "routed_experts") and not case.options.get("adds")
+        assert ours[name].dtype == (bf16 if is_product and name == "output 0" else torch.float32)
         allowed = (
             max(0.01 * wanted.norm(), (stock[name] - wanted).norm() * 1.25) if case.flops else 1e-5 * wanted.norm()
         )

@@ -16,8 +16,6 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusewright as fw
-from fusewright.ops.activation import cases as activations
-from fusewright.ops.activation import product_kernel
 from fusewright.ops.case import Draw
 from fusewright.ops.cases import CASES
 from fusewright.ops.clamped import api as clamped_api
@@ -37,6 +35,8 @@ from fusewright.ops.kda.kernels import tuning as delta_tuning
 from fusewright.ops.log_probs import cases as log_probs
 from fusewright.ops.log_probs import product_kernels
 from fusewright.ops.moe import cases as moe
+from fusewright.ops.sublayer import cases as sublayers
+from fusewright.ops.sublayer import product_kernel
 from fusewright.runtime import device, launch, triton_support
 from fusewright.runtime.dispatch import OPS
 from fusewright.testing.oracle import evaluate, outputs_of
@@ -61,6 +61,15 @@ class EmptyDraw(Draw):
 
     def normal(self, *shape, std=1.0, mean=0.0, dtype=None):
         return torch.empty(shape, dtype=dtype or self.dtype)
+
+
+def empty_product(a, b, out=None):
+    return a.new_empty(len(a), b.shape[1])
+
+
+def skipped_in_kernels(method, instead=lambda self, *args, **kwargs: self):
+    """Where autograd records the call, it has to run."""
+    return lambda *args, **kwargs: (method if torch.is_grad_enabled() else instead)(*args, **kwargs)
 
 
 def registers(binary):
@@ -120,8 +129,9 @@ def main(name, use="test"):
         mock.patch.object(triton_support, "_cached_device_refusal", return_value=None),
         mock.patch.dict(device._READERS, cpu=lambda _: facts),
         mock.patch.object(delta_tuning, "read_facts", return_value=replace(facts, vendor=vendor)),
-        mock.patch.object(torch, "mm", lambda a, b, out=None: a.new_empty(len(a), b.shape[1])),
-        mock.patch.object(torch.Tensor, "add_", lambda self, other: self),
+        mock.patch.object(torch, "mm", skipped_in_kernels(torch.mm, empty_product)),
+        mock.patch.object(torch.Tensor, "addmm_", skipped_in_kernels(torch.Tensor.addmm_)),
+        mock.patch.object(torch.Tensor, "add_", skipped_in_kernels(torch.Tensor.add_)),
         mock.patch.object(exp_kernels, "_pays", lambda chunk: chunk.x.shape[1] >= 512),
         mock.patch.object(product_kernel, "_pays", lambda dy: dy.shape[1] >= 512),
         mock.patch.object(product_kernels, "_pays", lambda tile: tile.x.shape[1] >= 512),
@@ -134,7 +144,7 @@ def main(name, use="test"):
         cases.append(log_probs.log_probs_case(64, 512, 1000, ignored=0, **log_probs.EVERYTHING | {"bias": False}))
         cases += [clamped.fp8_case(64, 256, use)] if name in ("sm_90", "sm_100") else []
         cases.append(moe.experts_case(64, 512, 512, 8, 2))
-        cases.append(activations._mlp_case(64, 512, inner=1008))
+        cases.append(sublayers.mlp_case(64, 512, inner=1008))
         cases.insert(0, delta_case(fw.chunk_kda, 1, 64, 1, 256, gate="softplus"))  # needs the most shared memory
         for case in [*cases, losses._case(512, 512, 1000, ignored=0, weighted=True, z_loss=0.1, memory_budget=2**19)]:
             inputs = case.inputs(EmptyDraw(cpu, torch.bfloat16))

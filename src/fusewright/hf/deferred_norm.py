@@ -1,12 +1,13 @@
-"""Puts off the norms of q and k until the rotary function, so that one kernel does both.
+"""Puts off a norm until the rotary function or the sublayer that reads it, so that one op does both.
 
-Only norms whose results were seen to reach that function through nothing but `transpose` are put off. Any other use
-that a real call makes of the placeholder computes the norm.
+Only norms whose results were seen to get there through nothing but `transpose` are put off. Any other use that a real
+call makes of the placeholder computes the norm.
 """
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
@@ -17,7 +18,9 @@ from fusewright.hf.placeholder import Placeholder
 
 class _Local(threading.local):
     norms: tuple[nn.Module, ...] = ()
-    """The norm modules that may return a `DeferredNorm` now."""
+    """The norms of q and k that may return a `DeferredNorm` now."""
+    entries: Mapping[Any, bool] = MappingProxyType({})
+    """Likewise those before a sublayer, each with its `DeferredNorm.adds`."""
 
 
 local = _Local()
@@ -26,7 +29,7 @@ local = _Local()
 class DeferredNorm(Placeholder):
     """`finish()`, which is `rms_norm(x, weight)` under `settings`, not yet computed."""
 
-    __slots__ = ("settings", "weight", "x")
+    __slots__ = ("adds", "settings", "weight", "x")
 
     def __init__(
         self,
@@ -35,17 +38,36 @@ class DeferredNorm(Placeholder):
         settings: tuple[Any, ...],
         finish: Callable[[], Tensor],
         parent: "DeferredNorm | None" = None,
+        adds: bool = False,
     ) -> None:
         super().__init__(finish, parent)
         self.x, self.weight = x, weight
         self.settings = settings
         """eps, offset, whether the cast comes before the weight, and the result's dtype."""
+        self.adds = adds
+        """Whether the sublayer that reads it may return a `Branch`, since its result will be added to x."""
+
+    @property
+    def shape(self) -> Any:
+        return self.x.shape
+
+    def size(self, *dim: int) -> Any:
+        return self.x.size(*dim)
 
     def transpose(self, first: int, second: int) -> Any:
         if min(first, second) < 0 or max(first, second) >= self.x.dim() - 1:
             return self.compute().transpose(first, second)
         x = self.x.transpose(first, second)
         return DeferredNorm(x, self.weight, self.settings, lambda: self.compute().transpose(first, second), self)
+
+
+def resolved(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    """A sublayer's arguments, with its input computed."""
+    if args and type(args[0]) is DeferredNorm:
+        return (args[0].compute(), *args[1:]), kwargs
+    if type(x := kwargs.get("hidden_states")) is DeferredNorm:
+        return args, kwargs | {"hidden_states": x.compute()}
+    return args, kwargs
 
 
 class _Marker:

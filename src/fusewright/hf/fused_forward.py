@@ -58,6 +58,8 @@ class FusedForward:
         self.shadowed = shadowed
         """Whether the slot held the stock forward as an instance attribute, which `remove` puts back."""
         self.unpickled = False
+        self.replayer: Any = None
+        """A layer's CUDA graphs. No copy or pickle has them."""
 
     @property
     def module(self) -> nn.Module:
@@ -97,6 +99,7 @@ class FusedForward:
     def remove(self) -> None:
         module = self.module
         self.recipe, self.unpickled = None, False  # in case a later wrapper still calls this object
+        self.replayer = None
         del module.__dict__[_HANDLE]
         for slot in self._slots():
             if self.shadowed or slot != "forward":

@@ -9,9 +9,9 @@ from torch import nn
 from fusewright.hf.callers import labelled_call
 from fusewright.hf.lazy_logits import LazyLogits
 from fusewright.hf.logits_source import LogitsSource, saved_tensor_hooks
-from fusewright.hf.recipe import Declined, Recipe, is_plain, stock_forward
+from fusewright.hf.recipe import Declined, Recipe, is_plain, may_break_graph, run_eagerly, stock_forward
 from fusewright.runtime.device import autocast_dtype
-from fusewright.runtime.dispatch import trace_constant, under_transform
+from fusewright.runtime.dispatch import under_transform
 
 _last_trained: "weakref.WeakKeyDictionary[nn.Module, weakref.ref[LogitsSource]]" = weakref.WeakKeyDictionary()
 
@@ -26,18 +26,6 @@ def find_heads(model: nn.Module) -> list[nn.Module]:
             except (AttributeError, NotImplementedError):
                 continue
     return [head for head in heads if isinstance(head, nn.Module)]
-
-
-@trace_constant
-def _may_break_graph() -> bool:
-    """False under `fullgraph=True` and `torch.export`, or if this PyTorch does not say."""
-    try:
-        from torch._dynamo.symbolic_convert import InstructionTranslator
-
-        tracer = InstructionTranslator.current_tx()
-        return not (tracer.one_graph or tracer.error_on_graph_break or tracer.export)
-    except (ImportError, AttributeError):
-        return False
 
 
 class HeadRecipe(Recipe):
@@ -72,14 +60,9 @@ class HeadRecipe(Recipe):
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Lazy logits cannot enter a graph, so the graph ends at the head, unless the caller has forbidden that."""
-        if module.training and torch.is_grad_enabled() and _may_break_graph():
-            return _run_eagerly(self, module, *args, **kwargs)
+        if module.training and torch.is_grad_enabled() and may_break_graph():
+            return run_eagerly(self, module, *args, **kwargs)
         return stock_forward(module, *args, **kwargs)
-
-
-@torch._disable_dynamo
-def _run_eagerly(recipe: HeadRecipe, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return recipe.run(module, *args, **kwargs)
 
 
 def recognise(module: nn.Module) -> HeadRecipe:

@@ -2,14 +2,21 @@
 
 import itertools
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from fusewright.hf import probe
-from fusewright.hf.recipe import Declined, Recipe, has_hooks, is_bare_linear, is_plain, is_replaced, stock_forward
+from fusewright.hf import deferred_norm, probe
+from fusewright.hf.deferred_norm import DeferredNorm
+from fusewright.hf.recipe import Declined, Recipe, has_hooks, is_plain, is_replaced, stock_forward
+from fusewright.hf.sublayers.branch import Branch
+from fusewright.hf.sublayers.linears import linears_for, pays
 from fusewright.ops.activation import reference
-from fusewright.ops.activation.api import gated_mlp, geglu, swiglu
+from fusewright.ops.activation.api import geglu, swiglu
+from fusewright.ops.sublayer.api import gated_mlp
+from fusewright.ops.sublayer.reference import Scaling
+from fusewright.runtime.device import autocast_dtype
 
 _ALLOWED_OPS = "silu gelu sigmoid tanh erf"
 _DESCRIPTIONS = {"silu": "swiglu", "gelu_tanh": "geglu, tanh", "gelu": "geglu, exact"}
@@ -18,9 +25,9 @@ _LEADING_SHAPES = ((2, 3), (5,))
 
 @dataclass(frozen=True)
 class MlpRecipe(Recipe):
-    """`tail(act(gate(x)) * up(x))`. Unless all are bare linears, the children are called, so LoRA and hooks survive."""
+    """`tail(act(gate(x)) * up(x))`. Children with hooks or quantised weights are called as usual."""
 
-    projections: tuple[str, ...]
+    inputs: tuple[str, ...]
     """The children fed by x, in the order of their calls: gate and up, or one that gives both."""
     up_first: bool
     activation: str
@@ -29,26 +36,42 @@ class MlpRecipe(Recipe):
     """The activation modules. While one is replaced, wrapped or hooked, the stock code runs."""
 
     def __str__(self) -> str:
-        return _DESCRIPTIONS[self.activation] + (", one gate-up projection" if len(self.projections) == 1 else "")
+        return _DESCRIPTIONS[self.activation] + (", one gate-up projection" if len(self.inputs) == 1 else "")
+
+    @property
+    def projections(self) -> tuple[str, ...]:
+        if len(self.tail) > 1 or (self.up_first and len(self.inputs) == 1):
+            return ()
+        return *self.inputs[:: -1 if self.up_first else 1], *self.tail
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         children: dict[str, Any] = module._modules
-        if kwargs or len(args) != 1 or not is_plain(args[0]) or args[0].dim() < 2:
+        fits = not kwargs and len(args) == 1 and self.fits(children)
+        if fits and (result := self._whole(children, args[0])) is not None:
+            return result
+        args, kwargs = deferred_norm.resolved(args, kwargs)
+        if not fits or not is_plain(args[0]) or args[0].dim() < 2:
             return stock_forward(module, *args, **kwargs)
-        if not self.fits(children):
-            return stock_forward(module, *args)
-
-        if len(self.tail) == 1 and not (self.up_first and len(self.projections) == 1):
-            layers = [children[name] for name in (*self.projections, *self.tail)]
-            if all(is_bare_linear(layer) and layer.bias is None for layer in layers):
-                *weights, down = [layer.weight for layer in layers]
-                gate, *up = weights[::-1] if self.up_first else weights
-                return gated_mlp(args[0], gate, up[0] if up else None, down, activation=self.activation)
-
         x = self.gated(self.project(children, args[0]))
         for name in self.tail:
             x = children[name](x)
         return x
+
+    def _whole(self, children: dict[str, Any], x: Any) -> Any:
+        """The result from one op, with the norm before it if that has waited. None if the children must be called."""
+        waited = type(x) is DeferredNorm
+        if not (x.is_pending() if waited else pays(x)):
+            return None
+        dtype, source = (x.settings[3], x.x) if waited else (x.dtype, x)
+        linears = linears_for([children[name] for name in self.projections], dtype, autocast_dtype(source))
+        if not linears:
+            return None
+        gate, up, down = linears[0], linears[1] if len(linears) == 3 else None, linears[-1]
+        run = partial(gated_mlp, source, gate, up, down, activation=self.activation)
+        if not waited:
+            return run()
+        run = partial(run, norm_weight=x.weight, scaling=Scaling(*x.settings[:3]))
+        return Branch(run, source, partial(run, adds=True)) if x.adds else run()
 
     def fits(self, children: dict[str, Any]) -> bool:
         """Whether the children are still those that were probed."""
@@ -56,11 +79,11 @@ class MlpRecipe(Recipe):
             child: Any = children.get(name)
             if type(child) is not kind or is_replaced(child) or has_hooks(child):
                 return False
-        return all(name in children for name in (*self.projections, *self.tail))
+        return all(name in children for name in (*self.inputs, *self.tail))
 
     def project(self, children: dict[str, Any], x: Any) -> list[Tensor]:
         """Gate and up, or one tensor with both in that order."""
-        parts = [children[name](x) for name in self.projections]
+        parts = [children[name](x) for name in self.inputs]
         return (parts if len(parts) == 2 else list(parts[0].chunk(2, -1)))[::-1] if self.up_first else parts
 
     def gated(self, parts: list[Tensor]) -> Tensor:

@@ -29,6 +29,7 @@ def patch(
     embeddings: bool = True,
     delta: bool = True,
     loss: bool = True,
+    graphs: bool = True,
 ) -> PatchReport:
     """Makes this one model use fused ops, wherever a module is found to compute what one of them does.
 
@@ -39,10 +40,11 @@ def patch(
         strict: raise `PatchError`, and change nothing, if a module that looks fusable has to be skipped.
         norms, mlps, rope, attention, experts, embeddings, delta, loss: False leaves that kind of module out. `delta` is
             KDA and gated-delta layers.
+        graphs: False never replays a small training step's layers from CUDA graphs, which keep their memory.
     """
     check_model(model)
     kinds = {"norms": norms, "mlps": mlps, "rope": rope, "delta": delta, "loss": loss}
-    kinds |= {"attention": attention, "experts": experts, "embeddings": embeddings}
+    kinds |= {"attention": attention, "experts": experts, "embeddings": embeddings, "graphs": graphs}
     recognise = Recogniser(frozenset(kind for kind, wanted in kinds.items() if wanted))
     heads = {id(head) for head in find_heads(model)}
     report = PatchReport({}, {})

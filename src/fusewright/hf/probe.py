@@ -60,6 +60,13 @@ def shell(module: nn.Module) -> nn.Module:
     return copy
 
 
+def with_forward(module: nn.Module, forward: Callable[..., Any]) -> nn.Module:
+    """A shell whose call runs `forward`."""
+    copy = shell(module)
+    copy.__dict__["forward"] = forward
+    return copy
+
+
 def stand_in(module: nn.Module, replace: Callable[[str, nn.Module], nn.Module] | None = None) -> nn.Module:
     """A copy with the same settings, random parameters and buffers, and no hooks. `replace` makes its children."""
     copy = shell(module)

@@ -84,6 +84,8 @@ def _serve(x: Tensor, state: tuple[Any, ...], ready: list[Tensor], child: nn.Mod
 
 def run_joined(children: Sequence[Any], x: Any, call: Callable[[], Any]) -> Any:
     """Runs `call`, during which each child answers `x` with its part of the joint result."""
+    if torch.compiler.is_compiling():
+        return call()
     if not (torch.is_grad_enabled() and is_plain(x) and x.requires_grad and all(map(is_bare_linear, children))):
         return call()
     if x.dim() < 2 or under_transform():

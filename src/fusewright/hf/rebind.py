@@ -28,29 +28,40 @@ def globals_used(function: Callable[..., Any]) -> dict[str, Any]:
     return {name: inner.__globals__[name] for name in inner.__code__.co_names if name in inner.__globals__}
 
 
+def _copy(function: FunctionType, namespace: dict[str, Any], closure: Any) -> FunctionType:
+    copy = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
+    copy.__kwdefaults__ = function.__kwdefaults__
+    return copy
+
+
+def under_decorators(function: Any, change: Callable[[FunctionType], Any]) -> Any:
+    """`function`'s decorators, rebuilt around `change(the undecorated function)`."""
+    if not isinstance(function, FunctionType):
+        raise Declined(f"its forward is wrapped in a {type(function).__name__}, which cannot be rebuilt")
+    inner, closure = getattr(function, "__wrapped__", None), function.__closure__ or ()
+    if inner is None:
+        return change(function)
+    holds_inner = [cell == CellType(inner) for cell in closure]
+    if not any(holds_inner):
+        raise Declined("its forward has a decorator that cannot be rebuilt")
+    replacement = CellType(under_decorators(inner, change))
+    cells = tuple(replacement if holds else cell for cell, holds in zip(closure, holds_inner, strict=True))
+    return _copy(function, function.__globals__, cells)
+
+
 def rebind(function: Any, names: dict[str, Any], *, traceable: bool = False) -> FunctionType:
     """`function` with `names` in place of those globals. Decorators are rebuilt around the copy.
 
     A `traceable` copy is for `torch.compile`, and sees the other globals as they are now. Dynamo needs a plain dict,
     and one without `__name__`, or it would read the globals of the module so named.
     """
-    if not isinstance(function, FunctionType):
-        raise Declined(f"its forward is wrapped in a {type(function).__name__}, which cannot be rebuilt")
-    namespace, closure = function.__globals__, function.__closure__
-    inner = getattr(function, "__wrapped__", None)
-    if inner is None:
-        if any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(function)):
+
+    def with_names(inner: FunctionType) -> FunctionType:
+        if any(step.opname == "STORE_GLOBAL" for step in dis.get_instructions(inner)):
             raise Declined("its forward assigns to a global")
-        if traceable:
-            namespace = {key: value for key, value in namespace.items() if key != "__name__"} | names
-        else:
-            namespace = _Overlay(namespace, names)
-    else:
-        holds_inner = [cell == CellType(inner) for cell in closure or ()]
-        if closure is None or not any(holds_inner):
-            raise Declined("its forward has a decorator that cannot be rebuilt")
-        replacement = CellType(rebind(inner, names, traceable=traceable))
-        closure = tuple(replacement if holds else cell for cell, holds in zip(closure, holds_inner, strict=True))
-    copy = FunctionType(function.__code__, namespace, function.__name__, function.__defaults__, closure)
-    copy.__kwdefaults__ = function.__kwdefaults__
-    return copy
+        if not traceable:
+            return _copy(inner, _Overlay(inner.__globals__, names), inner.__closure__)
+        namespace = {key: value for key, value in inner.__globals__.items() if key != "__name__"}
+        return _copy(inner, namespace | names, inner.__closure__)
+
+    return under_decorators(function, with_names)  # type: ignore[no-any-return]

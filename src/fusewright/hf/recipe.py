@@ -20,6 +20,11 @@ class Declined(Exception):
 class Recipe(ABC):
     """How to run a recognised module. It holds no module, so equal modules and copies share one."""
 
+    @property
+    def projections(self) -> tuple[str, ...]:
+        """For a sublayer, which takes a `DeferredNorm` as its input: the linear children that its kernels replace."""
+        return ()
+
     @abstractmethod
     def __str__(self) -> str:
         """What the report says."""
@@ -43,6 +48,23 @@ def is_exporting() -> bool:
     return torch.compiler.is_exporting()
 
 
+@trace_constant
+def may_break_graph() -> bool:
+    """False under `fullgraph=True` and `torch.export`, or if this PyTorch does not say."""
+    try:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        tracer = InstructionTranslator.current_tx()
+        return not (tracer.one_graph or tracer.error_on_graph_break or tracer.export)
+    except (ImportError, AttributeError):
+        return False
+
+
+@torch._disable_dynamo
+def run_eagerly(recipe: Recipe, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return recipe.run(module, *args, **kwargs)
+
+
 _FUSED_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
 
 
@@ -52,9 +74,19 @@ def is_plain(value: Any) -> bool:
 
 
 def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module runs any hook, its own or a global one."""
+    """Whether calling the module runs any hook, its own or a global one, or the compiler."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own or _has_any_global_hook())
+    return bool(own or module._compiled_call_impl or _has_any_global_hook())
+
+
+def recipe_of(module: Any) -> Recipe | None:
+    """The recipe that a call of the module runs, unless a hook or a wrapper would see its input or its result."""
+    fused: Any = getattr(getattr(module, "forward", None), "__self__", None)
+    if fused is module or not hasattr(fused, "unpickled") or has_hooks(module):
+        return None
+    if fused.unpickled:
+        fused.recognise_again()  # now, or a checkpoint's second run would choose differently
+    return fused.recipe  # type: ignore[no-any-return]
 
 
 def is_replaced(module: nn.Module) -> bool:

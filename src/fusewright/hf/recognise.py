@@ -9,8 +9,9 @@ from fusewright.hf import experts, heads, mlps, norms, probe, rotary, stock_laye
 from fusewright.hf.attention import seam
 from fusewright.hf.delta import backbone, gate, layer
 from fusewright.hf.recipe import Declined, Recipe
+from fusewright.hf.sublayers import layer as sublayers
 
-KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "embeddings", "delta", "loss"})
+KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "embeddings", "delta", "loss", "graphs"})
 _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
     ("delta", gate.recognise),
     ("delta", layer.decline_own_functions),
@@ -32,7 +33,7 @@ class Recogniser:
 
     def __call__(self, module: nn.Module, is_head: bool) -> Recipe | str | None:
         """A recipe, the reason for declining, or None for a module that is nothing fusewright fuses."""
-        if type(module).__module__.startswith("fusewright.nn"):
+        if type(module).__module__.startswith(("fusewright.nn", "fusewright.models")):
             return None
         if is_head:
             return self._ask(heads.recognise, module, id(module)) if "loss" in self._kinds else None
@@ -46,7 +47,10 @@ class Recogniser:
         for kind, recognise in _BY_BEHAVIOUR:
             if kind in self._kinds and (verdict := self._ask(recognise, module, key)):
                 return verdict
-        return None
+        if "norms" not in self._kinds:
+            return None
+        whole = partial(sublayers.recognise, partial(self, is_head=False), "graphs" in self._kinds)
+        return self._ask(whole, module, id(module))
 
     def _delta_layer(self, module: nn.Module) -> Recipe | str | None:
         verdict = self._ask(layer.recognise, module, id(type(module)))

@@ -62,6 +62,7 @@ class KimiDeltaAttention(nn.Module):
         num_v_heads: a multiple of `num_heads`, and by default the same.
         mode: "fused_recurrent" always calls `fused_recurrent_kda`. "chunk" does so only to decode 64 tokens or fewer.
         lower_bound: chooses the bounded gate in place of the softplus one. `safe_gate` needs one in [-5, 0).
+        output_gate: FLA's "low_rank_bias", Kimi Linear's "low_rank", or Kimi K3's "full_rank".
         layer_idx: only kept, for a caller that holds one cache for each layer.
     """
 
@@ -80,6 +81,7 @@ class KimiDeltaAttention(nn.Module):
         lower_bound: float | None = None,
         conv_size: int = 4,
         conv_bias: bool = False,
+        output_gate: Literal["low_rank_bias", "low_rank", "full_rank"] = "low_rank_bias",
         layer_idx: int | None = None,
         norm_eps: float = 1e-5,
         device: Device = None,
@@ -88,6 +90,7 @@ class KimiDeltaAttention(nn.Module):
         super().__init__()
         heads, width = num_heads if num_v_heads is None else num_v_heads, round(head_dim * expand_v)
         check_choice("mode", mode, ("chunk", "fused_recurrent"))
+        check_choice("output_gate", output_gate, ("low_rank_bias", "low_rank", "full_rank"))
         if min(num_heads, heads) < 1 or heads % num_heads:
             raise ValueError(f"num_v_heads is {heads}; it must be a positive multiple of num_heads, {num_heads}")
         if width < 1 or not math.isclose(width, head_dim * expand_v):
@@ -115,7 +118,11 @@ class KimiDeltaAttention(nn.Module):
         self.b_proj = linear(hidden_size, heads)
         self.A_log = nn.Parameter(torch.empty(heads, device=device, dtype=torch.float32))
         self.dt_bias = nn.Parameter(torch.empty(heads * head_dim, device=device, dtype=torch.float32))
-        self.g_proj = nn.Sequential(linear(hidden_size, width), linear(width, heads * width, bias=True))
+        self.g_proj = (
+            linear(hidden_size, heads * width)
+            if output_gate == "full_rank"
+            else nn.Sequential(linear(hidden_size, width), linear(width, heads * width, output_gate == "low_rank_bias"))
+        )
         self.o_norm = RMSNorm(width, eps=norm_eps, gate_activation="sigmoid", device=device, dtype=dtype)
         self.o_proj = linear(heads * width, hidden_size)
         self.reset_parameters()
@@ -128,8 +135,13 @@ class KimiDeltaAttention(nn.Module):
                 if module.bias is not None:
                     module.bias.zero_()
         self.o_norm.reset_parameters()
-        self.A_log.zero_() if self.safe_gate else self.A_log.uniform_(1, 16).log_()
-        self.dt_bias.uniform_(math.log(0.001), math.log(0.1)).exp_().expm1_().log_()  # softplus of it is the step
+        for parameter, values in self._initial_decay():
+            parameter.copy_(values)
+
+    def _initial_decay(self) -> list[tuple[Tensor, Tensor]]:
+        rates = torch.zeros_like(self.A_log) if self.safe_gate else torch.empty_like(self.A_log).uniform_(1, 16).log()
+        steps = torch.empty_like(self.dt_bias).uniform_(math.log(0.001), math.log(0.1)).exp()
+        return [(self.A_log, rates), (self.dt_bias, steps.expm1().log())]  # softplus of the bias is the step
 
     def forward(
         self,

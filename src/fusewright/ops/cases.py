@@ -15,11 +15,17 @@ from fusewright.ops.kda import cases as kda
 from fusewright.ops.log_probs import cases as log_probs
 from fusewright.ops.moe import cases as moe
 from fusewright.ops.norm import cases as norm
+from fusewright.ops.residual import cases as residual
 from fusewright.ops.rope import cases as rope
+from fusewright.ops.sublayer import cases as sublayer
 
-DENSE = [*norm.CASES, *rope.CASES, *activation.CASES, *cross_entropy.CASES]
+DENSE = [*norm.CASES, *rope.CASES, *activation.CASES, *sublayer.CASES, *cross_entropy.CASES]
 """The ops that train a dense transformer."""
 POST_TRAINING = [*log_probs.CASES, *alignment.CASES, *distill.CASES]
 MULTIMODAL = [*attention.CASES, *moe.CASES, *clamped.CASES, *group_norm.CASES, *embedding.CASES, *rope.MULTIMODAL]
 """What expert, vision and speech models add."""
-CASES = [*DENSE, *POST_TRAINING, *MULTIMODAL, *kda.CASES, *convolution.CASES, *int8.CASES, *int8_attention.CASES]
+HYBRID = [*activation.SITU, *residual.CASES]
+"""What Kimi K3 adds."""
+CASES = [
+    *DENSE, *POST_TRAINING, *MULTIMODAL, *kda.CASES, *convolution.CASES, *HYBRID, *int8.CASES, *int8_attention.CASES
+]  # fmt: skip

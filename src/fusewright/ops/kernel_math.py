@@ -29,6 +29,42 @@ def activate(x: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _decay(x: tl.tensor) -> tl.tensor:
+    """e^-|x|, and sign(x) · (1 - e^-|x|), for which a series takes over where the difference cancels."""
+    size = tl.abs(x)
+    left = tl.exp2(size * -1.4426950408889634)
+    ratio = 1 + size * (-1 / 2 + size * (1 / 6 + size * (-1 / 24 + size * (1 / 120))))
+    return left, tl.where(size < 0.125, x * ratio, tl.where(x < 0, left - 1, 1 - left))
+
+
+@triton.jit
+def _situ_glu(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    """Both tanhs and the sigmoid share two exponentials and one division, or arithmetic would limit the kernel."""
+    t, gate_rise = _decay(gate * 0.5)
+    w, up_rise = _decay(up * 0.08)
+    square = t * t
+    root = tl.rsqrt((1 + t) * (1 + square) * (1 + w))
+    inverse = root * root
+    over_t, over_square = inverse * (1 + square) * (1 + w), inverse * (1 + t) * (1 + w)
+    over_w = inverse * (1 + t) * (1 + square)
+    capped, s = 4 * gate_rise * over_t, tl.where(gate < 0, square, 1.0) * over_square
+    slope = 4 * t * over_t * over_t * s + capped * square * over_square * over_square
+    value, factor = capped * s, 25 * up_rise * over_w
+    return value * factor, slope * factor, value * (4 * w * over_w * over_w)
+
+
+@triton.jit
+def glu(gate: tl.tensor, up: tl.tensor, KIND: tl.constexpr) -> tl.tensor:
+    """A gated activation, and its derivatives by gate and by up."""
+    if KIND == "situ":
+        y, by_gate, by_up = _situ_glu(gate, up)
+    else:
+        by_up, slope = activate(gate, KIND)
+        y, by_gate = by_up * up, slope * up
+    return y, by_gate, by_up
+
+
+@triton.jit
 def tanh(x: tl.tensor) -> tl.tensor:
     """Portable and accurate near 0, where the sigmoid form cancels and the series takes over."""
     square = x * x

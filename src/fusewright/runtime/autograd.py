@@ -19,6 +19,7 @@ _SCHEMA_TYPES: dict[Any, str] = {
     torch.dtype: "ScalarType",
     str | None: "str?",
     int | None: "SymInt?",
+    Sequence[float]: "float[]",
 }
 
 
@@ -49,10 +50,12 @@ def differentiable(
     *,
     inputs: int,
     options: Any,
-    forward: Callable[..., tuple[list[Tensor], list[Tensor]]],
+    forward: Callable[..., tuple[Any, ...]],
     save: Callable[[Any, list[Tensor], list[Tensor]], Tensors],
     backward: Callable[..., Tensors],
     second_derivative: str = _USE_TORCH,
+    late: bool = False,
+    compiles: bool = True,
 ) -> Callable[..., tuple[Tensor, ...]]:
     """Returns `op(options, *tensors) -> outputs`, for `inputs` optional tensors and a NamedTuple type of `options`.
 
@@ -63,13 +66,24 @@ def differentiable(
         It gives a gradient wherever `needs` is true.
 
     With `dry=True` both allocate their results and compute nothing, which gives the compiler its shapes and strides.
-    `second_derivative` is the advice in the error that `create_graph=True` gets.
+    `second_derivative` is the advice in the error that `create_graph=True` gets. Unless it `compiles`, the op has no
+    custom op, and must refuse to be traced.
+
+    With `late`, `forward` also returns a function that fills the outputs, through `.data`. It runs once the tensors are
+    saved, so that an activation checkpoint's second run, which stops there, leaves it out.
     """
+
+    def whole(*args: Any, dry: bool) -> Any:
+        outputs, extras, finish = forward(*args, dry=dry)
+        finish()
+        return outputs, extras
+
+    complete = whole if late else forward
 
     class Function(torch.autograd.Function):
         @staticmethod
         def forward(ctx: Any, chosen: Any, *tensors: Tensor | None) -> tuple[Tensor, ...]:
-            outputs, extras = forward(chosen, *tensors, dry=False)
+            outputs, extras, *ctx.finish = forward(chosen, *tensors, dry=False)
             ctx.options = chosen
             ctx.save_for_backward(*save(tensors, outputs, extras))
             return tuple(outputs)
@@ -83,7 +97,15 @@ def differentiable(
     Function.__name__ = Function._backward_cls.__name__ = name
     # The C entry point: the Python one around it only serves torch.func, which these ops do not support.
     apply = super(torch.autograd.Function, Function).apply  # type: ignore[misc]
-    custom_op = _register(name, inputs, options, forward, save, backward)
+    custom_op: Any = _register(name, inputs, options, complete, save, backward) if compiles else None
+
+    def apply_and_finish(*args: Any) -> Any:
+        outputs = apply(*args)
+        with torch.no_grad():
+            outputs[0].grad_fn.finish.pop()()
+        return outputs
+
+    record = apply_and_finish if late else apply
 
     def op(chosen: Any, *tensors: Tensor | None) -> tuple[Tensor, ...]:
         if torch.compiler.is_compiling():
@@ -91,8 +113,8 @@ def differentiable(
         if torch.is_grad_enabled():
             for tensor in tensors:
                 if tensor is not None and tensor.requires_grad:
-                    return apply(chosen, *tensors)  # type: ignore[no-any-return]
-        return tuple(forward(chosen, *tensors, dry=False)[0])
+                    return record(chosen, *tensors)  # type: ignore[no-any-return]
+        return tuple(complete(chosen, *tensors, dry=False)[0])
 
     return op
 
@@ -113,7 +135,8 @@ def _register(
         results: list[Tensor] = []
         for grad, needed in zip(backward(options(*chosen), grads, saved, needs, dry=dry), needs, strict=True):
             if needed and grad is not None:  # a custom op's results may not alias each other
-                results.append(grad.clone() if any(grad is other for other in results) else grad)
+                shared = any(torch._C._is_alias_of(grad, other) for other in results)  # type: ignore[attr-defined]
+                results.append(grad.clone() if shared else grad)
         return results
 
     def define(op_name: str, schema: str, run: Callable[[Sequence[Any], bool], Any]) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fusewright.runtime import toolchain
+from fusewright.runtime.dispatch import trace_constant
 
 
 @dataclass(frozen=True)
@@ -138,6 +139,11 @@ def visible_devices() -> list[torch.device]:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+@trace_constant
+def is_hopper(device: torch.device) -> bool:
+    return read_facts(device).capability == (9, 0)
 
 
 def autocast_dtype(tensor: torch.Tensor) -> torch.dtype | None:

@@ -26,3 +26,12 @@ def peak_memory(run: Callable[[], object], device: torch.device) -> int | None:
     before = module.memory_allocated(device)
     run()
     return int(module.max_memory_allocated(device) - before)
+
+
+def held_bytes(device: torch.device) -> int:
+    """What tensors and the pools of CUDA graphs hold now. It is 0 on other devices."""
+    if device.type != "cuda":
+        return 0
+    index = torch.cuda.current_device() if device.index is None else device.index
+    segments = [one for one in torch.cuda.memory_snapshot() if one["device"] == index]
+    return sum(one["total_size" if any(one["segment_pool_id"]) else "allocated_size"] for one in segments)

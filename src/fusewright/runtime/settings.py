@@ -1,4 +1,4 @@
-"""The only reader of the environment. It is read once, on import."""
+"""fusewright's own environment variables. They are read once, on import."""
 
 import os
 from dataclasses import dataclass

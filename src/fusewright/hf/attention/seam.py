@@ -16,7 +16,7 @@ from fusewright.hf.attention.functions import instead_of_sdpa
 from fusewright.hf.recipe import Declined, Recipe
 
 FUSED = "attention, for padded and packed batches on a GPU"
-_INTERFACE, _SDPA = "ALL_ATTENTION_FUNCTIONS", "transformers.integrations.sdpa_attention"
+INTERFACE, _SDPA = "ALL_ATTENTION_FUNCTIONS", "transformers.integrations.sdpa_attention"
 _KERNELS = {"softmax", "scaled_dot_product_attention"}
 
 
@@ -51,7 +51,7 @@ def _attends(kind: type) -> bool:
 
 def names_for(module: nn.Module) -> dict[str, Any]:
     """The globals to rebind; none for a module that is not attention. It declines attention that it cannot reach."""
-    interface = rebind.globals_used(type(module).forward).get(_INTERFACE)
+    interface = rebind.globals_used(type(module).forward).get(INTERFACE)
     if interface is None:
         if _attends(type(module)):
             raise Declined("its attention has no seam: it does not call transformers' attention interface")
@@ -59,7 +59,7 @@ def names_for(module: nn.Module) -> dict[str, Any]:
     chosen = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
     if chosen not in ("sdpa", "fusewright"):
         raise Declined(f"its attention stays {chosen or 'eager'!r}, since only 'sdpa' is taken over")
-    return {_INTERFACE: _Interface(interface)}
+    return {INTERFACE: _Interface(interface)}
 
 
 @dataclass(frozen=True)

@@ -1,1 +1,1 @@
-"""Gated activations: SwiGLU and GeGLU."""
+"""Gated activations: SwiGLU, GeGLU and SiTU-GLU."""

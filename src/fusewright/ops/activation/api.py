@@ -5,7 +5,7 @@ from typing import Any, Literal
 from torch import Tensor
 
 from fusewright.ops.activation.reference import GluOptions
-from fusewright.ops.common import autocast_operands, check_choice, check_companion, check_float
+from fusewright.ops.common import check_choice, check_companion, check_float
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.triton_support import triton_refusal
 
@@ -22,12 +22,7 @@ def _op(name: str) -> Op:
     )
 
 
-SWIGLU, GEGLU = _op("swiglu"), _op("geglu")
-GATED_MLP = Op(
-    "gated_mlp",
-    Backend("triton", 20, "fusewright.ops.activation.mlp:gated_mlp", _triton_refusal),
-    Backend("torch", 0, "fusewright.ops.activation.reference:gated_mlp"),
-)
+SWIGLU, GEGLU, SITU_GLU = _op("swiglu"), _op("geglu"), _op("situ_glu")
 
 
 def check_glu(gate: Tensor, up: Tensor | None) -> None:
@@ -58,11 +53,13 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Literal["tanh"
     return GEGLU(options, gate, up)
 
 
-def gated_mlp(
-    x: Tensor, gate_weight: Tensor, up_weight: Tensor | None, down_weight: Tensor, *, activation: str = "silu"
-) -> Tensor:
-    """`down(activation(gate(x)) * up(x))` for linear layers without biases. It serves `patch`, and is not public.
+def situ_glu(gate: Tensor, up: Tensor | None = None) -> Tensor:
+    """`4 * tanh(gate / 4) * sigmoid(gate) * 25 * tanh(up / 25)`: Kimi K3's SwiGLU, which cannot pass ±100.
 
-    Without `up_weight`, `gate_weight` holds both. The products check the shapes, as they do in the stock module.
+    Without `up`, `gate` holds both halves, as in `swiglu`.
     """
-    return GATED_MLP(GluOptions(activation), *autocast_operands(x, gate_weight, up_weight, down_weight))
+    check_glu(gate, up)
+    options = GluOptions("situ")
+    if SITU_GLU.guests and (result := SITU_GLU.offer((gate, up), options, gate, up)) is not None:
+        return result
+    return SITU_GLU(options, gate, up)

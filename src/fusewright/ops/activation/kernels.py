@@ -9,8 +9,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from fusewright.ops import kernel_math
 from fusewright.ops.activation.reference import GluOptions
-from fusewright.ops.kernel_math import activate
 from fusewright.runtime.autograd import Tensors, differentiable
 from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, dense_like
 
@@ -36,29 +36,29 @@ def glu_forward(
     row, col, mask = _tile(rows, width, BLOCK, ROWS)
     gate = tl.load(GATE + row * gate_stride + col, mask).to(tl.float32)
     up = tl.load(UP + row * up_stride + col, mask).to(tl.float32)
-    value, _ = activate(gate, ACTIVATION)
-    tl.store(Y + row * width + col, value * up, mask)
+    tl.store(Y + row * width + col, kernel_math.glu(gate, up, ACTIVATION)[0], mask)
 
 
 @Kernel
 @triton.jit(do_not_specialize=["rows"])
 def glu_backward(
-    GATE: tl.tensor, UP: tl.tensor, DY: tl.tensor, DGATE: tl.tensor, DUP: tl.tensor,
+    GATE: tl.tensor, UP: tl.tensor, DY: tl.tensor, DGATE: tl.tensor, DUP: tl.tensor, Y: tl.tensor,
     rows: tl.tensor, width: tl.tensor, gate_stride: tl.tensor, up_stride: tl.tensor, dy_stride: tl.tensor,
     out_stride: tl.tensor,
     BLOCK: tl.constexpr, ROWS: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
-    """dgate = dy · up · act'(gate) and dup = dy · act(gate): three reads, two writes."""
+    """dgate = dy · up · act'(gate) and dup = dy · act(gate): three reads, two writes. With Y it writes y again."""
     row, col, mask = _tile(rows, width, BLOCK, ROWS)
     gate = tl.load(GATE + row * gate_stride + col, mask).to(tl.float32)
     dy = tl.load(DY + row * dy_stride + col, mask).to(tl.float32)
+    up = tl.load(UP + row * up_stride + col, mask).to(tl.float32)
+    y, by_gate, by_up = kernel_math.glu(gate, up, ACTIVATION)
+    if Y is not None:
+        tl.store(Y + row * width + col, y, mask)
     if DGATE is not None:
-        up = tl.load(UP + row * up_stride + col, mask).to(tl.float32)
-    value, slope = activate(gate, ACTIVATION)
-    if DGATE is not None:
-        tl.store(DGATE + row * out_stride + col, dy * up * slope, mask)
+        tl.store(DGATE + row * out_stride + col, dy * by_gate, mask)
     if DUP is not None:
-        tl.store(DUP + row * out_stride + col, dy * value, mask)
+        tl.store(DUP + row * out_stride + col, dy * by_up, mask)
 
 
 @lru_cache(maxsize=256)
@@ -93,7 +93,12 @@ def forward(options: GluOptions, gate: Tensor, up: Tensor | None, dry: bool) -> 
 
 
 def backward(
-    options: GluOptions, grads: Sequence[Tensor], saved: Sequence[Any], needs: Sequence[bool], dry: bool
+    options: GluOptions,
+    grads: Sequence[Tensor],
+    saved: Sequence[Any],
+    needs: Sequence[bool],
+    dry: bool,
+    y: Tensor | None = None,
 ) -> Tensors:
     gate, up = saved
     dgate = dense_like(gate) if needs[0] else None
@@ -106,7 +111,7 @@ def backward(
         launch, tile_rows, blocks = _plan(glu_backward, options.activation, width)
         rows = count // width
         programs = ceil_div(rows, tile_rows) * blocks
-        launch(programs, gate, up, dy, dgate, second, rows, width, gate_stride, up_stride, dy_stride, out_stride)
+        launch(programs, gate, up, dy, dgate, second, y, rows, width, gate_stride, up_stride, dy_stride, out_stride)
     return dgate, dup
 
 

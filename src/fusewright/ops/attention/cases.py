@@ -106,6 +106,7 @@ CASES = [
     attention_case(2, 4, 2, 7, 9, 16, mask="float", causal=True, padding="left", real=0.8),
     attention_case(1, 4, 2, 12, 12, 16, causal=True, cu_seqlens=(0, 0, 4, 5, 12)),
     attention_case(1, 2, 2, 12, 12, 16, cu_seqlens=(2, 6, 9)),
+    attention_case(1, 2, 2, 150, 150, 192, v=128, causal=True, cu_seqlens=(0, 70, 150)),
     attention_case(1, 2, 1, 8, 12, 16, causal=True, cu_seqlens=(0, 2, 5, 7), key_cu_seqlens=(1, 6, 6, 7)),
     attention_case(8, 32, 8, 2048, 2048, 128, use="gpu", causal=True),
     attention_case(8, 32, 8, 2048, 2048, 128, use="gpu", causal=True, padding="right"),

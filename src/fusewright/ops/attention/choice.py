@@ -42,8 +42,8 @@ def flash_refusal(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> str | No
     if pattern.mask is not None or not pattern.aligned:
         return "it takes no custom mask, nor causal queries that are padded unlike their keys"
     largest = 256 if _capability(q.device) in (80, 90, 100) else 192  # the others lack the shared memory
-    if _is_empty(q, k, v) or q.shape[3] != v.shape[3] or q.shape[3] % 8 or q.shape[3] > largest:
-        return f"it takes one head size for q, k and v, a multiple of 8 up to {largest}, and no empty tensor"
+    if _is_empty(q, k, v) or q.shape[3] < v.shape[3] or q.shape[3] % 8 or q.shape[3] > largest:
+        return f"it takes a head size that is a multiple of 8 up to {largest}, no larger one for v, and no empty tensor"
     sequences = 3 * q.shape[0] if pattern.packed is None else pattern.packed[0].shape[0]
     return "it takes up to 20000 sequences" if sequences > 60000 else None
 

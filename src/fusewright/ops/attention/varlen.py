@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.attention.dense import AttentionOptions
@@ -31,6 +32,9 @@ def _tokens(x: Tensor, side: Side) -> Tensor:
 
 
 def run(kernel: Kernel, options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    if (size := v.shape[3]) < q.shape[3]:  # as in latent attention. The kernels take one head size.
+        wide = F.pad(v.transpose(1, 2), (0, q.shape[3] - size)).transpose(1, 2)
+        return run(kernel, options, pattern, q, k, wide)[..., :size]
     queries, keys = pattern.sides()
     # With a longest of 1 the kernel takes every sequence to have exactly one query.
     lengths = queries.bounds, keys.bounds, max(queries.longest, 2), keys.longest

@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.ops.activation.reference import situ_factors
 from fusewright.ops.common import check_numbers
 
 _APPROXIMATE = {"gelu": "none", "gelu_tanh": "tanh"}
@@ -15,7 +16,7 @@ _APPROXIMATE = {"gelu": "none", "gelu_tanh": "tanh"}
 
 class Gating(NamedTuple):
     activation: str = "silu"
-    """"silu", "gelu", "gelu_tanh" or "relu2"."""
+    """"silu", "gelu", "gelu_tanh", "relu2", or "situ", which caps up too and has no limit or offset."""
     layout: str = "halves"
     """"halves", with the gate first; "interleaved", with the gate in the even columns; or "ungated"."""
     alpha: float = 1.0
@@ -44,6 +45,8 @@ def _parts(gating: Gating, both: Tensor) -> Sequence[Tensor]:
 def _factors(gating: Gating, both: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
     """The clamped gate, its activation, and what that is multiplied by."""
     gate, up = _parts(gating, both)
+    if gating.activation == "situ":
+        return gate, *situ_factors(gate, up)
     if gating.limit:
         gate, up = gate.clamp(max=gating.limit), up.clamp(-gating.limit, gating.limit)
     if gating.activation == "silu":
@@ -68,6 +71,10 @@ def gated_with_gradient(gating: Gating, both: Tensor, grad: Tensor) -> tuple[Ten
         dgate = torch.ops.aten.silu_backward(dvalue, gate if gating.alpha == 1 else gating.alpha * gate)
     elif gating.activation == "relu2":
         dgate = 2 * dvalue * gate.relu()
+    elif gating.activation == "situ" and up is not None:
+        s = gate.sigmoid()
+        dgate = dvalue * ((1 - (gate / 4).tanh().square()) * s + value * (1 - s))
+        grad = grad * (1 - (up / 25).square())
     else:
         dgate = torch.ops.aten.gelu_backward(dvalue, gate, approximate=_APPROXIMATE[gating.activation])
     (raw_gate, raw_up), outs = _parts(gating, both), _parts(gating, dboth)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from fusewright.ops.kernel_math import activate
+from fusewright.ops.kernel_math import glu
 
 
 @triton.jit
@@ -22,17 +22,17 @@ def gated(
     if LIMITED:
         g = tl.minimum(gate, limit, propagate_nan=tl.PropagateNan.ALL)
         u = tl.clamp(up, -limit, limit, propagate_nan=tl.PropagateNan.ALL)
+    u += offset
     if ACTIVATION == "silu":
         root = tl.rsqrt(1 + tl.exp2(-1.4426950408889634 * alpha * g))  # a division takes three times the instructions
         s = root * root
         value = g * s
-        slope = s + alpha * value * (1 - s)
+        y, by_gate, by_up = value * u, (s + alpha * value * (1 - s)) * u, value
     elif ACTIVATION == "relu2":
         positive = tl.where(g < 0, 0.0, g)
-        value, slope = positive * positive, 2 * positive
+        y, by_gate, by_up = positive * positive * u, 2 * positive * u, positive * positive
     else:
-        value, slope = activate(g, ACTIVATION)
-    by_gate, by_up = slope * (u + offset), value
+        y, by_gate, by_up = glu(g, u, ACTIVATION)
     if LIMITED:
         by_gate, by_up = tl.where(gate > limit, 0.0, by_gate), tl.where(tl.abs(up) > limit, 0.0, by_up)
-    return value * (u + offset), by_gate, by_up
+    return y, by_gate, by_up

@@ -103,6 +103,10 @@ FUSEWRIGHT_DEVICE void arrive_expecting(uint64_t* barrier, int bytes) {
                : "memory");
 }
 
+FUSEWRIGHT_DEVICE void arrive(uint64_t* barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(barrier)) : "memory");
+}
+
 // Arrives at this barrier's twin in a block of the cluster.
 FUSEWRIGHT_DEVICE void arrive_in(int block, uint64_t* barrier) {
   asm volatile(
@@ -138,14 +142,16 @@ FUSEWRIGHT_DEVICE uint64_t describe(const void* tile) {
 #define FUSEWRIGHT_16(i) FUSEWRIGHT_4(i), FUSEWRIGHT_4(i + 4), FUSEWRIGHT_4(i + 8), FUSEWRIGHT_4(i + 12)
 #define FUSEWRIGHT_64(i) FUSEWRIGHT_16(i), FUSEWRIGHT_16(i + 16), FUSEWRIGHT_16(i + 32), FUSEWRIGHT_16(i + 48)
 #define FUSEWRIGHT_TEN(t) "%" #t "0, %" #t "1, %" #t "2, %" #t "3, %" #t "4, %" #t "5, %" #t "6, %" #t "7, %" #t "8, %" #t "9, "
+#define FUSEWRIGHT_128                                                                                         \
+  "{" FUSEWRIGHT_TEN() FUSEWRIGHT_TEN(1) FUSEWRIGHT_TEN(2) FUSEWRIGHT_TEN(3) FUSEWRIGHT_TEN(4) FUSEWRIGHT_TEN(5) \
+  FUSEWRIGHT_TEN(6) FUSEWRIGHT_TEN(7) FUSEWRIGHT_TEN(8) FUSEWRIGHT_TEN(9) FUSEWRIGHT_TEN(10) FUSEWRIGHT_TEN(11)  \
+  "%120, %121, %122, %123, %124, %125, %126, %127}"
 
 // Starts sums[64, 256] = a[64, 32] * b[256, 32]^T + (add ? sums : 0), across four warps.
 FUSEWRIGHT_DEVICE void wgmma(int32_t (&sums)[128], uint64_t a, uint64_t b, bool add) {
   asm volatile(
-      "{\n.reg .pred add;\nsetp.ne.b32 add, %130, 0;\nwgmma.mma_async.sync.aligned.m64n256k32.s32.s8.s8 {"
-      FUSEWRIGHT_TEN() FUSEWRIGHT_TEN(1) FUSEWRIGHT_TEN(2) FUSEWRIGHT_TEN(3) FUSEWRIGHT_TEN(4) FUSEWRIGHT_TEN(5)
-      FUSEWRIGHT_TEN(6) FUSEWRIGHT_TEN(7) FUSEWRIGHT_TEN(8) FUSEWRIGHT_TEN(9) FUSEWRIGHT_TEN(10) FUSEWRIGHT_TEN(11)
-      "%120, %121, %122, %123, %124, %125, %126, %127}, %128, %129, add;\n}"
+      "{\n.reg .pred add;\nsetp.ne.b32 add, %130, 0;\nwgmma.mma_async.sync.aligned.m64n256k32.s32.s8.s8 "
+      FUSEWRIGHT_128 ", %128, %129, add;\n}"
       : FUSEWRIGHT_64(0), FUSEWRIGHT_64(64)
       : "l"(a), "l"(b), "r"(static_cast<int>(add)));
 }

@@ -9,8 +9,8 @@ from fusewright.extensions.backends import extension_refusal
 from fusewright.ops.kda import extensions
 from fusewright.ops.kda.checks import MAX_KEY_SIZE, checked
 from fusewright.ops.kda.options import DeltaOptions, needs_gradient
-from fusewright.runtime.device import read_facts
-from fusewright.runtime.dispatch import Backend, Op, trace_constant
+from fusewright.runtime.device import is_hopper
+from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
 
 
@@ -22,14 +22,9 @@ def _triton_refusal(options: DeltaOptions, *tensors: Any) -> str | None:
     return triton_refusal(*tensors[:-1]) or opaque_refusal(tensors[-1])
 
 
-@trace_constant
-def _is_hopper(device: torch.device) -> bool:
-    return read_facts(device).capability == (9, 0)
-
-
 def _native_refusal(options: DeltaOptions, *tensors: Any) -> str | None:
     q, k, v = tensors[:3]
-    if not q.is_cuda or not _is_hopper(q.device):
+    if not q.is_cuda or not is_hopper(q.device):
         return "it needs tensors on a Hopper GPU (sm_90)"
     if not q.dtype is k.dtype is v.dtype is torch.bfloat16 or q.shape[3] != 128 or v.shape[3] != 128:
         return "it takes bfloat16 q, k and v with heads of 128"

@@ -19,7 +19,7 @@ from fusewright.ops.indices import check_integers, check_values
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
 
-ACTIVATIONS, LAYOUTS = ("silu", "gelu", "gelu_tanh", "relu2"), ("halves", "interleaved", "ungated")
+ACTIVATIONS, LAYOUTS = ("silu", "gelu", "gelu_tanh", "relu2", "situ"), ("halves", "interleaved", "ungated")
 
 
 def _triton_refusal(gating: Gating, x: Tensor, indices: Tensor, weights: Tensor, *parameters: Any) -> str | None:
@@ -40,6 +40,8 @@ def _checked_gating(activation: str, layout: str, alpha: float, limit: float | N
         raise ValueError(f"alpha is {alpha}, but activation {activation!r} has none; leave it 1")
     if not -math.inf < offset < math.inf or (offset and layout == "ungated"):
         raise ValueError(f"offset is {offset}; it must be finite, and 0 where there is no gate")
+    if activation == "situ" and (layout == "ungated" or limit is not None or offset):
+        raise ValueError("activation 'situ' caps both g and u itself; pass a gated layout, and no limit or offset")
     return Gating(activation, layout, *checked_constants(alpha, limit), float(offset))
 
 
@@ -68,7 +70,7 @@ def routed_experts(
     *,
     up_bias: Tensor | None = None,
     down_bias: Tensor | None = None,
-    activation: Literal["silu", "gelu", "gelu_tanh", "relu2"] = "silu",
+    activation: Literal["silu", "gelu", "gelu_tanh", "relu2", "situ"] = "silu",
     layout: Literal["halves", "interleaved", "ungated"] = "halves",
     alpha: float = 1.0,
     limit: float | None = None,
@@ -82,6 +84,7 @@ def routed_experts(
         weights: `[..., K]`, in any float dtype.
         up_weight: `[experts, 2 * inner, H]`, which makes g and u. A transposed view costs no copy.
         down_weight: `[experts, out, inner]`.
+        activation: "situ" is `situ_glu(g, u)`.
         layout: "halves" has g first, and "interleaved" has it in the even rows. "ungated" has `inner` rows, and no u.
         alpha: SiLU becomes `g * sigmoid(alpha * g)`.
     """

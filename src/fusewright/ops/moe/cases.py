@@ -28,6 +28,8 @@ def _activated(
     if layout == "ungated":
         return function(both)  # type: ignore[no-any-return]
     gate, up = both.chunk(2, 1) if layout == "halves" else (both[:, ::2], both[:, 1::2])
+    if activation == "situ":
+        return 4 * F.tanh(gate / 4) * F.sigmoid(gate) * (25 * F.tanh(up / 25))
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return function(gate) * (up + offset if offset else up)  # type: ignore[no-any-return]
@@ -92,6 +94,7 @@ CASES = [
     experts_case(150, 32, 40, 9, 2, used=3, activation="gelu_tanh"),
     experts_case(7, 19, 300, 5, 1, layout="ungated", activation="relu2", bias=True),
     experts_case(1, 70, 5, 12, 9, activation="gelu", limit=1.0),
+    experts_case(40, 24, 20, 4, 2, activation="situ", bias=True),
     experts_case(40, 16, 16, 1, 1, transposed=True),
     experts_case(16384, 2048, 768, 128, 8, use="gpu"),
     experts_case(8192, 2880, 2880, 32, 4, use="gpu", limit=7.0, **GPT_OSS),

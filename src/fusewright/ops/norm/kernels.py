@@ -86,7 +86,7 @@ def norm_forward(
     u = _norm_input(X, RESIDUAL, GATE, TOTAL, x_stride, other_stride, row, col, mask, ACTIVATION, GATE_BEFORE)
     if WEIGHT is not None:
         weight = tl.load(WEIGHT + col, col < WIDTH).to(tl.float32) + offset
-    if RESIDUAL is not None:
+    if TOTAL is not None:
         tl.store(TOTAL + row * WIDTH + col, u, mask)
     if BLOCKS > 1:
         if CENTER:
@@ -163,13 +163,14 @@ def norm_wide_grad_means(
 @triton.jit(do_not_specialize=["rows", "groups"])
 def norm_backward(
     X: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, STATS: tl.tensor, MEANS: tl.tensor,
-    DY: tl.tensor, DTOTAL: tl.tensor, DX: tl.tensor, DGATE: tl.tensor, PARTIALS: tl.tensor,
+    DY: tl.tensor, DTOTAL: tl.tensor, DX: tl.tensor, DGATE: tl.tensor, PARTIALS: tl.tensor, Y: tl.tensor,
     rows: tl.tensor, groups: tl.tensor, x_stride: tl.tensor, other_stride: tl.tensor, dy_stride: tl.tensor,
     offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr, GATE_BEFORE: tl.constexpr, WEIGHT_GRAD: tl.constexpr, BIAS_GRAD: tl.constexpr,
+    CAST_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """du = rstd · (dn - n·mean(dn·n) - mean(dn)). Reads x and dy, writes dx.
+    """du = rstd · (dn - n·mean(dn·n) - mean(dn)). Reads x and dy, writes dx. With Y, it writes an RMSNorm's y again.
 
     Each of `groups` programs walks every `groups`-th tile, and leaves its share of the weight's and the bias's gradient
     in `PARTIALS[parameter, group, WIDTH]`. No atomics, so the bits repeat.
@@ -192,6 +193,10 @@ def norm_backward(
         if GATE is not None:
             gating, slope = activate(_load(GATE, other_stride, row, col, mask), ACTIVATION)
         n, daffine, rstd = _backward_terms(x, dy, gating, STATS, row, live, CENTER, GATE is not None, GATE_BEFORE)
+        if Y is not None:
+            tl.store(
+                Y + row * WIDTH + col, (n.to(X.dtype.element_ty).to(tl.float32) if CAST_EARLY else n) * weight, mask
+            )
         if WEIGHT_GRAD:
             dweight += daffine * n
         if BIAS_GRAD:

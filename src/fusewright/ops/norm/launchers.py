@@ -51,15 +51,15 @@ def _backward_plan(
     streamed: int,
     weight_grad: bool,
     bias_grad: bool,
+    again: bool,
     device: torch.device,
 ) -> tuple[_Plan, int]:
     """Also the most groups worth launching."""
     facts = read_facts(device)
     tile = tuning.backward_tile(width, streamed, facts.shared_memory)
     variant, blocks = _variant(options, gated, width, tile), ceil_div(width, tile.block)
-    main = kernels.norm_backward.configure(
-        tile.warps, ROWS=tile.rows, STAGES=tile.stages, WEIGHT_GRAD=weight_grad, BIAS_GRAD=bias_grad, **variant
-    )
+    switches = {"WEIGHT_GRAD": weight_grad, "BIAS_GRAD": bias_grad, "CAST_EARLY": again and options.cast_before_weight}
+    main = kernels.norm_backward.configure(tile.warps, ROWS=tile.rows, STAGES=tile.stages, **switches, **variant)
     first = kernels.norm_wide_grad_means.configure(tile.warps, **variant) if blocks > 1 else None
     groups = max(1, facts.multiprocessors * tile.per_multiprocessor // blocks)
     return _Plan(main, tile.rows, blocks, first), groups
@@ -78,7 +78,7 @@ def sum_partials(partials: Tensor, groups: int, width: int, first: Tensor, secon
     launch(blocks if second is None else 2 * blocks, partials, first, second, groups)
 
 
-def _forward(
+def forward(
     options: NormOptions,
     x: Tensor,
     residual: Tensor | None,
@@ -86,12 +86,14 @@ def _forward(
     weight: Tensor | None,
     bias: Tensor | None,
     dry: bool,
+    total: Tensor | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
+    """Without a residual, a given `total` gets a copy of x."""
     width = x.shape[-1]
     rows = x.numel() // width if width else 0
     y = dense_like(x, options.out_dtype)
     stats = x.new_empty(rows * (1 + options.center), dtype=torch.float32)
-    outputs, total = [y], None
+    outputs = [y]
     if residual is not None:
         total = dense_like(x, torch.promote_types(x.dtype, residual.dtype))
         outputs.append(total)
@@ -121,9 +123,15 @@ def _save(inputs: Tensors, outputs: list[Tensor], extras: list[Tensor]) -> Tenso
     return x if residual is None else outputs[1], gate, weight, bias, extras[0]
 
 
-def _backward(
-    options: NormOptions, grads: Sequence[Tensor], saved: Sequence[Any], needs: Sequence[bool], dry: bool
+def backward(
+    options: NormOptions,
+    grads: Sequence[Tensor],
+    saved: Sequence[Any],
+    needs: Sequence[bool],
+    dry: bool,
+    y: Tensor | None = None,
 ) -> Tensors:
+    """A given `y` gets an RMSNorm's result again."""
     x, gate, weight, bias, stats = saved
     dx = dense_like(x) if needs[0] or needs[1] else None
     dgate = dense_like(gate) if needs[2] else None
@@ -150,7 +158,7 @@ def _backward(
         streamed += gate.itemsize
     weight = None if weight is None else weight.contiguous()
 
-    plan = _backward_plan(options, gate is not None, width, streamed, needs[3], needs[4], x.device)
+    plan = _backward_plan(options, gate is not None, width, streamed, needs[3], needs[4], y is not None, x.device)
     (main, tile_rows, blocks, first), groups = plan
     rows = count // width
     groups = min(groups, ceil_div(rows, tile_rows))
@@ -160,7 +168,7 @@ def _backward(
         means = stats.new_empty(2 * rows)
         first(rows, x, gate, weight, stats, dy, means, x_stride, other_stride, dy_stride, options.offset)
     main(
-        groups * blocks, x, gate, weight, stats, means, dy, dtotal, dx, dgate, partials,
+        groups * blocks, x, gate, weight, stats, means, dy, dtotal, dx, dgate, partials, y,
         rows, groups, x_stride, other_stride, dy_stride, options.offset,
     )  # fmt: skip
     if partials is not None:
@@ -168,7 +176,7 @@ def _backward(
     return results
 
 
-_norm = differentiable("norm", inputs=5, options=NormOptions, forward=_forward, save=_save, backward=_backward)
+_norm = differentiable("norm", inputs=5, options=NormOptions, forward=forward, save=_save, backward=backward)
 
 
 def norm(

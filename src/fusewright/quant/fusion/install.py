@@ -64,7 +64,7 @@ def _readers(model: nn.Module, norms: list[nn.Module]) -> dict[nn.Module, tuple[
 
 
 def _mlp_recipe(module: nn.Module, floats: MlpRecipe) -> Recipe:
-    projections, down = [module._modules[name] for name in floats.projections], module._modules[floats.tail[0]]
+    projections, down = [module._modules[name] for name in floats.inputs], module._modules[floats.tail[0]]
     if floats.activation == "silu" and isinstance(down, Int8Linear) and down.activations != "tensor":
         return Int8Mlp(floats, Int8Mlp.SWIGLU)
     if not all(type(layer) is Int8Linear for layer in projections):

@@ -80,7 +80,7 @@ class Int8Mlp(Recipe):
         if not (type(x) is Normed or is_plain(x)) or not floats.fits(children):
             return floats.run(module, *args, **kwargs)
         tail = [children[name] for name in floats.tail]
-        projections = [children[name] for name in floats.projections][:: -1 if floats.up_first else 1]
+        projections = [children[name] for name in floats.inputs][:: -1 if floats.up_first else 1]
         if self.step == self.EPILOGUE and is_bare(gate := projections[0]):
             if isinstance(x, Normed):
                 x.joins = False

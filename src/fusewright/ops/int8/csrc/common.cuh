@@ -1,4 +1,4 @@
-// What the CUDA kernels share: the arithmetic on either side of the product, and the launch.
+// What the CUDA kernels share: the arithmetic on either side of the product.
 #pragma once
 
 #include <cuda_bf16.h>
@@ -51,22 +51,5 @@ FUSEWRIGHT_DEVICE void convert(float y, const Quantizer&, float& to) { to = y; }
 FUSEWRIGHT_DEVICE void convert(float y, const Quantizer&, __half& to) { to = __float2half_rn(y); }
 FUSEWRIGHT_DEVICE void convert(float y, const Quantizer&, __nv_bfloat16& to) { to = __float2bfloat16_rn(y); }
 FUSEWRIGHT_DEVICE void convert(float y, const Quantizer& quantize, int8_t& to) { to = quantize(y); }
-
-template <typename... Parameters, typename... Arguments>
-cudaError_t launch(void (*kernel)(Parameters...), int64_t blocks, int threads, int cluster, size_t shared, Queue queue,
-                   const Arguments&... arguments) {
-  if (blocks > INT32_MAX) return cudaErrorInvalidConfiguration;
-  cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config = {dim3(static_cast<unsigned>(blocks)), dim3(threads), shared, queue.stream, attributes, 0};
-  if (queue.overlap) {
-    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
-  }
-  if (cluster) {
-    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
-    attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(cluster), 1, 1};
-  }
-  return cudaLaunchKernelEx(&config, kernel, arguments...);
-}
 
 }  // namespace fusewright

@@ -5,17 +5,17 @@
 // tile above the other, and then each fetches half of the weights for both.
 //
 // It takes rows that start on 16 bytes, n in multiples of 8, and float32 weight scales and biases.
-#include <algorithm>
-
 #include "../../csrc/tensor_map.h"
+#include "../../csrc/tile_walk.cuh"
 #include "common.cuh"
 
 namespace fusewright {
 namespace {
 
-constexpr int kRows = 128, kCols = 256, kDepth = 128, kStages = 4, kWarps = 8, kThreads = 32 * kWarps + 128;
+using namespace walk;
+
+constexpr int kDepth = 128, kThreads = 32 * kWarps + 128;
 constexpr int kBox = kRows * kDepth;  // bytes in one copy
-constexpr int kBand = 2048;           // tokens whose tiles walk across together, so that their inputs stay in L2
 
 struct Scratch {
   int32_t sums[16][32];
@@ -28,30 +28,11 @@ struct Shared {
   uint64_t full[kStages], empty[kStages];
 };
 
-struct Grid {
-  int cluster, down, across, steps;  // `down` counts clusters' tiles
-};
-
 #if defined(FUSEWRIGHT_HOPPER)
-struct Ring {
-  int stage = 0, parity = 0;
-  FUSEWRIGHT_DEVICE void advance() {
-    stage = (stage + 1) % kStages;
-    parity ^= stage == 0;
-  }
-};
-
-FUSEWRIGHT_DEVICE int2 corner_of(int tile, const Grid& grid) {
-  const int band = kBand / kRows / grid.cluster, first = tile / (band * grid.across) * band;
-  const int height = min(band, grid.down - first), within = tile - first * grid.across;
-  const int rank = blockIdx.x % grid.cluster;
-  return {within / height * kCols, ((first + within % height) * grid.cluster + rank) * kRows};
-}
-
 FUSEWRIGHT_DEVICE void fetch(Shared& shared, const CUtensorMap& x, const CUtensorMap& weight, const Grid& grid) {
   Ring ring;
   const int rank = blockIdx.x % grid.cluster;
-  for (int tile = blockIdx.x / grid.cluster; tile < grid.down * grid.across; tile += gridDim.x / grid.cluster) {
+  for (int tile = first_tile(grid); tile < grid.tiles; tile = next_tile(tile, grid)) {
     const int2 corner = corner_of(tile, grid);
 #pragma unroll 1
     for (int at = 0; at < grid.steps * kDepth; at += kDepth, ring.advance()) {
@@ -114,7 +95,7 @@ FUSEWRIGHT_DEVICE void multiply(Shared& shared, const Linear& call, const Grid& 
   const Quantizer quantize(element(call.out_scale, 0, 1.0f));
   int32_t sums[128] = {};
   Ring ring;
-  for (int tile = blockIdx.x / grid.cluster; tile < grid.down * grid.across; tile += gridDim.x / grid.cluster) {
+  for (int tile = first_tile(grid); tile < grid.tiles; tile = next_tile(tile, grid)) {
     // These arrive while the product runs.
     const int2 corner = corner_of(tile, grid);
     const int64_t row = corner.y + 16 * warp + lane / 4;
@@ -161,15 +142,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 #if defined(FUSEWRIGHT_HOPPER)
   uint8_t* bytes = ptx::dynamic_shared_memory();
   Shared& shared = *reinterpret_cast<Shared*>(bytes + (0 - ptx::shared_address(bytes)) % 1024);  // as the swizzle needs
-  if (threadIdx.x == 0) {
-    for (int stage = 0; stage < kStages; ++stage) {
-      ptx::init_barrier(&shared.full[stage], 1);
-      ptx::init_barrier(&shared.empty[stage], kWarps * grid.cluster);
-    }
-    ptx::publish_barriers();
-  }
-  ptx::sync_cluster();
-  ptx::wait_for_previous_kernel();
+  start(shared.full, shared.empty, grid);
 
   // Neither block of a pair may end while the other can still signal it.
   if (__shfl_sync(~0u, threadIdx.x / 32, 0) >= kWarps) {
@@ -205,8 +178,7 @@ cudaError_t hopper_product(const Linear& call, int cluster, int multiprocessors,
   if (!floats || call.n % 8 || (cluster != 1 && cluster != 2) || !describe(x, call.x, call.m, call.k) ||
       !describe(weight, call.weight, call.n, call.k))
     return cudaErrorInvalidValue;
-  const Grid grid = {cluster, static_cast<int>(ceil_div(call.m, kRows * cluster)),
-                     static_cast<int>(ceil_div(call.n, kCols)), static_cast<int>(ceil_div(call.k, kDepth))};
+  const Grid grid(call.m, call.n, ceil_div(call.k, kDepth), cluster, 2048);
   const auto kernel = call.out.type == Type::kBFloat16  ? kernel_for<__nv_bfloat16>(call.silu)
                       : call.out.type == Type::kFloat16 ? kernel_for<__half>(call.silu)
                       : call.out.type == Type::kFloat32 ? kernel_for<float>(call.silu)
@@ -214,8 +186,7 @@ cudaError_t hopper_product(const Linear& call, int cluster, int multiprocessors,
   constexpr int kShared = sizeof(Shared) + 1024;
   if (const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared))
     return error;
-  const int blocks = std::min(grid.down * grid.across, multiprocessors / cluster) * cluster;
-  return launch(kernel, blocks, kThreads, cluster, kShared, queue, x, weight, call, grid);
+  return launch(kernel, grid.blocks(multiprocessors), kThreads, cluster, kShared, queue, x, weight, call, grid);
 }
 
 }  // namespace fusewright

@@ -1,16 +1,10 @@
 // The CUDA kernels' entry points. Each returns its launch's status.
 #pragma once
 
-#include <cuda_runtime_api.h>
-
+#include "../../csrc/launch.h"
 #include "linear.h"
 
 namespace fusewright {
-
-struct Queue {
-  cudaStream_t stream;
-  bool overlap;  // the kernel may start early, and waits for the one in front before it reads or writes
-};
 
 // Writes Q(call.x) to `values`, and without a `call.x_scale` each row's scale to `scales`.
 cudaError_t quantize_rows(const Linear& call, const Array& values, float* scales, cudaStream_t stream);

@@ -4,7 +4,7 @@
 #include <cuda_fp16.h>
 
 #include "call.h"
-#include "ptx.cuh"
+#include "../../csrc/ptx_narrow.cuh"
 
 #define FUSEWRIGHT_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 

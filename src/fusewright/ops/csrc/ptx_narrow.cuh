@@ -1,7 +1,7 @@
 // The PTX for 16-bit matrices on Hopper, one instruction to a function. Shared memory goes by its 32-bit addresses.
 #pragma once
 
-#include "../../csrc/ptx.cuh"
+#include "ptx.cuh"
 
 #if defined(FUSEWRIGHT_HOPPER)
 namespace fusewright::ptx {
@@ -33,10 +33,13 @@ FUSEWRIGHT_DEVICE uint32_t pack(float low, float high) {
 }
 
 // Sixteen bytes, if wanted. A branch in place of the predicate would keep what leads up to several stores apart.
-FUSEWRIGHT_DEVICE void store(void* to, const uint32_t (&r)[4], bool wanted) {
-  asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p st.global.v4.u32 [%4], {%0, %1, %2, %3};\n}" ::"r"(r[0]),
-               "r"(r[1]), "r"(r[2]), "r"(r[3]), "l"(to), "r"(static_cast<int>(wanted)));
-}
+#define FUSEWRIGHT_STORE(name, instruction)                                                                       \
+  FUSEWRIGHT_DEVICE void name(void* to, const uint32_t (&r)[4], bool wanted) {                                    \
+    asm volatile("{\n.reg .pred p;\nsetp.ne.b32 p, %5, 0;\n@p " instruction ".v4.u32 [%4], {%0, %1, %2, %3};\n}" \
+                 ::"r"(r[0]), "r"(r[1]), "r"(r[2]), "r"(r[3]), "l"(to), "r"(static_cast<int>(wanted)));           \
+  }
+FUSEWRIGHT_STORE(store, "st.global")
+FUSEWRIGHT_STORE(store_once, "st.global.cs")  // leaves L2 to what is read again
 
 // Four matrices of 8 by 8. Lanes 8i to 8i + 7 name the rows of the i-th.
 #define FUSEWRIGHT_MATRICES(name, transposed)                                                                  \
@@ -96,6 +99,29 @@ FUSEWRIGHT_DEVICE void wgmma(Block* sums, const uint32_t (&a)[4], uint32_t b) {
                "{%32, %33, %34, %35}, b, %37, 1, 1, %38;\n}"
                : FUSEWRIGHT_SUMS32(sums)
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(int{kAdd}), "n"(int{kFlipped}));
+}
+
+#define FUSEWRIGHT_SUMS16(s) FUSEWRIGHT_SUMS8(s), FUSEWRIGHT_SUMS8((s) + 8)
+#define FUSEWRIGHT_SUMS64(s) \
+  FUSEWRIGHT_SUMS16(s), FUSEWRIGHT_SUMS16((s) + 16), FUSEWRIGHT_SUMS16((s) + 32), FUSEWRIGHT_SUMS16((s) + 48)
+
+// The same for sums[64, 256], with a in shared memory too. With kFlipped, each 64 columns of b are a box of 64 rows.
+template <bool kFlipped>
+FUSEWRIGHT_DEVICE void wide_wgmma(float (&sums)[128], uint32_t a, uint32_t b, bool add) {
+  asm volatile(
+      "{\n.reg .pred add;\n.reg .b64 a, b;\nsetp.ne.b32 add, %130, 0;\n"
+      "mov.b64 a, {%128, 0x40000040};\nmov.b64 b, {%129, 0x40000040};\n"
+      "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 " FUSEWRIGHT_128 ", a, b, add, 1, 1, 0, %131;\n}"
+      : FUSEWRIGHT_SUMS64(sums), FUSEWRIGHT_SUMS64(sums + 64)
+      : "r"(a), "r"(b + (kFlipped ? 64 * 128 / 16 << 16 : 0)), "r"(static_cast<int>(add)), "n"(int{kFlipped}));
+}
+
+template <int kPending>
+FUSEWRIGHT_DEVICE void wait_for_wgmmas(float (&sums)[128]) {
+  asm volatile("wgmma.wait_group.sync.aligned %128;"
+               : FUSEWRIGHT_SUMS64(sums), FUSEWRIGHT_SUMS64(sums + 64)
+               : "n"(kPending)
+               : "memory");
 }
 
 // After a wait for wgmmas, this keeps the compiler from touching their registers before it.

@@ -1,0 +1,136 @@
+"""A differentiable function as two CUDA graphs, one for each pass.
+
+Inputs are copied in and results copied out, so no caller holds a graph's memory. Parameters are read where they lie.
+What the forward graph saves stays in its pool, so a recording serves one pass at a time.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.runtime import graphs
+from fusewright.runtime.autograd import forbid_second_derivative, keeps_graph
+
+Function = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
+"""Of its inputs and its parameters."""
+
+
+class Pools:
+    """The memory that a device's recordings share.
+
+    A forward graph's temporaries may lie where a later recording keeps what it saved, but never an earlier one. So it
+    may run only while no recording from itself onwards awaits its backward pass. Backward graphs keep nothing.
+    """
+
+    def __init__(self) -> None:
+        self.forward, self.backward = graphs.new_pool(), graphs.new_pool()
+        self.count = 0
+        self.awaiting: weakref.WeakValueDictionary[int, _Lease] = weakref.WeakValueDictionary()
+
+
+class _Lease:
+    """Lives as long as autograd may ask for the backward pass."""
+
+
+def places(tensors: Sequence[Tensor]) -> list[Any]:
+    return [(t.data_ptr(), t.dtype, t.shape, t.stride(), t.requires_grad) for t in tensors]
+
+
+def _unmoved(now: list[Any], before: list[Any]) -> bool:
+    """A weight that was frozen between the passes, as by PEFT's `set_adapter`, is still where the graph reads it."""
+    return now == before or all(one[:-1] == other[:-1] for one, other in zip(now, before, strict=True))
+
+
+def _forward(function: Function, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> tuple[Tensor, list[Tensor]]:
+    """The result and its leaves. They are new ones, so the caller's hooks and gradients are left alone."""
+    inputs = [t.detach().requires_grad_(t.requires_grad) for t in inputs]
+    parameters = [graphs.unowned(t).requires_grad_(t.requires_grad) for t in parameters]
+    caches = torch.is_autocast_cache_enabled()
+    try:
+        torch.set_autocast_cache_enabled(False)  # a cached cast would be missing from the graph
+        with torch.enable_grad():
+            return function(inputs, parameters), [t for t in (*inputs, *parameters) if t.requires_grad]
+    finally:
+        torch.set_autocast_cache_enabled(caches)
+
+
+def _backward(y: Tensor, leaves: Sequence[Tensor], dy: Tensor) -> Sequence[Any]:
+    with torch.autograd.set_multithreading_enabled(False), torch.autocast(y.device.type, enabled=False):
+        return torch.autograd.grad(y, leaves, dy, retain_graph=True, allow_unused=True)
+
+
+def can_record(function: Function, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> bool:
+    """Also compiles and loads whatever the two passes need."""
+
+    def rehearse() -> bool:
+        y, leaves = _forward(function, inputs, parameters)
+        return isinstance(y, Tensor) and all(grad is not None for grad in _backward(y, leaves, torch.zeros_like(y)))
+
+    return graphs.can_record(rehearse, inputs[0].device)
+
+
+class Recording:
+    def __init__(
+        self, function: Function, inputs: Sequence[Tensor], parameters: Sequence[Tensor], pools: Pools
+    ) -> None:
+        device = inputs[0].device
+
+        def forward() -> tuple[Any, ...]:
+            copies = [torch.empty_like(t).requires_grad_(t.requires_grad) for t in inputs]
+            return copies, *_forward(function, copies, parameters)
+
+        def backward() -> list[Tensor]:
+            dy = torch.empty_like(y)
+            return [dy, *_backward(y, leaves, dy)]
+
+        self.forward, (self.inputs, y, leaves) = graphs.record(forward, pools.forward, device)
+        self.backward, grads = graphs.record(backward, pools.backward, device)
+        self.y, self.dy, *self.grads = [graphs.unowned(t) for t in (y, *grads)]
+        self.saved = y.view_as(y).grad_fn
+        """Holds the memory that the backward graph reads.
+
+        In PyTorch 2.11, the `grad_fn` of an `autograd.Function` does not keep the nodes before it. A view's does.
+        """
+        self.pools, self.index, self.places = pools, pools.count, places(parameters)
+        kind = device.type
+        self.autocast = kind, torch.get_autocast_dtype(kind), torch.is_autocast_enabled(kind)
+        pools.count += 1
+
+    def is_free(self) -> bool:
+        return max(self.pools.awaiting, default=-1) < self.index
+
+    def run(self, function: Function, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
+        """It must be free, and its arguments like those that were recorded, with the parameters in the same places."""
+        return Replayed.apply(self, function, *inputs, *parameters)  # type: ignore[no-any-return]
+
+
+class Replayed(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, recording: Recording, function: Function, *tensors: Tensor) -> Tensor:
+        for copy, given in zip(recording.inputs, tensors, strict=False):
+            copy.data.copy_(given)
+        recording.forward.replay()
+        ctx.lease = recording.pools.awaiting[recording.index] = _Lease()
+        ctx.recording, ctx.function = recording, function
+        ctx.save_for_backward(*tensors[len(recording.inputs) :])
+        return recording.y.clone()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        forbid_second_derivative("a replayed layer")
+        parameters, recording = ctx.saved_tensors, ctx.recording
+        if _unmoved(places(parameters), recording.places):
+            recording.dy.copy_(dy)
+            recording.backward.replay()
+            grads = iter(torch._foreach_mul(recording.grads, 1))  # copies, in one launch
+        else:  # such as by FSDP, which frees them between the passes
+            moved = [t.detach().requires_grad_(was[-1]) for t, was in zip(parameters, recording.places, strict=True)]
+            with torch.autocast(*recording.autocast):
+                y, leaves = _forward(ctx.function, recording.inputs, moved)
+            grads = iter(_backward(y, leaves, dy))
+        if not keeps_graph():
+            ctx.lease = ctx.recording = ctx.function = None
+        return tuple([next(grads) if needed else None for needed in ctx.needs_input_grad])
