@@ -113,8 +113,10 @@ def test_bench_times_nothing_that_is_wrong(tmp_path, device):
 
 
 def test_bench_train_gives_each_contestant_a_process(tmp_path):
-    with mock.patch.object(training, "CPU_ROWS", [training.Row("SmolLM2-135M", 1, 8, 3)]):
+    rows = [training.Row("SmolLM2-135M", 1, 8, 3), training.Row("SmolLM2-135M", 1, 8, 3, 1, ("liger",), torch.bfloat16)]
+    with mock.patch.object(training, "CPU_ROWS", rows):
         output = invoke("bench", "train", "--against", "pytorch", "--out", tmp_path, "--device", "cpu")
-    (row,) = results.load(tmp_path / "train.json")["rows"]
+    row, lora = results.load(tmp_path / "train.json")["rows"]
+    assert (lora["case"], list(lora["results"])) == ("SmolLM2-135M bfloat16 LoRA 1x8", ["fusewright"])
     assert "SmolLM2-135M 1x8" in output
     assert row["results"]["fusewright"]["losses"] == pytest.approx(row["results"]["pytorch"]["losses"], rel=1e-4)

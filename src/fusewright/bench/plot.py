@@ -14,6 +14,7 @@ _COLOURS = {
     "float": "#e69f00",
     "pytorch": "#999999",
     "compile": "#0072b2",
+    "both": "#56b4e9",
     "liger": "#009e73",
     "cce": "#cc79a7",
     "fla": "#56b4e9",

@@ -1,21 +1,19 @@
 """The results file. Format 1: {"format", "environment", "limits", "rows"}; docs/benchmarks.md gives the fields."""
 
 import json
-import os
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
+
+from fusewright.train.durable import write_file
 
 FORMAT = 1
 
 
 def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """`write` fills a temporary file with the same name, which then takes the place of `path`."""
+    """`write_file`, in a folder that need not exist yet."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".writing-") as folder:
-        write(Path(folder, path.name))
-        os.replace(Path(folder, path.name), path)
+    write_file(path, write)
 
 
 def save(path: Path, results: dict[str, Any]) -> None:

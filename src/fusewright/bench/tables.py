@@ -10,6 +10,7 @@ NAMES = {
     "float": "fusewright in floats",
     "pytorch": "PyTorch",
     "compile": "torch.compile",
+    "both": "patch, then compile",
     "liger": "Liger",
     "cce": "CCE",
     "fla": "FLA",

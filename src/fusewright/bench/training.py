@@ -1,6 +1,7 @@
 """Races whole training steps. Each contestant has its own process, since Liger patches transformers globally."""
 
 import gc
+import importlib.util
 import itertools
 import multiprocessing
 import statistics
@@ -9,16 +10,18 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
+from fusewright.bench.plain_hybrid import plain_loss
 from fusewright.hf.patch import patch
 from fusewright.runtime.toolchain import triton_version
 from fusewright.train.loop import train
 from fusewright.train.shapes import SHAPES, random_model, training_dtype
 
-CONTESTANTS = ("fusewright", "pytorch", "compile", "liger")
+_HYBRID = "hybrid 0.5b"
 
 
 class Row(NamedTuple):
@@ -28,6 +31,15 @@ class Row(NamedTuple):
     steps: int
     rounds: int = 1
     """A step that waits on the host drifts with the host's load, so the contestants take several turns each."""
+    rivals: tuple[str, ...] = ("pytorch", "compile", "both", "liger")
+    """The first is the one whose losses ours must match. "both" is `patch`, then `torch.compile`."""
+    lora: torch.dtype | None = None
+    """The adapters' dtype. PEFT's default is float32."""
+
+    @property
+    def label(self) -> str:
+        adapters = "" if self.lora is None else " LoRA" if self.lora is torch.float32 else " bfloat16 LoRA"
+        return f"{self.shape}{adapters} {self.batch}x{self.tokens}"
 
 
 GPU_ROWS = [
@@ -35,11 +47,17 @@ GPU_ROWS = [
     Row("Llama-3.2-1B", 8, 2048, 12),
     Row("Qwen3-0.6B", 1, 2048, 10, rounds=3),
     Row("Llama-3.2-1B", 1, 2048, 10, rounds=3),
+    Row("Llama-3-8B", 2, 4096, 5, rivals=("liger",), lora=torch.float32),
+    Row("Llama-3-8B", 2, 4096, 5, rivals=("liger",), lora=torch.bfloat16),
+    Row("Llama-3.2-1B", 1, 32768, 5, rivals=("liger",)),
 ]
-EXPERT_ROWS = [Row("Qwen3-30B-A3B (4 layers)", 8, 2048, 10)]
-CPU_ROWS = [Row("SmolLM2-135M", 2, 256, 7)]
+EXPERT_ROWS = [Row("Qwen3-30B-A3B (4 layers)", 8, 2048, 10, rivals=("pytorch", "compile", "liger"))]
+HYBRID_ROWS = [Row(_HYBRID, 4, 4096, 10, rivals=("fla",))]
+CPU_ROWS = [Row("SmolLM2-135M", 2, 256, 7, rivals=("pytorch", "compile"))]
 
 _cold_cache: list[Any] = []
+_models: dict[Row, Any] = {}
+"""A worker's model, kept between its turns."""
 
 
 def _start(contestant: str) -> None:
@@ -53,15 +71,35 @@ def _start(contestant: str) -> None:
         triton.knobs.cache.dir = _cold_cache[0].name
 
 
-def build(contestant: str, shape: str, device: torch.device) -> Any:
+def _hybrid(contestant: str, device: torch.device) -> Any:
+    from fusewright.models import KdaHybridConfig, KdaHybridForCausalLM
+
+    torch.manual_seed(0)
+    with device:
+        model = KdaHybridForCausalLM._from_config(KdaHybridConfig(), dtype=training_dtype(device))
+    if contestant == "fla":
+        from fla.ops import chunk_kda
+
+        model.forward = lambda input_ids, **_: SimpleNamespace(loss=plain_loss(model, input_ids, chunk_kda))
+    return model
+
+
+def build(contestant: str, shape: str, device: torch.device, lora: torch.dtype | None = None) -> Any:
+    if shape == _HYBRID:
+        return _hybrid(contestant, device)
     if contestant == "liger":
         import liger_kernel.transformers as liger
 
         getattr(liger, f"apply_liger_kernel_to_{SHAPES[shape]['model_type']}")()
     model = random_model(shape, device, training_dtype(device))
-    if contestant == "fusewright":
+    if lora:
+        from peft import LoraConfig, get_peft_model
+
+        config = LoraConfig(r=16, lora_alpha=32, target_modules="all-linear")
+        model = get_peft_model(model, config, autocast_adapter_dtype=lora is torch.float32)
+    if contestant in ("fusewright", "both"):
         patch(model, strict=True)
-    elif contestant == "compile":
+    if contestant in ("compile", "both"):
         for layer in model.model.layers:
             layer.compile(dynamic=False)
         model.loss_function = torch.compile(model.loss_function, dynamic=False)
@@ -69,9 +107,11 @@ def build(contestant: str, shape: str, device: torch.device) -> Any:
 
 
 def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
-    generator = torch.Generator().manual_seed(0)
-    ids = torch.randint(SHAPES[row.shape]["vocab_size"], (row.steps, row.batch, row.tokens), generator=generator)
-    run = train(build(contestant, row.shape, device), list(ids.to(device)), learning_rate=1e-5)
+    if row not in _models:
+        _models[row] = build(contestant, row.shape, device, row.lora)
+    model, generator = _models[row], torch.Generator().manual_seed(0)
+    ids = torch.randint(model.config.vocab_size, (row.steps, row.batch, row.tokens), generator=generator)
+    run = train(model, list(ids.to(device)), learning_rate=1e-5)
     return {
         "wall_ms": 1000 * run.step_seconds,
         "peak_mib": None if run.peak_bytes is None else run.peak_bytes / 2**20,
@@ -80,13 +120,15 @@ def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _release(device: torch.device) -> None:
+def _release(device: torch.device, last: bool) -> None:
+    if last:
+        _models.clear()
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
 
 
-def _take_turn(worker: ProcessPoolExecutor, contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
+def _take_turn(worker: ProcessPoolExecutor, contestant: str, row: Row, device: torch.device, last: bool) -> Any:
     try:
         return worker.submit(_measure, contestant, row, device).result()
     except Exception as error:
@@ -95,7 +137,7 @@ def _take_turn(worker: ProcessPoolExecutor, contestant: str, row: Row, device: t
         return {"failed": f"{type(error).__name__}: {error}"[:200]}
     finally:
         with suppress(BrokenProcessPool):
-            worker.submit(_release, device).result()
+            worker.submit(_release, device, last).result()
 
 
 def _middle(turns: list[dict[str, Any]]) -> dict[str, Any]:
@@ -107,27 +149,31 @@ def _middle(turns: list[dict[str, Any]]) -> dict[str, Any]:
 
 
 def _check(row: Row, results: dict[str, Any]) -> None:
-    ours, stock = (results.get(name, {}).get("losses", []) for name in ("fusewright", "pytorch"))
+    ours, stock = (results.get(name, {}).get("losses", []) for name in ("fusewright", row.rivals[0]))
     if not all(abs(a - b) <= 2e-3 * abs(b) for a, b in zip(ours, stock, strict=False)):
-        raise AssertionError(f"{row.shape}: the patched losses {ours} differ from the stock losses {stock}")
+        raise AssertionError(f"{row.shape}: our losses {ours} differ from {row.rivals[0]}'s {stock}")
 
 
 def race(
     rows: Sequence[Row], contestants: Sequence[str], device: torch.device, announce: Callable[[str], object]
 ) -> Iterator[dict[str, Any]]:
     context = multiprocessing.get_context("spawn")
+    rows = [row for row in rows if not row.lora or importlib.util.find_spec("peft")]
     with ExitStack() as stack:
+        contestants = [*contestants, *["both"] * ("compile" in contestants)]
+        entered = {"fusewright", *(name for row in rows for name in row.rivals)}
         workers = {
-            name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in contestants if name in CONTESTANTS
+            name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in contestants if name in entered
         }
         for started in [worker.submit(_start, name) for name, worker in workers.items()]:
             started.result()
-        for row in rows:
-            label = f"{row.shape} {row.batch}x{row.tokens}"
-            turns: dict[str, list[dict[str, Any]]] = {name: [] for name in workers}
-            for _, (name, worker) in itertools.product(range(row.rounds), workers.items()):
-                announce(f"train {label}: {name}")
-                turns[name].append(_take_turn(worker, name, row, device))
+        for index, row in enumerate(rows):
+            for name in workers.keys() - {"fusewright", *(name for later in rows[index:] for name in later.rivals)}:
+                workers.pop(name).shutdown()  # an idle process holds a gigabyte of the GPU
+            turns: dict[str, list[dict[str, Any]]] = {n: [] for n in workers if n in ("fusewright", *row.rivals)}
+            for turn, name in itertools.product(range(row.rounds), turns):
+                announce(f"train {row.label}: {name}")
+                turns[name].append(_take_turn(workers[name], name, row, device, turn == row.rounds - 1))
             results = {name: _middle(found) for name, found in turns.items()}
             _check(row, results)
-            yield {"op": "train", "case": label, "bound": "step", "results": results}
+            yield {"op": "train", "case": row.label, "bound": "step", "results": results}

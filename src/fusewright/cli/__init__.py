@@ -12,6 +12,7 @@ from fusewright.cli.doctor import doctor
 from fusewright.cli.generate import generate
 from fusewright.cli.perplexity import perplexity
 from fusewright.cli.quantize import quantize
+from fusewright.cli.train import train
 from fusewright.runtime.errors import FusewrightError
 
 app = typer.Typer(
@@ -20,7 +21,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, quantize, generate, perplexity, bench, doctor, build):
+for command in (demo, train, quantize, generate, perplexity, bench, doctor, build):
     app.command()(command)
 
 

@@ -12,11 +12,12 @@ from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
 from fusewright.extensions import Extension
-from fusewright.ops.cases import CASES, MULTIMODAL, POST_TRAINING, convolution, int8, kda
+from fusewright.ops.cases import CASES, HYBRID, MULTIMODAL, POST_TRAINING, convolution, int8, kda
 from fusewright.ops.int8 import extensions as int8_extensions
 from fusewright.ops.int8.attention import cases as int8_attention
 from fusewright.ops.kda import extensions as kda_extensions
-from fusewright.runtime.device import device_facts
+from fusewright.ops.sublayer import extensions as glu
+from fusewright.runtime.device import device_facts, is_hopper
 from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
 
@@ -27,6 +28,7 @@ _FAMILIES = {
     "multimodal": MULTIMODAL,
     "int8": [*int8.CASES, *int8_attention.CASES],
     "kda": [*kda.CASES, *convolution.CASES],
+    "hybrid": HYBRID,
 }
 
 
@@ -38,7 +40,9 @@ def _check_names(names: list[str], known: list[str], hint: str) -> None:
 def _extension_for(op: str, device: torch.device) -> Extension | None:
     if op in ("int8_linear", "serve"):
         return int8_extensions.BY_DEVICE.get(device.type)
-    return kda_extensions.CUDA if op.startswith("chunk_") and device_facts(device).capability == (9, 0) else None
+    if not is_hopper(device):
+        return None
+    return kda_extensions.CUDA if op.startswith("chunk_") else glu.CUDA if op in ("gated_mlp", "train") else None
 
 
 def bench(
@@ -78,7 +82,11 @@ def bench(
 
     with console.status("measuring the hardware's limits") as status:
         steps = (training.CPU_ROWS if use == "cpu" else training.GPU_ROWS) if "train" in names else []
-        if steps := steps + (training.EXPERT_ROWS if "train-experts" in names and use == "gpu" else []):
+        if use == "gpu":
+            steps = (
+                steps + training.EXPERT_ROWS * ("train-experts" in names) + training.HYBRID_ROWS * ("hybrid" in names)
+            )
+        if steps:
             for row in training.race(steps, contestants, chosen, status.update):
                 keep(row)
         ops_named = {*names, *(case.op for name in names for case in _FAMILIES.get(name, ()))}

@@ -1,4 +1,4 @@
-"""What `quantize`, `generate` and `perplexity` share: loading a model, and cutting a file into its windows."""
+"""What the commands that take a model share: loading it, and cutting a file into its windows."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,11 +11,12 @@ from torch import Tensor
 
 from fusewright.data.documents import Document
 from fusewright.data.tokens import token_windows
+from fusewright.models import register
 from fusewright.nn.int8 import Int8Linear
 from fusewright.ops.int8.extensions import BY_DEVICE
 from fusewright.quant.batches import check_length, longest_input
 from fusewright.quant.checkpoint.config import KEYS
-from fusewright.quant.checkpoint.folder import CONFIG
+from fusewright.quant.checkpoint.folder import CONFIG, READY
 from fusewright.quant.checkpoint.load import load_quantized, locate
 from fusewright.quant.checkpoint.shards import read_json
 from fusewright.runtime.errors import first_line
@@ -46,13 +47,21 @@ def stored_dtype(config: dict[str, Any]) -> torch.dtype | None:
     return getattr(torch, name) if name in ("float32", "bfloat16", "float16") else None
 
 
-def load_tokenizer(name: str) -> Any:
-    from transformers import AutoTokenizer
+def prepare_transformers() -> None:
+    """Quietens it, and tells it of fusewright's own architecture."""
     from transformers.utils import logging
 
     logging.set_verbosity_error()
     logging.disable_progress_bar()
-    stored_config(name)
+    register()
+
+
+def load_tokenizer(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    prepare_transformers()
+    if (Path(name) / READY).exists() or not (Path(name) / "tokenizer_config.json").is_file():
+        stored_config(name)  # it finishes a cut-off save, and explains a wrong name
     try:
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # what transformers builds from no files
@@ -66,6 +75,7 @@ def load_model(name: str, device: torch.device, dtype_name: str | None) -> Any:
     """Float or int8."""
     from transformers import AutoModelForCausalLM
 
+    prepare_transformers()
     config = stored_config(name)
     dtype = getattr(torch, dtype_name) if dtype_name else stored_dtype(config)
     if not dtype_name and (device.type == "cpu" or dtype is torch.bfloat16):

@@ -23,12 +23,15 @@ def is_empty(value: Any) -> bool:
     return not value.strip() if isinstance(value, str) else value is None or value == [] or value != value
 
 
-def choose_column(records: Sequence["Record"], column: str | None) -> str:
+def list_columns(records: Sequence["Record"]) -> str:
     names = list(dict.fromkeys(name for record in records for name in record.fields))
-    folded = {fold(name): name for name in names}
+    return ", ".join(f"{name!r:.40}" for name in names[:30]) + (", ..." if len(names) > 30 else "")
+
+
+def choose_column(records: Sequence["Record"], column: str | None) -> str:
+    folded = {fold(name): name for record in records for name in record.fields}
     where, from_csv = records[0].where, records[0].from_csv
-    listed = ", ".join(f"{name!r:.40}" for name in names[:30]) + (", ..." if len(names) > 30 else "")
-    remedy = f"the columns are {listed}; choose one with --column"
+    remedy = f"the columns are {list_columns(records)}; choose one with --column"
     if from_csv:
         remedy += ", or start the file with a header row if these are not column names"
     if column is not None:

@@ -2,8 +2,14 @@
 
 import codecs
 import gzip
+import io
+import os
 import zlib
+from collections.abc import Callable, Iterator
 from pathlib import Path
+
+Progress = Callable[[float], object]
+BLOCK = 1 << 18  # Bytes read at a time.
 
 # UTF-32 comes first, because its little-endian mark begins with UTF-16's.
 MARKS = {(codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "UTF-32", (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "UTF-16"}
@@ -17,40 +23,80 @@ NOT_TEXT = {
 }
 
 
-def read_bytes(path: Path) -> bytes:
-    try:
-        data = path.read_bytes()
-    except OSError as error:
-        raise type(error)(f"{path}: {error.strerror}; pass the path of one data file") from error
-    try:
-        data = gzip.decompress(data) if data.startswith(b"\x1f\x8b") else data
-    except (OSError, EOFError, zlib.error) as error:
-        raise ValueError(f"{path}: broken gzip file ({error}); download or compress it again") from error
-    for starts, what in NOT_TEXT.items():
-        if data.startswith(starts):
-            raise ValueError(f"{path}: this is {what}")
-    return data
+class DataFile:
+    """An open file, read once from start to end, so it may be a pipe. Gzip is undone."""
+
+    def __init__(self, path: Path, progress: Progress | None = None) -> None:
+        self.path, self._progress = path, progress
+        try:
+            self.raw = path.open("rb")
+        except OSError as error:
+            raise type(error)(f"{path}: {error.strerror}; pass the path of a data file or a folder of them") from error
+        self.size = os.fstat(self.raw.fileno()).st_size
+        self.compressed = self.raw.peek(2).startswith(b"\x1f\x8b")
+        self._stream = gzip.GzipFile(fileobj=self.raw) if self.compressed else self.raw
+        try:
+            self.head = self._read(64)
+            for starts, what in NOT_TEXT.items():
+                if self.head.startswith(starts):
+                    raise ValueError(f"{path}: this is {what}")
+        except ValueError:
+            self.raw.close()
+            raise
+
+    def blocks(self) -> Iterator[bytes]:
+        with self.raw:
+            block = self.head + self._read(BLOCK)
+            while block:
+                yield block
+                if self._progress and self.size:
+                    self._progress(self.raw.tell() / self.size)
+                block = self._read(BLOCK)
+
+    def _read(self, size: int) -> bytes:
+        try:
+            return self._stream.read(size)
+        except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+            raise ValueError(f"{self.path}: broken gzip file ({error}); download or compress it again") from error
 
 
-def decode(path: Path, data: bytes) -> str:
-    """The text without its byte order mark, and with LF line ends."""
-    encoding = next((name for marks, name in MARKS.items() if data.startswith(marks)), "UTF-8")
-    try:
-        text = _with_lf(data.decode(encoding)).removeprefix("\ufeff")
-    except UnicodeDecodeError as error:
-        line = _with_lf(data[: error.start].decode(encoding)).count("\n") + 1
-        raise ValueError(
-            f"{path}, line {line}: byte {data[error.start]:#04x} is not valid {encoding}; "
-            f"save the file as UTF-8 or, if it is binary, {EXPORT}"
-        ) from error
-    if "\0" in text:
-        line = text.count("\n", 0, text.index("\0")) + 1
-        raise ValueError(
-            f"{path}, line {line}: a NUL byte, as in a binary file or in UTF-16 without a byte order mark; "
-            "save the data as UTF-8 text"
-        )
+def decode(path: Path, blocks: Iterator[bytes]) -> Iterator[str]:
+    """The text in blocks, without its byte order mark, and with LF line ends."""
+    block, line = next(blocks, b""), 1
+    encoding = next((name for marks, name in MARKS.items() if block.startswith(marks)), "UTF-8")
+    block = block.removeprefix(codecs.BOM_UTF8) or next(blocks, b"")  # The other decoders drop their own marks.
+    characters = codecs.getincrementaldecoder(encoding)()
+    decoder = io.IncrementalNewlineDecoder(characters, translate=True)
+    while True:
+        state = decoder.getstate()
+        try:
+            text = decoder.decode(block, final=not block)
+        except UnicodeDecodeError as error:
+            decoder.setstate(state)
+            valid = len(block) - (len(error.object) - error.start)
+            characters.errors = "ignore"
+            line += decoder.decode(block[: max(valid, 0)], final=True).count("\n")
+            raise ValueError(
+                f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid {encoding}; "
+                f"save the file as UTF-8 or, if it is binary, {EXPORT}"
+            ) from error
+        if "\0" in text:
+            line += text.count("\n", 0, text.index("\0"))
+            raise ValueError(
+                f"{path}, line {line}: a NUL byte, as in a binary file or in UTF-16 without a byte order mark; "
+                "save the data as UTF-8 text"
+            )
+        line += text.count("\n")
+        if text:
+            yield text
+        if not block:
+            return
+        block = next(blocks, b"")
+
+
+def lead(blocks: Iterator[str], size: int) -> str:
+    """Takes blocks until they hold `size` characters and more than white space, or run out."""
+    text = ""
+    while (len(text) < size or text.isspace()) and (block := next(blocks, "")):
+        text += block
     return text
-
-
-def _with_lf(text: str) -> str:
-    return text.replace("\r\n", "\n").replace("\r", "\n")

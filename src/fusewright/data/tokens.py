@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewright.data.documents import Document
+from fusewright.data.template import chat_text
 
 _UNSETTLED = 64
 """The last tokens of a cut text may differ from the whole text's."""
@@ -14,15 +15,7 @@ _UNSETTLED = 64
 
 def _texts(documents: Sequence[Document], tokenizer: Any) -> Iterator[str]:
     for number, document in enumerate(documents, 1):
-        if isinstance(document, str):
-            yield document
-        elif not tokenizer.chat_template:
-            yield "\n".join(f"{message['role']}: {message['content']}" for message in document)
-        else:
-            try:
-                yield tokenizer.apply_chat_template(document, tokenize=False)
-            except Exception as error:  # a template raises what it likes
-                raise ValueError(f"the model's chat template refuses conversation {number}: {error}") from error
+        yield document if isinstance(document, str) else chat_text(tokenizer, document, f"conversation {number}")
 
 
 def _first_tokens(documents: Sequence[Document], tokenizer: Any, count: int) -> list[int]:

@@ -1,1 +1,1 @@
-"""Short training runs: the step that the demo and the benchmarks share, and the models they use."""
+"""Training: the recipe of `fusewright train`, and the measured step that the demo and the benchmarks share."""

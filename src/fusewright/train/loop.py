@@ -4,13 +4,14 @@ import statistics
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewright.runtime.device import synchronize
-from fusewright.runtime.memory import peak_memory
+from fusewright.runtime.memory import held_bytes, peak_memory
 
 MIN_STEPS = 3
 
@@ -23,7 +24,7 @@ class Run:
     step_seconds: float
     """The median of the steps after the second."""
     peak_bytes: int | None
-    """Of the second step, above the weights and the optimizer's state."""
+    """Above the weights and the optimizer's state. It counts what CUDA graphs keep between steps."""
 
 
 def train(
@@ -43,18 +44,23 @@ def train(
         optimizer.zero_grad()
         losses.append(loss.detach())
 
-    seconds, peak = [], None
+    seconds: list[float] = []
+    peaks: list[int] = []
     for index, ids in enumerate(batches):
+        if index == 1:
+            resident = held_bytes(device)
+        measures = index == 1 or (index == len(batches) - 1 and device.type == "cuda")
+        kept = held_bytes(device) - resident if measures else 0
         synchronize(device)
         start = time.perf_counter()
-        if index == 1:
-            peak = peak_memory(lambda: step(batches[1]), device)
-        else:
+        if not measures:
             step(ids)
+        elif (peak := peak_memory(partial(step, ids), device)) is not None:
+            peaks.append(kept + peak)
         synchronize(device)
         seconds.append(time.perf_counter() - start)
         advance()
-    return Run([float(loss) for loss in losses], seconds[0], statistics.median(seconds[2:]), peak)
+    return Run([float(loss) for loss in losses], seconds[0], statistics.median(seconds[2:]), max(peaks, default=None))
 
 
 def windows(ids: Sequence[int], steps: int, batch: int, tokens: int, device: torch.device) -> list[Tensor]:

@@ -1,0 +1,101 @@
+"""Training data, tokenised once into memory-mapped rows. docs/data.md gives the rules."""
+
+import os
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from fusewright.data.documents import stream_documents
+from fusewright.data.encode_answers import encode_answers
+from fusewright.data.encode_text import encode_text
+from fusewright.data.examples import stream_examples
+from fusewright.data.files import Progress
+from fusewright.data.fingerprint import fingerprint, stamps
+from fusewright.data.layout import Layout
+from fusewright.data.packing import pack
+from fusewright.data.rows import Rows, write_rows
+from fusewright.data.shards import data_files
+from fusewright.data.split import Split
+from fusewright.data.spool import Spool
+from fusewright.data.store import load_or_build
+from fusewright.data.tally import Tally
+
+__all__ = ["Corpus", "Layout", "Rows", "prepare_corpus"]
+
+Use = Literal["train", "held out"]
+
+
+class Corpus:
+    def __init__(self, folder: Path, tally: Tally, length: int, padding: int) -> None:
+        self.fingerprint, self._tally, self._length = folder.name, tally, length
+        self.train = Rows(folder, "train", tally.splits["train"]["rows"], length, padding)
+        self.held_out = Rows(folder, "held_out", tally.splits["held_out"]["rows"], length, padding)
+
+    def describe(self, only: Use | None = None) -> list[str]:
+        """Lines for the user: what was read, what is trained on, and what was dropped or cut.
+
+        `only` is the one use of a corpus that is not split.
+        """
+        return self._tally.lines(self._length, {"train": only} if only else {"train": "train", "held_out": "held out"})
+
+
+def prepare_corpus(
+    path: str | os.PathLike[str],
+    tokenizer: Any,
+    folder: str | os.PathLike[str],
+    layout: Layout,
+    progress: Progress | None = None,
+) -> Corpus:
+    """Tokenises the data into a subfolder of `folder`, unless it is there. `progress` gets the share done, 0 to 1."""
+    path, folder = Path(path), Path(folder).absolute()
+    if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
+        raise ValueError(f"{folder} is inside the data folder {path}, and would be read as data; put it elsewhere")
+    files = data_files(path)
+    for file in files:
+        if not file.exists():
+            raise FileNotFoundError(f"{file}: No such file or directory; pass a data file or a folder of them")
+        if not file.is_file():
+            raise ValueError(f"{file}: a pipe or a device, but training reads its data twice; save it to a file")
+    if folder.is_file():
+        raise NotADirectoryError(f"{folder} is a file; the tokens need a folder")
+    folder.mkdir(parents=True, exist_ok=True)
+    before, done = stamps(files), 0.0
+
+    def report(share: float) -> None:
+        nonlocal done
+        if progress and share > done:
+            progress(done := share)
+
+    def build(private: Path) -> dict[str, Any]:
+        tally = _build(path, tokenizer, private, layout, lambda share: report(0.99 * share))
+        if stamps(data_files(path)) != before:
+            raise ValueError(f"{path} changed while it was read; start again once it is complete")
+        return asdict(tally)
+
+    target = folder / fingerprint(files, tokenizer, layout, folder)
+    tally = replace(Tally(**load_or_build(target, build)), source=str(path))
+    report(1.0)
+    # Padding is never attended to or predicted, and a pad token may lie beyond the model's embeddings.
+    return Corpus(target, tally, layout.tokens, tokenizer.eos_token_id or 0)
+
+
+def _build(path: Path, tokenizer: Any, folder: Path, layout: Layout, progress: Progress) -> Tally:
+    tally, table = Tally(str(path)), folder / "documents"
+    with (folder / "tokens").open("wb") as tokens, table.open("wb") as documents:
+        spool = Spool(tokens, documents)
+        if layout.sft:
+            encode_answers(stream_examples(path, layout.column, progress), tokenizer, layout.tokens, spool, tally)
+        else:
+            encode_text(stream_documents(path, layout.column, progress), tokenizer, spool, tally)
+    tally.documents = spool.documents
+    if not spool.documents:
+        causes = "; ".join(tally.event_lines())
+        remedy = "make the rows longer" if "fills the row" in causes else "correct the data"
+        raise ValueError(f"{path}: nothing is left to train on: {causes}; {remedy}")
+    split = Split(table, spool.documents, spool.tokens, layout)
+    for name in ("train", "held_out"):
+        tally.splits[name] = write_rows(folder, name, pack(split.spans(held_out=name == "held_out"), layout))
+    if not tally.splits["train"]["rows"]:
+        raise ValueError(f"{path}: {spool.tokens} token(s) are too few to train on; pass more text, or hold less out")
+    table.unlink()
+    return tally

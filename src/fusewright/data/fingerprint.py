@@ -1,0 +1,58 @@
+"""A name for everything that decides a corpus's rows, and for nothing else, such as where its file lies."""
+
+import hashlib
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+
+from fusewright.data.encode_text import opening_tokens
+from fusewright.data.layout import Layout
+from fusewright.data.shards import suffix_of
+from fusewright.data.store import VERSION
+
+REMEMBER_FROM = 1 << 26  # Bytes. Less is hashed in a moment.
+PROBE = "The  naïve Tokenizer's 12345 test:\n\n\t中文, e\u0301 ﬁ 😀 (x_y)."
+
+
+def fingerprint(files: list[Path], tokenizer: Any, layout: Layout, folder: Path) -> str:
+    settings = asdict(layout) | {"held_out": float(layout.held_out)}
+    return _hash([VERSION, _content(files, folder), _tokenizer(tokenizer), settings])
+
+
+def stamps(files: list[Path]) -> list[tuple[Any, ...]]:
+    """What changes when a file is written to or replaced."""
+    stats = [(str(file.resolve()), file.stat()) for file in files]
+    return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for name, stat in stats]
+
+
+def _hash(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def _content(files: list[Path], folder: Path) -> str:
+    """Large data is hashed once, and not by every rank at every start."""
+    if sum(file.stat().st_size for file in files) < REMEMBER_FROM:
+        return _read(files)
+    memo = folder / f"{_hash([stamps(files), [file.name for file in files]])}.digest"
+    with FileLock(memo.with_suffix(".lock")):
+        if not memo.exists() or memo.stat().st_size != 32:
+            memo.write_text(_read(files), "ascii")
+        return memo.read_text("ascii")
+
+
+def _read(files: list[Path]) -> str:
+    digests = []
+    for file in files:
+        with file.open("rb") as opened:
+            digests.append((suffix_of(file), hashlib.file_digest(opened, "sha256").hexdigest()))
+    return _hash(digests)
+
+
+def _tokenizer(tokenizer: Any) -> list[Any]:
+    """Its saved form changes with the library's version and with saving, so this goes by what it holds and does."""
+    probe = tokenizer(PROBE, add_special_tokens=False, verbose=False)["input_ids"]
+    special = [opening_tokens(tokenizer), tokenizer.bos_token_id, tokenizer.eos_token_id]
+    return [tokenizer.get_vocab(), sorted(tokenizer.get_added_vocab()), special, tokenizer.chat_template, probe]

@@ -1,0 +1,61 @@
+"""A folder of prepared data that appears whole or not at all, and that one process builds while the others wait."""
+
+import json
+import os
+import shutil
+import uuid
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+VERSION = 1
+MANIFEST = "corpus.json"
+
+
+def load_or_build(target: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
+    """What `build` returned when it filled the folder. A damaged folder is built again."""
+    _remove_leftovers(target.parent)
+    if (facts := _load(target)) is not None:
+        return facts
+    with FileLock(target.with_suffix(".lock")):
+        if (facts := _load(target)) is not None:
+            return facts
+        for stale in [target, *target.parent.glob(f"{target.name}.*.partial")]:
+            shutil.rmtree(stale, ignore_errors=True)
+        private = target.with_suffix(f".{uuid.uuid4().hex}.partial")
+        private.mkdir()
+        try:
+            facts = build(private)
+            sizes = {file.name: file.stat().st_size for file in private.iterdir()}
+            (private / MANIFEST).write_text(json.dumps({"version": VERSION, "sizes": sizes, "facts": facts}), "utf-8")
+            for file in private.iterdir():  # Else a power cut could leave the name without the contents.
+                with file.open("rb+") as opened:
+                    os.fsync(opened.fileno())
+            private.rename(target)
+        finally:
+            shutil.rmtree(private, ignore_errors=True)
+        return facts
+
+
+def _load(folder: Path) -> dict[str, Any] | None:
+    try:
+        manifest = json.loads((folder / MANIFEST).read_text("utf-8"))
+        if manifest["version"] <= VERSION:
+            whole = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
+            return manifest["facts"] if whole and manifest["version"] == VERSION else None
+    except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
+        return None
+    raise ValueError(
+        f"{folder}: prepared by a newer fusewright, in format {manifest['version']} where this one reads {VERSION}; "
+        "upgrade fusewright, or delete the folder"
+    )
+
+
+def _remove_leftovers(parent: Path) -> None:
+    """A build whose lock is free was killed."""
+    for partial in parent.glob(f"{'[0-9a-f]' * 32}.*.partial"):
+        with suppress(Timeout, OSError), FileLock(parent / f"{partial.name.partition('.')[0]}.lock", timeout=0):
+            shutil.rmtree(partial)

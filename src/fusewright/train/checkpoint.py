@@ -1,0 +1,126 @@
+"""Checkpoints of weights and AdamW's state, in safetensors and JSON. Trainer's own are pickles, and not atomic.
+
+A checkpoint is a folder with a file for each rank. A tensor is the parts that the files hold of it, joined along the
+first dimension, so any number of ranks can load it. The step fixes the rows, the learning rate and the random state.
+"""
+
+import re
+import shutil
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+from torch import Tensor, nn
+from torch.distributed.tensor import DTensor
+
+from fusewright.quant.checkpoint.shards import open_file
+from fusewright.train.durable import draft_of, flush, publish
+from fusewright.train.folder import read_versioned, write_versioned
+from fusewright.train.ranks import Ranks
+
+_RECORD = "checkpoint.json"
+_NAME = re.compile(r"step-(\d+)")
+_MOMENTS = ("exp_avg", "exp_avg_sq")
+
+
+def _shard_name(rank: int) -> str:
+    return f"rank-{rank}.safetensors"
+
+
+def local(tensor: Tensor) -> Tensor:
+    return (tensor.to_local() if isinstance(tensor, DTensor) else tensor).detach()
+
+
+def trained_tensors(model: nn.Module) -> dict[str, Tensor]:
+    """All that training can change, with tied weights once."""
+    saved = model.state_dict().keys()
+    buffers = {name: buffer for name, buffer in model.named_buffers() if name in saved}
+    return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad} | buffers
+
+
+def latest_step(folder: Path) -> int:
+    """0 if there is no checkpoint."""
+    return max((int(match[1]) for path in folder.glob("*") if (match := _NAME.fullmatch(path.name))), default=0)
+
+
+def save_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, ranks: Ranks) -> None:
+    target, tensors = folder / f"step-{step}", {}
+    for name, tensor in trained_tensors(model).items():
+        tensors[f"model/{name}"] = tensor
+        tensors |= {f"{kind}/{name}": value for kind, value in optimizer.state.get(tensor, {}).items()}
+    mine = {
+        key: local(value).contiguous() for key, value in tensors.items() if ranks.first or isinstance(value, DTensor)
+    }
+
+    def begin() -> None:
+        for abandoned in folder.glob(draft_of(folder / "step-*").name):
+            shutil.rmtree(abandoned)
+        draft_of(target).mkdir(parents=True)
+
+    def write() -> bool:
+        path = draft_of(target) / _shard_name(ranks.index)
+        if mine:
+            try:
+                save_file(mine, path)
+            except SafetensorError as error:
+                raise OSError(f"cannot write {path}: {error}; make room, then pass --resume") from error
+            flush(path)
+        return bool(mine)
+
+    def commit() -> None:
+        write_versioned(draft_of(target) / _RECORD, step=step, shards=shards)
+        publish(target)
+        flush(folder.parent)
+        for path in folder.iterdir():
+            if path != target and _NAME.fullmatch(path.name):
+                shutil.rmtree(path, ignore_errors=True)
+
+    ranks.on_first(begin)
+    shards = sum(ranks.each(write))
+    ranks.on_first(commit)
+
+
+def _fill(target: Tensor, key: str, files: list[Any], ranks: Ranks, where: Path) -> None:
+    """Reads only the rows that this rank holds."""
+    parts = [file.get_slice(key) for file in files]
+    shapes = [part.get_shape() for part in parts]
+    whole = shapes[0] if len(shapes) == 1 else [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes else None
+    if whole != list(target.shape):
+        found = f"has {key} in shape {whole}, not {list(target.shape)}" if parts else f"lacks {key}"
+        raise ValueError(f"{where} {found}, so it is damaged or another model's; choose another --out")
+    mine = local(target)
+    if not target.dim():
+        mine.copy_(files[0].get_tensor(key))
+        return
+    # FSDP2 cuts as torch.chunk does. `offset` is where this rank's rows begin, counted from the part in hand.
+    offset = -(-len(target) // ranks.count) * ranks.index if isinstance(target, DTensor) else 0
+    for part, (length, *_) in zip(parts, shapes, strict=True):
+        low, high = max(offset, 0), min(offset + len(mine), length)
+        if low < high:
+            mine[low - offset : high - offset].copy_(part[low:high])
+        offset -= length
+
+
+@torch.no_grad()
+def load_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, ranks: Ranks) -> None:
+    source = folder / f"step-{step}"
+    record = read_versioned(source / _RECORD)
+    if record.get("step") != step or not isinstance(record.get("shards"), int):
+        raise ValueError(f"{source / _RECORD} is damaged; restore it, or choose another --out")
+    with ExitStack() as stack:
+        holders: dict[str, list[Any]] = {}
+        for rank in range(record["shards"]):
+            file = stack.enter_context(open_file(source / _shard_name(rank)))
+            for key in file.keys():
+                holders.setdefault(key, []).append(file)
+        for name, tensor in trained_tensors(model).items():
+            targets = {"model": tensor}
+            if f"step/{name}" in holders:  # a parameter that has had no gradient has no state
+                state = {kind: torch.zeros_like(tensor) for kind in _MOMENTS}
+                optimizer.state[tensor] = {"step": torch.zeros((), device=ranks.device), **state}
+                targets |= optimizer.state[tensor]
+            for kind, target in targets.items():
+                _fill(target, f"{kind}/{name}", holders.get(f"{kind}/{name}", []), ranks, source)

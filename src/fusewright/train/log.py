@@ -1,0 +1,64 @@
+"""A run's figures: a line of JSON for each step, and the plot of them."""
+
+import json
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from fusewright.train.durable import write_file
+
+
+@dataclass
+class Entry:
+    step: int
+    loss: float | None = None
+    """Of this step's rows, before its update. Step 0 has only a held-out loss."""
+    held_out_loss: float | None = None
+    learning_rate: float | None = None
+    tokens_per_second: float | None = None
+    peak_memory_bytes: int | None = None
+
+    def line(self) -> str:
+        return json.dumps(asdict(self)) + "\n"
+
+
+def read_log(path: Path) -> list[Entry]:
+    """Up to the line that a kill cut short."""
+    entries = []
+    for line in path.read_bytes().splitlines() if path.is_file() else ():
+        try:
+            entries.append(Entry(**json.loads(line)))
+        except (ValueError, TypeError):
+            break
+    return entries
+
+
+def rewind_log(path: Path, step: int) -> None:
+    """Forgets the steps after the checkpoint, which will be taken again."""
+    kept = "".join(entry.line() for entry in read_log(path) if step and entry.step <= step)
+    write_file(path, lambda draft: draft.write_text(kept, encoding="utf-8"))
+
+
+def append_log(path: Path, entries: list[Entry]) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.writelines(entry.line() for entry in entries)
+
+
+def plot_log(log: Path, path: Path, title: str) -> None:
+    from matplotlib.figure import Figure
+    from matplotlib.ticker import MaxNLocator
+
+    entries = read_log(log)
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes = figure.subplots()
+    training = [(entry.step, entry.loss) for entry in entries if entry.loss is not None]
+    held_out = [(entry.step, entry.held_out_loss) for entry in entries if entry.held_out_loss is not None]
+    if training:
+        axes.plot(*zip(*training, strict=True), color="#d55e00", linewidth=1, label="training")
+    if held_out:
+        axes.plot(*zip(*held_out, strict=True), "o-", color="#0072b2", markersize=4, label="held out")
+    axes.set(xlabel="step", ylabel="loss (nats a token)")
+    axes.set_title(title, parse_math=False)
+    axes.xaxis.set_major_locator(MaxNLocator(integer=True))
+    axes.spines[["top", "right"]].set_visible(False)
+    figure.legend(loc="outside lower center", ncols=2, frameon=False)
+    write_file(path, lambda draft: figure.savefig(draft, dpi=110))

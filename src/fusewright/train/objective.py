@@ -1,0 +1,65 @@
+"""The loss of a batch of rows, for any causal language model."""
+
+import inspect
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fusewright.data.rows import IGNORE
+from fusewright.train.shapes import training_dtype
+
+
+@dataclass(frozen=True)
+class Convention:
+    """How a model must be called."""
+
+    documents: Literal["boundaries", "positions"] | None = "boundaries"
+    """What tells it where packed documents begin: `cu_seq_lens_q` with the positions, those alone, or nothing does."""
+    shifts_labels: bool = True
+
+
+class Objective(nn.Module):
+    def __init__(self, model: Any, device: torch.device, convention: Convention) -> None:
+        super().__init__()
+        self.model, self.device, self.convention = model, device, convention
+        self.dtype = training_dtype(device)
+        self.vocabulary = model.get_input_embeddings().weight.shape[0]
+        parameters = inspect.signature(model.forward).parameters.values()
+        takes_cache = any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
+        self.options = {"use_cache": False} if takes_cache else {}
+
+    def inputs(self, ids: np.ndarray, positions: np.ndarray, labels: np.ndarray | None = None) -> dict[str, Any]:
+        """The model's arguments for `[rows, tokens]` arrays. Nothing here waits for the device."""
+        if (highest := ids.max()) >= self.vocabulary:
+            raise ValueError(f"the data holds token {highest}, but the model has {self.vocabulary}; use its tokenizer")
+        inputs: dict[str, Any] = {"input_ids": self._sent(ids)}
+        if labels is not None:
+            if not self.convention.shifts_labels:
+                labels = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE)
+            inputs["labels"] = self._sent(labels)
+        if self.convention.documents:
+            inputs["position_ids"] = self._sent(positions)
+        if self.convention.documents == "boundaries":
+            begins = np.diff(positions, prepend=positions[:, :1]) != 1
+            edges = np.append(np.flatnonzero(begins), positions.size).astype(np.int32)
+            inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = self._sent(edges)
+            inputs["max_length_q"] = inputs["max_length_k"] = int(np.diff(edges).max())
+        return inputs
+
+    def outputs(self, inputs: dict[str, Any]) -> Any:
+        # Not Accelerate's autocast, which converts every output to float32.
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype is torch.bfloat16):
+            return self.model(**inputs, **self.options)
+
+    def forward(self, inputs: dict[str, Any]) -> Tensor:
+        """The mean over these rows' labels. Callers weight it, because many models ignore `num_items_in_batch`."""
+        return self.outputs(inputs).loss.float()
+
+    def _sent(self, array: np.ndarray) -> Tensor:
+        tensor = torch.from_numpy(np.ascontiguousarray(array))
+        if self.device.type == "cuda":
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)

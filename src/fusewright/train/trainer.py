@@ -1,0 +1,102 @@
+"""transformers' Trainer, given fusewright's rows, loss and optimizer."""
+
+import inspect
+import math
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+from transformers import PrinterCallback, Trainer, TrainingArguments
+
+from fusewright.train.batches import Batches
+from fusewright.train.monitor import Monitor
+from fusewright.train.recipe import Recipe
+
+_WARMUP_SHARE, _LONGEST_WARMUP, _FINAL_SHARE = 0.05, 2000, 0.1
+
+
+def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.AdamW:
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups = [
+        {"params": [p for p in trained if p.dim() >= 2], "weight_decay": 0.1 if recipe.preset else 0.0},
+        {"params": [p for p in trained if p.dim() < 2], "weight_decay": 0.0},
+    ]
+    return torch.optim.AdamW(groups, lr=recipe.peak_rate, betas=(0.9, 0.95), fused=True)
+
+
+def rate_share(done: int, steps: int) -> float:
+    """The share of the peak learning rate after `done` steps: a linear rise, then a cosine."""
+    warmup = min(math.ceil(_WARMUP_SHARE * steps), _LONGEST_WARMUP)
+    if done < warmup:
+        return (done + 1) / warmup
+    fallen = (done - warmup) / max(steps - 1 - warmup, 1)
+    return _FINAL_SHARE + (1 - _FINAL_SHARE) * (1 + math.cos(math.pi * fallen)) / 2
+
+
+def _arguments(recipe: Recipe, steps: int, device: torch.device) -> Any:
+    class OneDevice(TrainingArguments):
+        """Left alone, Trainer takes the first GPU, and spreads over the others with DataParallel."""
+
+        n_gpu = property(lambda self: int(device.type != "cpu"))
+
+    OneDevice.device = device
+    arguments = OneDevice(
+        output_dir=str(recipe.out),
+        max_steps=steps,
+        gradient_accumulation_steps=recipe.accumulate,
+        max_grad_norm=1.0,
+        seed=recipe.seed,
+        use_cpu=device.type == "cpu",
+        logging_strategy="no",
+        logging_nan_inf_filter=False,  # it waits for the device at every pass
+        save_strategy="no",
+        report_to="none",
+        disable_tqdm=True,
+    )
+    arguments._setup_devices  # noqa: B018  (it makes the first GPU the current one, so let it do that now)
+    if device.type in ("cuda", "xpu", "npu"):
+        torch.accelerator.set_device_index(device)
+    return arguments
+
+
+def _replicated(module: nn.Module, find_unused: bool) -> nn.Module:
+    # The ranks' buffers stay equal without a broadcast. PyTorch renamed that option after 2.11.
+    renamed = "forward_sync_buffers" in inspect.signature(DistributedDataParallel).parameters
+    options: dict[str, Any] = {"forward_sync_buffers" if renamed else "broadcast_buffers": False}
+    return DistributedDataParallel(module, find_unused_parameters=find_unused, **options)
+
+
+class RecipeTrainer(Trainer):
+    """Takes the steps that `batches` has left. `monitor` logs, evaluates and saves."""
+
+    def __init__(self, recipe: Recipe, batches: Batches, optimizer: torch.optim.Optimizer, monitor: Monitor) -> None:
+        self.batches, self.monitor, self.ranks = batches, monitor, batches.ranks
+        objective, start, steps = batches.objective, batches.start, batches.plan.steps
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: rate_share(start + done, steps))
+        arguments = _arguments(recipe, steps - start, self.ranks.device)
+        super().__init__(objective, arguments, optimizers=(optimizer, schedule), callbacks=[monitor])
+        self.remove_callback(PrinterCallback)
+        self.model_accepts_loss_kwargs = True  # so that Trainer does not divide by the number of passes too
+        # Accelerate leaves a wrapped model alone. It would do neither DDP nor FSDP2 on a CPU.
+        self.model_wrapped: nn.Module = nn.Sequential(objective)
+        if self.ranks.count > 1 and not recipe.fsdp:
+            self.model_wrapped = _replicated(objective, find_unused=not recipe.preset)
+
+    def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
+        """It is there already, perhaps in shards."""
+
+    def get_train_dataloader(self) -> Batches:
+        return self.batches
+
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list, Tensor]:
+        """A step's passes, and the count of its labels on all ranks."""
+        passes = [next(epoch_iterator) for _ in range(num_batches)]
+        labels = torch.full((), sum(batch["labels"] for batch in passes), device=device)
+        return passes, self.ranks.sum(labels).clamp_min(1)
+
+    def compute_loss(self, model: nn.Module, inputs: dict[str, Any], num_items_in_batch: Tensor) -> Tensor:
+        torch.manual_seed(inputs["seed"])  # dropout then needs no state in a checkpoint
+        share = model(inputs["inputs"]) * (inputs["labels"] / num_items_in_batch)
+        self.monitor.add_pass(share.detach(), inputs["tokens"])
+        return share * self.ranks.count  # DDP and FSDP2 take the mean of the ranks' gradients

@@ -1,0 +1,82 @@
+"""Two gloo ranks under torchrun match one process."""
+
+import json
+import shutil
+import socket
+import sys
+
+import pytest
+
+from tests.support.processes import run_python
+from tests.train.support import assert_same_run, interrupted, train
+
+TOLERANCE = 2e-5
+SCHEDULE = ("--steps", 4, "--tokens", 64, "--batch", 4, "--eval-every", 2, "--held-out", 0.1, "--device", "cpu")
+WAYS = {"ddp": ("--accumulate", 2), "fsdp": ("--fsdp", "--gradient-checkpointing")}
+SUBJECTS = ("dense", "experts", "llama", "lora")
+
+
+def torchrun(*args):
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    loopback = "lo0" if sys.platform == "darwin" else "lo"
+    return run_python(*launcher, *map(str, args), CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME=loopback).stdout
+
+
+@pytest.fixture(scope="module")
+def flags(documents, llama):
+    subjects = {
+        "dense": ("--preset", "tiny"),
+        "experts": ("--preset", "tiny", "--experts"),
+        "llama": ("--model", llama, "--learning-rate", 1e-3),
+        "lora": ("--model", llama, "--learning-rate", 1e-2, "--lora", "--lora-rank", 1),  # a rank holds none of A
+    }
+    return {name: (*subject, "--data", documents, *SCHEDULE) for name, subject in subjects.items()}
+
+
+@pytest.fixture(scope="module")
+def runs(flags, tmp_path_factory):
+    root, plan = tmp_path_factory.mktemp("ranks"), []
+
+    def add(subject, out, *options, **outcome):
+        plan.append({"args": [str(arg) for arg in (*flags[subject], "--out", root / out, *options)], **outcome})
+
+    for subject in SUBJECTS:
+        train(*flags[subject], "--out", root / subject)
+        for way, options in WAYS.items():
+            add(subject, f"{subject}-{way}", *options)
+    interrupted(2, *flags["experts"], "--out", root / "begun-on-one")
+    add("experts", "begun-on-one", "--fsdp", "--resume")
+    add("experts", "sharded", "--fsdp", stop=2)
+    add("lora", "sharded-lora", "--fsdp", stop=2)
+    add("lora", "sharded-lora", "--fsdp", "--resume")
+    add("dense", "dense", error="a finished run")
+    add("dense", "odd", "--batch", 3, error="pass a multiple of 2")
+    (root / "plan.json").write_text(json.dumps(plan))
+    torchrun("-m", "tests.train.two_ranks", root / "plan.json")
+    return root
+
+
+def test_two_ranks_match_one(flags, runs, subtests, tmp_path):
+    """One test, so that pytest-xdist starts the ranks once."""
+    for subject in SUBJECTS:
+        for way in WAYS:
+            with subtests.test(f"{subject} under {way}"):
+                assert_same_run(runs / f"{subject}-{way}", runs / subject, TOLERANCE)
+    with subtests.test("one rank's checkpoint resumes in shards"):
+        assert_same_run(runs / "begun-on-one", runs / "experts", TOLERANCE)
+    with subtests.test("adapters resume in shards"):
+        assert_same_run(runs / "sharded-lora", runs / "lora-fsdp", 0)
+    with subtests.test("each rank saves its half"):
+        sizes = [path.stat().st_size for path in runs.glob("sharded/checkpoints/step-2/*.safetensors")]
+        assert len(sizes) == 2 and sizes[0] == pytest.approx(sizes[1], rel=0.05)
+    with subtests.test("shards resume on one rank"):
+        train(*flags["experts"], "--out", shutil.copytree(runs / "sharded", tmp_path / "one"), "--resume")
+        assert_same_run(tmp_path / "one", runs / "experts", TOLERANCE)
+    with subtests.test("shards resume under the documented command"):
+        output = torchrun(
+            "-m", "fusewright", "train", *flags["experts"], "--fsdp", "--resume", "--out", runs / "sharded"
+        )
+        assert output.count("Resuming after step 2") == 1 and "2 ranks" in output
+        assert_same_run(runs / "sharded", runs / "experts-fsdp", TOLERANCE)
