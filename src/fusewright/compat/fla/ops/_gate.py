@@ -1,0 +1,8 @@
+"""The one rule for keywords in which FLA's delta rules are laxer than fusewright's."""
+
+from typing import Any
+
+
+def gate_options(use_gate_in_kernel: bool = False, A_log: Any = None, dt_bias: Any = None, **others: Any) -> Any:
+    """FLA ignores the gate's parameters unless the gate is raw, and callers rely on that."""
+    return others | ({"use_gate_in_kernel": True, "A_log": A_log, "dt_bias": dt_bias} if use_gate_in_kernel else {})

@@ -1,0 +1,16 @@
+"""The MLPs that Liger fuses with their products. They compute what its SwiGLU MLPs do."""
+
+from typing import Any
+
+from fusewright.compat.liger.transformers.swiglu import LigerFalconH1SwiGLUMLP, LigerSwiGLUMLP
+
+__all__ = ["LigerFalconH1MLP", "LigerMLP"]
+
+
+class LigerMLP(LigerSwiGLUMLP):
+    def __init__(self, config: Any) -> None:
+        super().__init__(config)
+
+
+class LigerFalconH1MLP(LigerFalconH1SwiGLUMLP):
+    pass
