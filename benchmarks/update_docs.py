@@ -8,11 +8,13 @@ import sys
 import textwrap
 from pathlib import Path
 
+import backend_table
+
 from fusewright.bench import results
 from fusewright.bench.tables import tables
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md")
+PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "backends.md")
 
 
 def load(name: str) -> dict:
@@ -28,6 +30,21 @@ def _int8_headline(gpu: list[dict], cpu: list[dict]) -> str:
     return (
         f"With the native kernels built, `int8_linear` is {span(gpu)} times as fast as bfloat16 on that GPU, and\n"
         f"{span(cpu)} times as fast as float32 on a CPU, [at these shapes](docs/benchmarks.md#int8)."
+    )
+
+
+def _step_headline(rows: list[dict]) -> str:
+    def span(tokens: str, peer: str, figure: str = "wall_ms") -> str:
+        pairs = [row["results"] for row in rows if row["case"].endswith(tokens)]
+        ratios = [pair[peer][figure] / pair["fusewright"][figure] for pair in pairs]
+        ratios = ratios if figure == "wall_ms" else [1 / ratio for ratio in ratios]
+        return " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (min(ratios), max(ratios))))
+
+    return textwrap.fill(
+        f"At 8×2048 a patched step is {span('8x2048', 'compile')} times as fast as under `torch.compile`, and "
+        f"{span('8x2048', 'liger')} times as fast as under Liger, in {span('8x2048', 'liger', 'peak_mib')} of Liger's "
+        f"memory. At 1×2048 it is {span('1x2048', 'pytorch')} times as fast as the stock model.",
+        120,
     )
 
 
@@ -82,7 +99,7 @@ def _whole_model_blocks() -> dict[str, str]:
 
 
 def _alignment_and_multimodal_blocks() -> dict[str, str]:
-    runs = {name: load(name) for name in ("alignment", "multimodal", "train-experts")}
+    runs = {name: load(name) for name in ("alignment", "multimodal", "train-experts", "hybrid_ops")}
     found = {
         name.replace("-", "_"): "\n\n".join(table.markdown() for table in tables(run)) for name, run in runs.items()
     }
@@ -115,12 +132,13 @@ def blocks() -> dict[str, str]:
     attention = tables(load("int8_attention"))[0]
     found["int8_attention"] = attention._replace(title="Against SDPA on a bfloat16 cache: wall ms").markdown()
     found |= _kda_blocks() | _whole_model_blocks() | _alignment_and_multimodal_blocks()
+    found["step_headline"] = _step_headline(train["rows"])
     found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()
 
     used, limits = ops["environment"], ops["limits"]
     found["setup"] = (
-        f"{used['device']}, bfloat16, {used['date']}. PyTorch {used['torch']}, Triton {used['triton']}, transformers "
+        f"{used['device']}, bfloat16. PyTorch {used['torch']}, Triton {used['triton']}, transformers "
         f"{used['transformers']}, Liger {used['liger-kernel']}, Cut Cross Entropy (CCE) {used['cut-cross-entropy']}. "
         f"Measured limits: {limits['bytes_per_second'] / 1e12:.2f} TB/s and "
         f"{limits['flops_per_second'] / 1e12:.0f} TFLOP/s."
@@ -143,7 +161,7 @@ def blocks() -> dict[str, str]:
 
 
 def main(check: bool) -> None:
-    found = blocks()
+    found = blocks() | {"backends": backend_table.markdown()}
     for page in PAGES:
         old = page.read_text("utf-8")
         new = re.sub(
