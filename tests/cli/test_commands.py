@@ -4,23 +4,16 @@ from unittest import mock
 
 import pytest
 import torch
-from typer.testing import CliRunner
 
 from fusewright.bench import results, training
-from fusewright.cli import app
 from fusewright.ops.cases import CASES
 from fusewright.runtime import dispatch, toolchain
 from fusewright.testing import environment
 from fusewright.train import shapes
 from tests.support.processes import run_python
+from tests.train.support import invoke
 
 OPS = {case.op for case in CASES if case.use == "test"}
-
-
-def invoke(*args):
-    result = CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
-    assert result.exit_code == 0, result.output
-    return result.output
 
 
 def test_doctor_gives_each_ops_backend_and_reasons(tmp_path):

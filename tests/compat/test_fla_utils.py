@@ -76,7 +76,7 @@ def test_other_devices(vendor, capability, memory, flags, fits, tma, monkeypatch
     )
     monkeypatch.setattr(torch.version, "hip", "7.0" if vendor == "amd" else None)
     monkeypatch.setattr(_environment, "FLA_USE_TMA", tma)
-    monkeypatch.setattr(_hardware, "default_device", lambda: device)
+    monkeypatch.setattr("fusewright.compat._device.default_device", lambda: device)
     monkeypatch.setattr(_hardware, "visible_devices", lambda: [device, torch.device("cpu")])
     monkeypatch.setattr(_hardware, "device_facts", lambda _: facts)
     monkeypatch.setattr(_hardware, "prepare_triton", _hardware.prepare_triton.__wrapped__)

@@ -37,7 +37,7 @@ MOMENTS = {
     "with a checkpoint half written": (("fusewright.train.checkpoint.write_versioned", 2, ""), 2),
     "with a checkpoint not yet published": (("fusewright.train.checkpoint.publish", 2, ""), 2),
     "while the old checkpoint is removed": (("os.unlink", 1, "rank-0.safetensors"), 4),
-    "while the model is written": (("fusewright.quant.checkpoint.folder._flush", 1, ""), 4),
+    "while the model is written": (("fusewright.quant.checkpoint.folder.flush", 1, ""), 4),
     "while the model is moved in": (("os.replace", 3, ".fusewright-ready"), 4),
     "before the run is marked finished": (("fusewright.train.folder.RunFolder.record", 1, "finished"), 4),
     "while tidying": (("fusewright.train.folder.RunFolder.tidy", 1, ""), 4),

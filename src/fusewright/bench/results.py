@@ -5,7 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from fusewright.train.durable import write_file
+from fusewright.runtime.durable import write_file
 
 FORMAT = 1
 

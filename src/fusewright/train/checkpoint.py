@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
 from fusewright.quant.checkpoint.shards import open_file
-from fusewright.train.durable import draft_of, flush, publish
+from fusewright.runtime.durable import draft_of, flush, publish
 from fusewright.train.folder import read_versioned, write_versioned
 from fusewright.train.ranks import Ranks
 

@@ -10,7 +10,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from fusewright.quant.checkpoint.shards import read_json
-from fusewright.train.durable import draft_of, write_file
+from fusewright.runtime.durable import draft_of, write_file
 from fusewright.train.ranks import Ranks
 
 FORMAT = 1

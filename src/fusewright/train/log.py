@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
-from fusewright.train.durable import write_file
+from fusewright.runtime.durable import write_file
 
 
 @dataclass

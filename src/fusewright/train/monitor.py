@@ -13,9 +13,9 @@ import torch
 from torch import Tensor
 from transformers import TrainerCallback
 
+from fusewright.runtime.durable import flush
 from fusewright.train.batches import Batches
 from fusewright.train.checkpoint import local, save_checkpoint, trained_tensors
-from fusewright.train.durable import flush
 from fusewright.train.evaluate import Evaluation
 from fusewright.train.folder import PREPARING, TRAINING, RunFolder
 from fusewright.train.log import Entry, append_log, plot_log

@@ -20,14 +20,14 @@ def _native(options: MlpOptions, *matrices: Tensor | None) -> None:
     extensions.CUDA.load().product.default(*matrices, activation, _BAND_ROWS)
 
 
-def _pays(x: Tensor, backward: bool) -> bool:
+def _pays(x: Tensor) -> bool:
     """With fewer rows, cuBLAS's smaller tiles fill the GPU better."""
     return x.shape[0] >= 1024
 
 
-def _suits_native(x: Tensor, inner: int, backward: bool, *others: Tensor) -> bool:
+def _suits_native(x: Tensor, inner: int, *others: Tensor) -> bool:
     fits = x.numel() > 0 and x.shape[0] < 2**31 and inner > 0 == inner % 16
-    return fits and _pays(x, backward) and hopper.can_describe(x, *others)
+    return fits and _pays(x) and hopper.can_describe(x, *others)
 
 
 def forward(
@@ -36,7 +36,7 @@ def forward(
     """`[gate | up]`, which may be None unless the call learns, and the gated value."""
     weights = [linear.weight for linear in inner]
     shape = x.shape[0], weights[0].shape[0] * len(weights)
-    if native and not dry and not linears.has_additions(inner) and _suits_native(x, shape[1] // 2, False, *weights):
+    if native and not dry and not linears.has_additions(inner) and _suits_native(x, shape[1] // 2, *weights):
         parts, hidden = x.new_empty(shape) if options.learns else None, x.new_empty((shape[0], shape[1] // 2))
         _native(options, x, *(weights if len(weights) == 2 else weights[0].chunk(2)), parts, hidden, None)
         return parts, hidden
@@ -51,7 +51,7 @@ def backward(
     dy, weight = down.grad, down.linears[0].weight
     hidden = parts.new_empty((parts.shape[0], weight.shape[1])) if linears.reads_input(down.needs) else None
     if not dry and not down.lows:
-        if native and _suits_native(dy, weight.shape[1], True, weight, parts):
+        if native and _suits_native(dy, weight.shape[1], weight, parts):
             _native(options, dy, weight, None, parts, hidden, dparts := torch.empty_like(parts))
             return dparts, hidden
         if product_kernel.takes(dy, weight, parts):

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from fusewright.runtime.durable import flush, opened
 from fusewright.runtime.signals import uninterrupted
 
 CONFIG, GENERATION_CONFIG = "config.json", "generation_config.json"
@@ -29,15 +30,6 @@ _SHARD = re.compile(r"model-\d{5}-of-\d{5}\.safetensors")
 
 
 @contextmanager
-def _opened(path: Path) -> Iterator[int]:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        yield descriptor
-    finally:
-        os.close(descriptor)
-
-
-@contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """Where the system can lock a folder. Windows and some network drives cannot."""
     with ExitStack() as stack:
@@ -45,14 +37,8 @@ def _locked(folder: Path) -> Iterator[None]:
             import fcntl
 
             with suppress(OSError):
-                fcntl.flock(stack.enter_context(_opened(folder)), fcntl.LOCK_EX)
+                fcntl.flock(stack.enter_context(opened(folder)), fcntl.LOCK_EX)
         yield
-
-
-def _flush(*paths: Path) -> None:
-    for path in paths if sys.platform != "win32" else ():
-        with _opened(path) as descriptor:
-            os.fsync(descriptor)
 
 
 def _move_in(folder: Path) -> None:
@@ -94,10 +80,10 @@ def replacing(folder: Path) -> Iterator[Path]:
         try:
             yield writing
             (writing / _OLD_FILES_REMAIN).touch()
-            _flush(*writing.rglob("*"), writing)
+            flush(*writing.rglob("*"), writing)
             with uninterrupted():
                 os.replace(writing, folder / READY)
-                _flush(folder)
+                flush(folder)
                 _move_in(folder)
         finally:
             shutil.rmtree(writing, ignore_errors=True)

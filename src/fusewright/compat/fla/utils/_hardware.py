@@ -10,14 +10,11 @@ from typing import Any
 
 import torch
 
+from fusewright.compat._device import triton_device_type
 from fusewright.compat.fla.utils import _environment
-from fusewright.runtime.device import DeviceFacts, default_device, device_facts, visible_devices
+from fusewright.runtime.device import DeviceFacts, device_facts, visible_devices
 
-
-def map_triton_backend_to_torch_device() -> str:
-    """PyTorch's name for the device that Triton targets: "cuda" on ROCm too, and "cpu" without one."""
-    kind = default_device().type
-    return kind if kind in ("cuda", "xpu", "npu") else "cpu"
+map_triton_backend_to_torch_device = triton_device_type
 
 
 def platform() -> str:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 import fusewright as fw
-from fusewright.ops.common import check_choice
+from fusewright.ops.common import check_choice, compute_dtype
 from fusewright.ops.head.targets import reduced
 
 __all__ = [
@@ -73,8 +73,7 @@ def liger_group_norm(
 def liger_attn_res(V: Tensor | Sequence[Tensor], w_query: Tensor, w_norm: Tensor, eps: float = 1e-6) -> Tensor:
     """`fusewright.attention_residual` of stacked or listed sources, whose norm has the weight `w_norm`."""
     sources = V if isinstance(V, Tensor) else torch.stack(list(V))
-    wide = torch.promote_types(w_query.dtype, torch.float32)
-    return fw.attention_residual(sources, w_query.to(wide) * w_norm, eps=eps)
+    return fw.attention_residual(sources, w_query.to(compute_dtype(w_query.dtype)) * w_norm, eps=eps)
 
 
 def liger_swiglu(a: Tensor, b: Tensor) -> Tensor:

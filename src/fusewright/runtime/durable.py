@@ -2,18 +2,25 @@
 
 import os
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[int]:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
 
 
 def flush(*paths: Path) -> None:
     """Files or folders. Windows cannot do it through a descriptor that only reads."""
     for path in paths if sys.platform != "win32" else ():
-        descriptor = os.open(path, os.O_RDONLY)
-        try:
+        with opened(path) as descriptor:
             os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
 
 def draft_of(path: Path) -> Path:
