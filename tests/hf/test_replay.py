@@ -12,7 +12,7 @@ import torch
 
 import fusewright as fw
 from fusewright.hf.sublayers import replay as policy
-from fusewright.runtime import graphs, replay
+from fusewright.runtime import graphs, late_products, replay
 from fusewright.runtime.memory import held_bytes
 from tests.support import taped_graphs
 from tests.support.models import assert_same_step, make_batch, step, tiny, twins
@@ -59,6 +59,7 @@ def gradients(model, loss):
 @pytest.fixture(autouse=True)
 def recorder(device):
     with ExitStack() as stack:
+        stack.enter_context(mock.patch.object(late_products, "LEAST_ELEMENTS", 0))
         if device.type == "cpu":
             taped_graphs.install(stack)
         else:
@@ -72,6 +73,48 @@ def test_the_third_equal_step_is_replayed(model_type, device):
     pair = Pair(device, model_type)
     replays = 0 if model_type == "phi3" else LAYERS  # its attention is not fused whole
     assert [pair.step() for _ in range(5)] == [0, 0, replays, replays, replays]
+
+
+def test_a_product_that_is_put_off_joins_the_graphs_own_gradient(device):
+    class Project(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, weight):
+            ctx.save_for_backward(x, weight)
+            return x @ weight.T
+
+        @staticmethod
+        def backward(ctx, dy):
+            x, weight = ctx.saved_tensors
+            assert late_products.put_off([weight], dy.T, x.clone())
+            return dy @ weight, None
+
+    def function(inputs, weights, project=Project.apply):
+        return project(project(inputs[0], weights[0]), weights[1]) @ weights[0]
+
+    x, *weights = leaves = [torch.randn(8, 8, device=device, requires_grad=True) for _ in range(3)]
+    recording = replay.Recording(function, [x], weights, replay.Pools())
+    for _ in range(2):
+        x.data.normal_()
+        results = recording.run(function, [x], weights), function([x], weights, torch.nn.functional.linear)
+        torch.testing.assert_close(*[torch.autograd.grad(y.sum(), leaves) for y in results], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("least", "late"), [(0, 3 * LAYERS), (2**22, 0)])
+@pytest.mark.parametrize("shared", [False, True])
+def test_large_weight_gradients_are_computed_after_the_graph(least, late, shared, device):
+    pair, add_to = Pair(device, attention_bias=True, mlp_bias=True), late_products.Product.add_to
+    for model in pair.models if shared else ():
+        layer = model.model.layers[0]
+        layer.mlp.up_proj.weight, layer.self_attn.o_proj.weight = (
+            layer.mlp.gate_proj.weight,
+            layer.self_attn.q_proj.weight,
+        )
+    with mock.patch.object(late_products, "LEAST_ELEMENTS", least):
+        pair.warm()
+    with mock.patch.object(late_products.Product, "add_to", autospec=True, side_effect=add_to) as spy:
+        assert pair.step() == LAYERS
+    assert spy.call_count == late
 
 
 @pytest.mark.gpu

@@ -17,7 +17,8 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import fusewright as fw
 from fusewright.hf import mlps
 from fusewright.hf.placeholder import Placeholder
-from fusewright.hf.sublayers import attention, layer, linears, recompute
+from fusewright.hf.sublayers import attention, linears, recompute, uncompiled
+from fusewright.runtime import late_products
 from tests.support.models import assert_same_step, make_batch, step, tiny, twins
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
@@ -274,6 +275,25 @@ def test_a_layer_with_a_checkpoint_of_its_own_keeps_its_norm():
     assert "" not in fw.patch(Checkpoints(tiny().model.layers[0])).patched
 
 
+@pytest.mark.parametrize(
+    ("model_type", "overrides"), [("qwen3", {}), ("llama", {"attention_bias": True, "mlp_bias": True})]
+)
+def test_the_operands_of_a_product_that_is_put_off_outlast_the_backward_pass(model_type, overrides, device):
+    stock, patched = twins(model_type, device, **overrides)
+    leaves, wanted = list(patched.parameters()), step(stock, make_batch(device))
+    loss = patched(**make_batch(device)).loss
+    with (
+        mock.patch.object(late_products, "LEAST_ELEMENTS", 0),
+        torch.autograd.set_multithreading_enabled(False),
+        late_products.collected(leaves) as products,
+    ):
+        grads = list(torch.autograd.grad(loss, leaves, allow_unused=True))
+    assert len(products) == 6
+    for product in products:
+        product.add_to(grads)
+    assert_same_step(wanted | dict(zip(dict(patched.named_parameters()), grads, strict=True)), wanted)
+
+
 def test_a_pickled_model_is_fused_again(device):
     stock, patched = twins("qwen3", device)
     assert same_step(stock, pickle.loads(pickle.dumps(patched)), device).fused == (2, 2, 4)
@@ -285,5 +305,41 @@ def test_compiled_layers_stay_fused_unless_graph_breaks_are_forbidden(fullgraph,
     torch.compiler.reset()
     for one in patched.model.layers:
         one.compile(backend="aot_eager", fullgraph=fullgraph)
-    with mock.patch.object(layer, "_is_large", lambda x: True):
-        assert same_step(stock, patched, device).fused == fused
+    with mock.patch.object(uncompiled, "is_large", lambda x: True):
+        assert [same_step(stock, patched, device).fused for _ in range(2)] == [fused] * 2
+
+
+@pytest.mark.parametrize("then", ["train", "short", "evaluate", "unpatch", "fullgraph", "copy", "hook"])
+def test_a_compiled_layer_skips_the_compiler_only_where_it_would_leave_the_graph(then, device, monkeypatch):
+    def compile_layers(**options):
+        for one in patched.model.layers:
+            one.compile(backend="aot_eager", **options)
+            one._compiled_call_impl = partial(counted, one._compiled_call_impl)
+
+    def counted(call, *args, **kwargs):
+        entered.append(1)
+        return call(*args, **kwargs)
+
+    (stock, patched), entered = twins("llama", device), []
+    torch.compiler.reset()
+    monkeypatch.setattr(uncompiled, "is_large", lambda x: True)
+    compile_layers()
+    same_step(stock, patched, device)
+    assert len(entered) == 2
+    entered.clear()
+    if then == "short":
+        monkeypatch.setattr(uncompiled, "is_large", lambda x: False)
+    elif then == "evaluate":
+        stock.eval(), patched.eval()
+    elif then == "unpatch":
+        fw.unpatch(patched)
+    elif then == "fullgraph":
+        torch.compiler.reset()
+        compile_layers(fullgraph=True)
+    elif then == "copy":
+        patched = pickle.loads(pickle.dumps(copy.deepcopy(patched)))
+    elif then == "hook":
+        for model in (stock, patched):
+            model.model.layers[0].register_forward_hook(lambda module, args, y: y * 2)
+    same_step(stock, patched, device)
+    assert len(entered) == (0 if then in ("train", "copy", "hook") else 2)

@@ -44,6 +44,11 @@ BUILDERS = {
         {"first": big(ROWS, WIDTH), "partial": big(ROWS, WIDTH)},
         {"query": vector(WIDTH) / 64, "norm_weight": vector(WIDTH)},
     ),
+    "wide attention_residual": lambda: (
+        lambda first, **others: fw.attention_residual(first[None], **others),
+        {"first": big(262145, 8192), "partial": big(262145, 8192)},
+        {"query": vector(8192) / 64},
+    ),
     "rope": lambda: (
         lambda q, **tables: fw.rope(q, None, **tables)[0],
         {"q": big(ROWS, 32, 1, 128)},

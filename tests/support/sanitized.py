@@ -67,7 +67,7 @@ def others():
         "embedding": 3,
         "linear_log_probs": 3,
         "jsd": 2,
-        "attention_residual": 4,
+        "attention_residual": 5,
     }
     for op, count in (picked | {"linear_jsd": 2}).items():
         for case in [case for case in ALL_CASES if case.op == op][:count]:

@@ -1,7 +1,8 @@
 """A differentiable function as two CUDA graphs, one for each pass.
 
-Inputs are copied in and results copied out, so no caller holds a graph's memory. Parameters are read where they lie.
-What the forward graph saves stays in its pool, so a recording serves one pass at a time.
+Inputs are copied in and results copied out, so no caller holds a graph's memory; `late_products` spares the large
+gradients that copy. Parameters are read where they lie. What the forward graph saves stays in its pool, so a recording
+serves one pass at a time.
 """
 
 import weakref
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.runtime import graphs
+from fusewright.runtime import graphs, late_products
 from fusewright.runtime.autograd import forbid_second_derivative, keeps_graph
 
 Function = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
@@ -82,13 +83,16 @@ class Recording:
             copies = [torch.empty_like(t).requires_grad_(t.requires_grad) for t in inputs]
             return copies, *_forward(function, copies, parameters)
 
-        def backward() -> list[Tensor]:
+        def backward() -> tuple[Any, ...]:
             dy = torch.empty_like(y)
-            return [dy, *_backward(y, leaves, dy)]
+            with late_products.collected(leaves) as products:
+                return dy, _backward(y, leaves, dy), products
 
         self.forward, (self.inputs, y, leaves) = graphs.record(forward, pools.forward, device)
-        self.backward, grads = graphs.record(backward, pools.backward, device)
-        self.y, self.dy, *self.grads = [graphs.unowned(t) for t in (y, *grads)]
+        self.backward, (dy, grads, products) = graphs.record(backward, pools.backward, device)
+        self.y, self.dy, *self.grads = [graphs.unowned(t) for t in (y, dy, *grads) if t is not None]
+        self.in_graph = [grad is not None for grad in grads]
+        self.products = [p._replace(left=graphs.unowned(p.left), right=graphs.unowned(p.right)) for p in products]
         self.saved = y.view_as(y).grad_fn
         """Holds the memory that the backward graph reads.
 
@@ -101,6 +105,15 @@ class Recording:
 
     def is_free(self) -> bool:
         return max(self.pools.awaiting, default=-1) < self.index
+
+    def gradients(self, dy: Tensor) -> list[Tensor | None]:
+        self.dy.copy_(dy)
+        self.backward.replay()
+        copies = iter(torch._foreach_mul(self.grads, 1) if self.grads else ())  # in one launch
+        grads = [next(copies) if found else None for found in self.in_graph]
+        for product in self.products:
+            product.add_to(grads)
+        return grads
 
     def run(self, function: Function, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
         """It must be free, and its arguments like those that were recorded, with the parameters in the same places."""
@@ -123,9 +136,7 @@ class Replayed(torch.autograd.Function):
         forbid_second_derivative("a replayed layer")
         parameters, recording = ctx.saved_tensors, ctx.recording
         if _unmoved(places(parameters), recording.places):
-            recording.dy.copy_(dy)
-            recording.backward.replay()
-            grads = iter(torch._foreach_mul(recording.grads, 1))  # copies, in one launch
+            grads = iter(recording.gradients(dy))
         else:  # such as by FSDP, which frees them between the passes
             moved = [t.detach().requires_grad_(was[-1]) for t, was in zip(parameters, recording.places, strict=True)]
             with torch.autocast(*recording.autocast):

@@ -13,9 +13,9 @@ from fusewright.hf import deferred_norm, probe, rebind
 from fusewright.hf.deferred_norm import DeferredNorm
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.placeholder import computed
-from fusewright.hf.recipe import Recipe, may_break_graph, recipe_of, run_eagerly, stock_forward
+from fusewright.hf.recipe import Recipe, may_break_graph, recipe_of, stock_forward
 from fusewright.hf.rotary import RotaryRecipe
-from fusewright.hf.sublayers import replay
+from fusewright.hf.sublayers import replay, uncompiled
 from fusewright.hf.sublayers.branch import Branch
 from fusewright.hf.sublayers.linears import pays
 
@@ -70,17 +70,9 @@ class LayerRecipe(Recipe):
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """In training, a layer that is fused whole is faster than any graph that the compiler makes of it."""
-        if self.linears and args and module.training and torch.is_grad_enabled() and may_break_graph():
-            children: Any = module._modules
-            bare = all([type(getattr(children[sublayer], name)) is nn.Linear for sublayer, name in self.linears])
-            if bare and _is_large(args[0]):
-                return run_eagerly(self, module, *args, **kwargs)
+        if uncompiled.stays_out(self.linears, module, args) and may_break_graph():
+            return uncompiled.run(self, module, *args, **kwargs)
         return stock_forward(module, *args, **kwargs)
-
-
-def _is_large(x: Any) -> bool:
-    """Shorter steps gain more from the CUDA graphs that the compiler may be asked for."""
-    return isinstance(x, Tensor) and x.is_cuda and x.shape[:-1].numel() >= 2048
 
 
 class _Run:

@@ -20,10 +20,7 @@ from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import forced_backend
 
 MOST_WORK = 2**37
-"""Tokens times a layer's parameters. Above it, an H100 takes about as long as the host.
-
-A compiled layer gets twice this, since the compiler's guards add to the host's time.
-"""
+"""Tokens times a layer's parameters. Above it, an H100 takes about as long as the host."""
 _PATIENCE = 2
 """The equal calls before a recording. It doubles when one is dropped before it has paid for itself."""
 _PAID = 16
@@ -114,7 +111,7 @@ class _Replayer:
         self.snapshot: Any = None
 
     def run(self, code: Callable[..., Any], layer: nn.Module, arguments: dict[Any, Any]) -> Tensor | None:
-        key, inputs = _describe(arguments, MOST_WORK * (2 if layer._compiled_call_impl else 1) // self.size)
+        key, inputs = _describe(arguments, MOST_WORK // self.size)
         if key is None or key != self.key or (self.snapshot and not self.snapshot.holds(layer)):
             if self.recording and graphs.is_recording(self.recording.y.device):
                 return None

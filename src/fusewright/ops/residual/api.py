@@ -51,7 +51,7 @@ def attention_residual(
         raise TypeError(f"partial is {partial.dtype} but sources is {sources.dtype}; cast them to one dtype")
     if not eps >= 0:
         raise ValueError(f"eps is {eps}; it must be zero or positive")
-    args = (ResidualOptions(float(eps)), sources, partial, query, norm_weight)
+    args = (ResidualOptions(float(eps), torch.is_grad_enabled()), sources, partial, query, norm_weight)
     public = (sources, query, partial, norm_weight, eps)
     if ATTENTION_RESIDUAL.guests and (result := ATTENTION_RESIDUAL.offer(public, *args)) is not None:
         return result
@@ -67,5 +67,6 @@ def read_and_pass_on(
     """
     if ATTENTION_RESIDUAL.guests or torch.compiler.is_compiling():  # a custom op cannot return its inputs
         return attention_residual(sources, query, partial=partial, norm_weight=norm_weight, eps=eps), sources, partial
-    y, sources, *rest = ATTENTION_RESIDUAL(ResidualOptions(eps, carry=True), sources, partial, query, norm_weight)
+    options = ResidualOptions(eps, torch.is_grad_enabled(), carry=True)
+    y, sources, *rest = ATTENTION_RESIDUAL(options, sources, partial, query, norm_weight)
     return y, sources, rest[0] if rest else None

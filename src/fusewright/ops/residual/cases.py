@@ -46,6 +46,7 @@ CASES = [
     _case(4, 2, 5, 100),
     _case(1, 7, 33, has="norm_weight"),
     _case(1, 9, 1031, has="partial", eps=0.5),
+    _case(3, 5, 4100, has="partial+norm_weight"),
     _case(9, 21, 64, has="norm_weight", sharpness=8.0),
     _case(2, 5, 48, sharpness=0.0),
     _case(4, 16384, 1024, has="partial+norm_weight", use="gpu"),

@@ -10,6 +10,8 @@ from fusewright.ops.common import compute_dtype
 
 class ResidualOptions(NamedTuple):
     eps: float
+    learns: bool
+    """Whether a backward pass may follow."""
     carry: bool = False
     """Also return the sources and the partial sum. A later reader's gradients then come back through this one."""
 

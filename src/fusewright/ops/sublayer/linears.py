@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.sublayer.reference import SLOTS, Linear
+from fusewright.runtime import late_products
 
 _LEAST_ROWS, _MOST_BYTES = 1024, 2**24
 """Where copying the weights together costs less than the launches and the part-filled waves that it saves."""
@@ -83,12 +84,12 @@ class Gradients:
         linears, needs = self.linears, self.needs
         results: list[Tensor | None] = [None] * len(needs)
         together = all(needs[: SLOTS * len(linears) : SLOTS])
-        if together:
+        if together and not late_products.put_off([linear.weight for linear in linears], self.grad.t(), x):
             joined = torch.mm(self.grad.t(), x)
             rows = [joined] if len(linears) == 1 else joined.split_with_sizes([one.weight.shape[0] for one in linears])
             results[: SLOTS * len(linears) : SLOTS] = rows
-            if not has_additions(linears):
-                return results
+        if together and not has_additions(linears):
+            return results
         adapters = zip(self.lows, self.dlows, strict=True)
         for index, (linear, part) in enumerate(zip(linears, _columns(self.grad, linears), strict=True)):
             at = SLOTS * index

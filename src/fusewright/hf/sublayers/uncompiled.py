@@ -1,0 +1,48 @@
+"""Keeps `torch.compile` out of a layer that is faster in our kernels than in any graph that it would make."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.hf.recipe import Recipe
+
+LEAST_TOKENS = 2048
+"""Shorter steps gain more from the CUDA graphs that the compiler may be asked for."""
+
+
+def is_large(x: Any) -> bool:
+    return isinstance(x, Tensor) and x.is_cuda and x.shape[:-1].numel() >= LEAST_TOKENS
+
+
+def stays_out(linears: tuple[tuple[str, str], ...], layer: nn.Module, args: tuple[Any, ...]) -> bool:
+    """`linears` is each sublayer with each of its projections."""
+    if not (linears and args and layer.training and torch.is_grad_enabled() and is_large(args[0])):
+        return False
+    children: Any = layer._modules
+    return all([type(getattr(children[sublayer], name, None)) is nn.Linear for sublayer, name in linears])
+
+
+class _Bypass:
+    """Takes the place of what `layer.compile()` made, so that a call which would leave the graph skips its guards.
+
+    Another `layer.compile()` replaces it, and a copy or a pickle of the layer has neither.
+    """
+
+    def __init__(self, layer: Any, fused: Any) -> None:
+        self.layer, self.fused, self.compiled = layer, fused, layer._compiled_call_impl
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        recipe = self.fused.recipe  # None after `unpatch`
+        if recipe is not None and not torch.compiler.is_compiling() and stays_out(recipe.linears, self.layer, args):
+            return self.layer._call_impl(*args, **kwargs)
+        return self.compiled(*args, **kwargs)
+
+
+@torch._disable_dynamo
+def run(recipe: Recipe, layer: Any, *args: Any, **kwargs: Any) -> Any:
+    """Ends the compiler's graph, which the caller must have allowed."""
+    fused, compiled = getattr(layer.forward, "__self__", None), layer._compiled_call_impl
+    if compiled and getattr(fused, "recipe", None) is recipe and getattr(compiled, "fused", None) is not fused:
+        layer._compiled_call_impl = _Bypass(layer, fused)
+    return recipe.run(layer, *args, **kwargs)
