@@ -94,8 +94,8 @@ def residual_backward(
 ) -> None:  # fmt: skip
     """dl = p · dm·(s - m) and ds = p·dm + dl·r·(query - s·l·r / D), plus any gradient from LATER readers.
 
-    Where one source dominates, its s - m is smaller than m's rounding error. So it comes last, and takes the dl that
-    makes their sum zero.
+    Where one source dominates, its s - m is smaller than MIXED's rounding error. So there it comes last, and takes the
+    dl that makes their sum zero.
 
     n + 1 reads and n writes, and n more reads with LATER. m is one more read from MIXED, or else a visit to the sources
     that leaves them in the cache.
@@ -127,14 +127,18 @@ def residual_backward(
             dmixed = outer * (weighted - mixed * (product * outer * outer / WIDTH))
         others = 0.0
         for turn in tl.range(count, num_stages=STAGES):
-            index = tl.where(turn == count - 1, best, turn + (turn >= best))
+            index = turn
+            if MIXED is not None:
+                index = tl.where(turn == count - 1, best, turn + (turn >= best))
             s, later = _read(_start(SOURCES, PARTIAL, index, stacked, size), offsets, mask), 0.0
             if LATER is not None:
                 later = _read(_start(LATER, LATER_PARTIAL, index, stacked, size), offsets, mask)
             score, rstd = tl.load(stats + 2 * index), tl.load(stats + 2 * index + 1)
             share = exp(score - top) * scale
-            dscore = tl.where(turn == count - 1, -others, share * tl.sum(dmixed * (s - mixed)))
-            others += dscore
+            dscore = share * tl.sum(dmixed * (s - mixed))
+            if MIXED is not None:
+                dscore = tl.where(turn == count - 1, -others, dscore)
+                others += dscore
             dproduct = dscore * rstd
             dquery += dproduct * s
             ds = share * dmixed + dproduct * (query.to(tl.float32) - s * (score * rstd / WIDTH)) + later
