@@ -342,4 +342,18 @@ def test_a_compiled_layer_skips_the_compiler_only_where_it_would_leave_the_graph
         for model in (stock, patched):
             model.model.layers[0].register_forward_hook(lambda module, args, y: y * 2)
     same_step(stock, patched, device)
-    assert len(entered) == (0 if then in ("train", "copy", "hook") else 2)
+    assert len(entered) == (0 if then in ("train", "copy") else 1 if then == "hook" else 2)
+
+
+def test_a_compiled_hook_saves_the_same_tensors_in_both_runs_of_a_checkpoint(device, monkeypatch):
+    stock, patched = twins("llama", device)
+    torch.compiler.reset()
+    monkeypatch.setattr(uncompiled, "is_large", lambda x: True)
+    for model in (stock, patched):
+        for one in model.model.layers:
+            one.register_forward_hook(lambda module, args, y: (2 * y).sin())
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    for one in patched.model.layers:
+        one.compile(backend="aot_eager")
+    for _ in range(2):
+        same_step(stock, patched, device)

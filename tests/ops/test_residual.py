@@ -1,4 +1,4 @@
-"""The attention residual where one source dominates, and what it keeps for the backward pass."""
+"""The attention residual where s - m cancels, and what it keeps for the backward pass."""
 
 import pytest
 import torch
@@ -25,6 +25,24 @@ def test_gradients_keep_their_precision_where_one_source_dominates(lead, width, 
     exact = evaluate(plain_attention_residual, widened(inputs, torch.float64), {}, upstream)
     for name, found in evaluate(fw.attention_residual, inputs, {}, upstream).items():
         assert relative_error(found, exact[name]) < torch.finfo(dtype).eps, name
+
+
+@pytest.mark.parametrize("width", [256, 4104])
+@pytest.mark.parametrize("shared", ["a vector", "a large channel"])
+@pytest.mark.parametrize("normed", [False, True])
+def test_gradients_keep_their_precision_where_the_sources_resemble_each_other(normed, shared, width, device):
+    draw = Draw(device, torch.float16)
+    inputs = {"sources": draw.leaf(4, 8, width), "query": draw.leaf(width, std=width**-0.5)}
+    inputs |= {"norm_weight": draw.leaf(width, std=0.3, mean=1.0)} if normed else {}
+    with torch.no_grad():
+        if shared == "a vector":
+            inputs["sources"].mul_(0.02).add_(draw.leaf(8, width))
+        else:
+            inputs["sources"][..., 5] += 2000
+    upstream = [draw.leaf(8, width).detach()]
+    exact = evaluate(plain_attention_residual, widened(inputs, torch.float64), {}, upstream)
+    for name, found in evaluate(fw.attention_residual, inputs, {}, upstream).items():
+        assert relative_error(found, exact[name]) < torch.finfo(torch.float16).eps, name
 
 
 @pytest.mark.parametrize(("width", "copies"), [(4096, 0), (4104, 1)])

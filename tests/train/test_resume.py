@@ -11,6 +11,7 @@ from unittest import mock
 import pytest
 import torch
 
+from fusewright.cli.models import stored_config
 from fusewright.train.checkpoint import latest_step
 from fusewright.train.objective import Objective
 from tests.train.support import (
@@ -55,6 +56,8 @@ def unbroken(documents, tmp_path_factory):
 def stopped(unbroken, tmp_path_factory):
     out = tmp_path_factory.mktemp("stopped")
     output = interrupted(3, *unbroken[0], "--out", out)
+    with pytest.raises(FileNotFoundError, match="unfinished; repeat its train command with --resume"):
+        stored_config(str(out))
     assert "Step 3 is saved" in output and "--resume" in output
     return out
 

@@ -20,6 +20,7 @@ from fusewright.quant.checkpoint.folder import CONFIG, READY
 from fusewright.quant.checkpoint.load import load_quantized, locate
 from fusewright.quant.checkpoint.shards import read_json
 from fusewright.runtime.errors import first_line
+from fusewright.train.folder import RECORD
 from fusewright.train.shapes import training_dtype
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A causal language model: a folder or a hub name.")]
@@ -35,6 +36,9 @@ DtypeOption = Annotated[
 
 
 def stored_config(name: str) -> dict[str, Any]:
+    folder = Path(name).expanduser()
+    if (folder / RECORD).is_file() and not any((folder / file).exists() for file in (CONFIG, READY)):
+        raise FileNotFoundError(f"the run in {folder} is unfinished; repeat its train command with --resume")
     return read_json(locate(name, weights=False) / CONFIG)
 
 

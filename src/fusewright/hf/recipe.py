@@ -73,10 +73,15 @@ def is_plain(value: Any) -> bool:
     return (type(value) is Tensor or type(value) is nn.Parameter) and value.dtype in _FUSED_DTYPES
 
 
-def has_hooks(module: nn.Module) -> bool:
-    """Whether calling the module runs any hook, its own or a global one, or the compiler."""
+def runs_hooks(module: nn.Module) -> bool:
+    """Its own or global ones."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own or module._compiled_call_impl or _has_any_global_hook())
+    return bool(own or _has_any_global_hook())
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs any hook or the compiler."""
+    return module._compiled_call_impl is not None or runs_hooks(module)
 
 
 def recipe_of(module: Any) -> Recipe | None:

@@ -24,7 +24,8 @@ class Product(NamedTuple):
     sizes: list[int]
 
     def add_to(self, grads: list[Tensor | None]) -> None:
-        joined = torch.mm(self.left, self.right)
+        joined = self.left.new_empty((self.left.shape[0], self.right.shape[1]))
+        torch.mm(self.left, self.right, out=joined)  # autocast leaves this form alone
         parts = [joined] if len(self.sizes) == 1 else joined.split_with_sizes(self.sizes)
         for place, part in zip(self.places, parts, strict=True):
             grads[place] = part if (earlier := grads[place]) is None else earlier + part

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.hf.recipe import Recipe
+from fusewright.hf.recipe import Recipe, runs_hooks
 
 LEAST_TOKENS = 2048
 """Shorter steps gain more from the CUDA graphs that the compiler may be asked for."""
@@ -26,17 +26,21 @@ def stays_out(linears: tuple[tuple[str, str], ...], layer: nn.Module, args: tupl
 class _Bypass:
     """Takes the place of what `layer.compile()` made, so that a call which would leave the graph skips its guards.
 
-    Another `layer.compile()` replaces it, and a copy or a pickle of the layer has neither.
+    Another `layer.compile()` replaces it, and a copy or a pickle of the layer has neither. Hooks stay compiled, since a
+    checkpoint's second run must save what its first did.
     """
 
     def __init__(self, layer: Any, fused: Any) -> None:
-        self.layer, self.fused, self.compiled = layer, fused, layer._compiled_call_impl
+        compiled = layer._compiled_call_impl
+        self.layer, self.fused = layer, fused
+        self.compiled: Any = compiled.compiled if isinstance(compiled, _Bypass) else compiled
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         recipe = self.fused.recipe  # None after `unpatch`
-        if recipe is not None and not torch.compiler.is_compiling() and stays_out(recipe.linears, self.layer, args):
-            return self.layer._call_impl(*args, **kwargs)
-        return self.compiled(*args, **kwargs)
+        if recipe is None or torch.compiler.is_compiling() or runs_hooks(self.layer):
+            return self.compiled(*args, **kwargs)
+        call = self.layer._call_impl if stays_out(recipe.linears, self.layer, args) else self.compiled
+        return call(*args, **kwargs)
 
 
 @torch._disable_dynamo

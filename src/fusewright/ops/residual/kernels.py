@@ -94,8 +94,8 @@ def residual_backward(
 ) -> None:  # fmt: skip
     """dl = p · dm·(s - m) and ds = p·dm + dl·r·(query - s·l·r / D), plus any gradient from LATER readers.
 
-    Where one source dominates, its s - m is smaller than MIXED's rounding error. So there it comes last, and takes the
-    dl that makes their sum zero.
+    The exact dl sum to zero, which undoes m's rounding where s - m is as small as that. The query's gradient is
+    Σ dl·(r·s - m·Σ p·r). With MIXED, the top source comes last, and its ds takes the dl that closes the sum.
 
     n + 1 reads and n writes, and n more reads with LATER. m is one more read from MIXED, or else a visit to the sources
     that leaves them in the cache.
@@ -125,7 +125,7 @@ def residual_backward(
             outer = tl.rsqrt(squares / WIDTH + eps)
             dweight += dmixed * mixed * outer
             dmixed = outer * (weighted - mixed * (product * outer * outer / WIDTH))
-        others = 0.0
+        total, mean_rstd = 0.0, 0.0
         for turn in tl.range(count, num_stages=STAGES):
             index = turn
             if MIXED is not None:
@@ -136,13 +136,14 @@ def residual_backward(
             score, rstd = tl.load(stats + 2 * index), tl.load(stats + 2 * index + 1)
             share = exp(score - top) * scale
             dscore = share * tl.sum(dmixed * (s - mixed))
-            if MIXED is not None:
-                dscore = tl.where(turn == count - 1, -others, dscore)
-                others += dscore
             dproduct = dscore * rstd
             dquery += dproduct * s
+            if MIXED is not None:
+                dproduct = tl.where(turn == count - 1, -total * rstd, dproduct)
+            total, mean_rstd = total + dscore, mean_rstd + share * rstd
             ds = share * dmixed + dproduct * (query.to(tl.float32) - s * (score * rstd / WIDTH)) + later
             tl.store(_start(DSOURCES, DPARTIAL, index, stacked, size) + offsets, ds, mask)
+        dquery -= total * mean_rstd * mixed
     tl.store(SUMS + group * WIDTH + col, dquery, mask)
     if WEIGHT is not None:
         tl.store(SUMS + (groups + group) * WIDTH + col, dweight, mask)
@@ -155,8 +156,7 @@ def _plan(kernel: Kernel, width: int, device: torch.device) -> tuple[Launch, int
     warps, stages = max(1, block // 1024), 3
     if width > _WIDE:
         warps, stages = 4 if kernel is residual_forward else 8, 4
-    if 8 * block * (stages - 1) >= facts.shared_memory:  # each stage but one buffers two float32 rows
-        stages = 1
+    stages = min(stages, 1 + (facts.shared_memory - 1) // (8 * block))  # each but one buffers two float32 rows
     return kernel.configure(warps, WIDTH=width, BLOCK=block, STAGES=stages), facts.multiprocessors * max(1, 8 // warps)
 
 
