@@ -11,7 +11,6 @@ from unittest import mock
 import pytest
 import torch
 
-from fusewright.cli.models import stored_config
 from fusewright.train.checkpoint import latest_step
 from fusewright.train.objective import Objective
 from tests.train.support import (
@@ -22,6 +21,7 @@ from tests.train.support import (
     before_call,
     curves,
     interrupted,
+    invoke,
     killed,
     save_model,
     train,
@@ -56,8 +56,6 @@ def unbroken(documents, tmp_path_factory):
 def stopped(unbroken, tmp_path_factory):
     out = tmp_path_factory.mktemp("stopped")
     output = interrupted(3, *unbroken[0], "--out", out)
-    with pytest.raises(FileNotFoundError, match="unfinished; repeat its train command with --resume"):
-        stored_config(str(out))
     assert "Step 3 is saved" in output and "--resume" in output
     return out
 
@@ -65,6 +63,11 @@ def stopped(unbroken, tmp_path_factory):
 @pytest.fixture
 def copy(stopped, tmp_path):
     return shutil.copytree(stopped, tmp_path / "copy")
+
+
+def test_generating_from_an_unfinished_run_points_to_resume(stopped):
+    with pytest.raises(FileNotFoundError, match="unfinished; repeat its train command with --resume"):
+        invoke("generate", stopped, "--prompt", "w10")
 
 
 def contents(folder):
