@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 LEAST_ELEMENTS = 2**22
-"""Of a gradient. A smaller one is copied in less time than the host takes to launch a product."""
+"""Of a gradient. An estimate of where its copy takes as long as the host takes to launch a product."""
 
 
 class Product(NamedTuple):

@@ -108,9 +108,8 @@ def residual_backward(
     coming = tl.load(STATS + 2 * (count + 2) * group + 2 * count + 2)
     for row in range(group, rows, groups):
         offsets, stats, best = row * WIDTH + col, STATS + 2 * (count + 2) * row, coming.to(tl.int32)
-        coming = tl.load(
-            stats + 2 * (count + 2) * groups + 2 * count + 2, row + groups < rows, 0.0
-        )  # addresses need it
+        # The next token's top source is read a turn early, since the addresses of its loads depend on it.
+        coming = tl.load(stats + 2 * (count + 2) * groups + 2 * count + 2, row + groups < rows, 0.0)
         dmixed, top, scale = _read(DY, offsets, mask), tl.load(stats + 2 * count), tl.load(stats + 2 * count + 1)
         if MIXED is not None:
             mixed = _read(MIXED, offsets, mask)
@@ -151,7 +150,7 @@ def residual_backward(
 
 @lru_cache(maxsize=256)
 def _plan(kernel: Kernel, width: int, device: torch.device) -> tuple[Launch, int]:
-    """The launch, and the most programs worth starting for a loop over tokens. Measured on an H100."""
+    """The launch, and the most programs worth starting for a loop over tokens. Timed on an H100 up to `_WIDE`."""
     block, facts = next_power_of_2(width), read_facts(device)
     warps, stages = max(1, block // 1024), 3
     if width > _WIDE:
