@@ -114,6 +114,20 @@ def test_copies_are_patched_and_independent(duplicate):
     assert attributes(twin) == attributes(stock)
 
 
+@pytest.mark.parametrize("option", ["graphs", "attention", "norms", "mlps", "rope"])
+def test_a_pickle_keeps_an_option_that_was_switched_off(option):
+    def choices(model):
+        fused = {path: installed(module) for path, module in model.named_modules() if installed(module)}
+        for one in fused.values():
+            one.recognise_again()
+        return {path: (str(one.recipe), getattr(one.recipe, "replays", None)) for path, one in fused.items()}
+
+    whole, model = tiny("qwen3", num_hidden_layers=1), tiny("qwen3", num_hidden_layers=1)
+    fw.patch(whole), fw.patch(model, **{option: False})
+    twin = pickle.loads(pickle.dumps(copy.deepcopy(model)))
+    assert choices(twin) == choices(model) != choices(whole)
+
+
 def test_unpickled_model_whose_first_call_is_checkpointed():
     stock, patched = twins("qwen3", num_hidden_layers=1)
     twin = pickle.loads(pickle.dumps(patched))
@@ -124,11 +138,11 @@ def test_unpickled_model_whose_first_call_is_checkpointed():
 def test_pickle_format_one():
     """Stored pickles name one function and pass it these fields, so neither may change."""
     norm = nn.RMSNorm(4)
-    fw.patch(norm)
+    fw.patch(norm, rope=False, graphs=False)
     strings = {argument for _, argument, _ in pickletools.genops(pickle.dumps(norm)) if isinstance(argument, str)}
     assert {text for text in strings if "fusewright" in text} == {"fusewright.hf.fused_forward"}
     assert {"load_pickled", "forward", "replicate"} <= strings
-    assert installed(norm).__reduce__() == (load_pickled, (1, norm, False, False))
+    assert installed(norm).__reduce__() == (load_pickled, (1, norm, False, False, ["graphs", "rope"]))
     with pytest.raises(fw.FusewrightError, match="patch format 2"):
         load_pickled(2)
 

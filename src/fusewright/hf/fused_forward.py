@@ -12,7 +12,7 @@ from torch import nn
 
 from fusewright.hf.heads import HeadRecipe
 from fusewright.hf.recipe import Recipe, stock_forward
-from fusewright.hf.recognise import Recogniser
+from fusewright.hf.recognise import KINDS, Recogniser
 from fusewright.runtime.errors import FusewrightError
 
 PICKLE_VERSION = 1
@@ -51,11 +51,13 @@ class FusedForward:
     """Its `forward` and `replicate` become attributes of one module. It refers to the module weakly, so that
     `del model` frees the weights at once."""
 
-    def __init__(self, module: nn.Module, recipe: Recipe | None, shadowed: bool = False) -> None:
+    def __init__(self, module: nn.Module, recipe: Recipe | None, kinds: frozenset[str] = KINDS) -> None:
         self._module = weakref.ref(module)
         self.recipe = recipe
         self.is_head = isinstance(recipe, HeadRecipe)
-        self.shadowed = shadowed
+        self.kinds = kinds
+        """Those of `patch`'s options that were on."""
+        self.shadowed = False
         """Whether the slot held the stock forward as an instance attribute, which `remove` puts back."""
         self.unpickled = False
         self.replayer: Any = None
@@ -85,7 +87,7 @@ class FusedForward:
     def recognise_again(self) -> None:
         """A pickle holds no recipe, since the model's code may differ where it is loaded."""
         if self.unpickled and not torch.compiler.is_compiling():
-            verdict = Recogniser()(self.module, self.is_head)
+            verdict = Recogniser(self.kinds)(self.module, self.is_head)
             self.recipe, self.unpickled = verdict if isinstance(verdict, Recipe) else None, False
 
     def install(self, slot: str) -> None:
@@ -115,22 +117,22 @@ class FusedForward:
         return replica
 
     def _for_module(self, module: nn.Module) -> "FusedForward":
-        twin = FusedForward(module, self.recipe, self.shadowed)
-        twin.is_head, twin.unpickled = self.is_head, self.unpickled
+        twin = FusedForward(module, self.recipe, self.kinds)
+        twin.is_head, twin.shadowed, twin.unpickled = self.is_head, self.shadowed, self.unpickled
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FusedForward":
         return self._for_module(copy.deepcopy(self.module, memo))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return load_pickled, (PICKLE_VERSION, self.module, self.is_head, self.shadowed)
+        return load_pickled, (PICKLE_VERSION, self.module, self.is_head, self.shadowed, sorted(KINDS - self.kinds))
 
 
 def load_pickled(version: int, *fields: Any) -> FusedForward:
     """Stored pickles name this function, and the `forward` and `replicate` of its result, so all three must stay."""
     if version != PICKLE_VERSION:
         raise FusewrightError(f"this model was pickled in patch format {version}; upgrade fusewright to load it")
-    module, is_head, shadowed = fields
-    fused = FusedForward(module, None, shadowed)
-    fused.is_head, fused.unpickled = is_head, True
+    module, is_head, shadowed, switched_off = fields
+    fused = FusedForward(module, None, KINDS.difference(switched_off))
+    fused.is_head, fused.shadowed, fused.unpickled = is_head, shadowed, True
     return fused

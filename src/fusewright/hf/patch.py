@@ -43,9 +43,10 @@ def patch(
         graphs: False never replays a small training step's layers from CUDA graphs, which keep their memory.
     """
     check_model(model)
-    kinds = {"norms": norms, "mlps": mlps, "rope": rope, "delta": delta, "loss": loss}
-    kinds |= {"attention": attention, "experts": experts, "embeddings": embeddings, "graphs": graphs}
-    recognise = Recogniser(frozenset(kind for kind, wanted in kinds.items() if wanted))
+    options = {"norms": norms, "mlps": mlps, "rope": rope, "delta": delta, "loss": loss}
+    options |= {"attention": attention, "experts": experts, "embeddings": embeddings, "graphs": graphs}
+    kinds = frozenset(kind for kind, wanted in options.items() if wanted)
+    recognise = Recogniser(kinds)
     heads = {id(head) for head in find_heads(model)}
     report = PatchReport({}, {})
     plan: list[tuple[nn.Module, Recipe, str]] = []
@@ -67,7 +68,7 @@ def patch(
     if strict and report.skipped:
         raise PatchError(f"strict=True, and nothing was changed, because\n{PatchReport({}, report.skipped).table()}")
     for module, recipe, slot in plan:
-        FusedForward(module, recipe).install(slot)
+        FusedForward(module, recipe, kinds).install(slot)
     return report
 
 
