@@ -132,6 +132,7 @@ def blocks() -> dict[str, str]:
     attention = tables(load("int8_attention"))[0]
     found["int8_attention"] = attention._replace(title="Against SDPA on a bfloat16 cache: wall ms").markdown()
     found |= _kda_blocks() | _whole_model_blocks() | _alignment_and_multimodal_blocks()
+    found |= {name: tables(load(name))[0].markdown() for name in ("train_h200", "hybrid_ops_h200")}
     found["step_headline"] = _step_headline(train["rows"])
     found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()

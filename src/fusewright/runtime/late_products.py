@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 LEAST_ELEMENTS = 2**22
-"""Of a gradient. An estimate of where its copy takes as long as the host takes to launch a product."""
+"""Of a gradient. A small one is copied sooner than the host launches a product. On an H200 this beat 2**23."""
 
 
 class Product(NamedTuple):
