@@ -98,8 +98,9 @@ def _whole_model_blocks() -> dict[str, str]:
     }
 
 
-def _alignment_and_multimodal_blocks() -> dict[str, str]:
-    runs = {name: load(name) for name in ("alignment", "multimodal", "train-experts", "hybrid_ops")}
+def _whole_run_blocks() -> dict[str, str]:
+    names = ("alignment", "multimodal", "train-experts", "hybrid_ops", "hybrid_ops_h200", "train_h200")
+    runs = {name: load(name) for name in names}
     found = {
         name.replace("-", "_"): "\n\n".join(table.markdown() for table in tables(run)) for name, run in runs.items()
     }
@@ -131,8 +132,7 @@ def blocks() -> dict[str, str]:
     found["int8_cpu"] = tables({"rows": rows})[0]._replace(title="Two cores, against float32: wall ms").markdown()
     attention = tables(load("int8_attention"))[0]
     found["int8_attention"] = attention._replace(title="Against SDPA on a bfloat16 cache: wall ms").markdown()
-    found |= _kda_blocks() | _whole_model_blocks() | _alignment_and_multimodal_blocks()
-    found |= {name: tables(load(name))[0].markdown() for name in ("train_h200", "hybrid_ops_h200")}
+    found |= _kda_blocks() | _whole_model_blocks() | _whole_run_blocks()
     found["step_headline"] = _step_headline(train["rows"])
     found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()
