@@ -29,7 +29,19 @@ class Pools:
     def __init__(self) -> None:
         self.forward, self.backward = graphs.new_pool(), graphs.new_pool()
         self.count = 0
-        self.awaiting: weakref.WeakValueDictionary[int, _Lease] = weakref.WeakValueDictionary()
+        self._leases: list[tuple[int, weakref.ref[_Lease]]] = []
+        """By rising index, since only a free recording runs."""
+
+    def is_free(self, index: int) -> bool:
+        leases = self._leases
+        while leases and leases[-1][1]() is None:
+            leases.pop()
+        return not leases or leases[-1][0] < index
+
+    def lease(self, index: int) -> "_Lease":
+        lease = _Lease()
+        self._leases.append((index, weakref.ref(lease)))
+        return lease
 
 
 class _Lease:
@@ -91,6 +103,8 @@ class Recording:
         self.forward, (self.inputs, y, leaves) = graphs.record(forward, pools.forward, device)
         self.backward, (dy, grads, products) = graphs.record(backward, pools.backward, device)
         self.y, self.dy, *self.grads = [graphs.unowned(t) for t in (y, dy, *grads) if t is not None]
+        self.slots = [t.data for t in self.inputs]
+        """The inputs again. Autograd does not see a write to these."""
         self.in_graph = [grad is not None for grad in grads]
         self.products = [p._replace(left=graphs.unowned(p.left), right=graphs.unowned(p.right)) for p in products]
         self.saved = y.view_as(y).grad_fn
@@ -104,7 +118,7 @@ class Recording:
         pools.count += 1
 
     def is_free(self) -> bool:
-        return max(self.pools.awaiting, default=-1) < self.index
+        return self.pools.is_free(self.index)
 
     def gradients(self, dy: Tensor) -> list[Tensor | None]:
         self.dy.copy_(dy)
@@ -117,18 +131,18 @@ class Recording:
 
     def run(self, function: Function, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
         """It must be free, and its arguments like those that were recorded, with the parameters in the same places."""
-        return Replayed.apply(self, function, *inputs, *parameters)  # type: ignore[no-any-return]
+        return _apply(self, function, *inputs, *parameters)  # type: ignore[no-any-return]
 
 
 class Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recording: Recording, function: Function, *tensors: Tensor) -> Tensor:
-        for copy, given in zip(recording.inputs, tensors, strict=False):
-            copy.data.copy_(given)
+        count = len(recording.slots)
+        torch._foreach_copy_(recording.slots, tensors[:count])
         recording.forward.replay()
-        ctx.lease = recording.pools.awaiting[recording.index] = _Lease()
+        ctx.lease = recording.pools.lease(recording.index)
         ctx.recording, ctx.function = recording, function
-        ctx.save_for_backward(*tensors[len(recording.inputs) :])
+        ctx.save_for_backward(*tensors[count:])
         return recording.y.clone()
 
     @staticmethod
@@ -145,3 +159,7 @@ class Replayed(torch.autograd.Function):
         if not keeps_graph():
             ctx.lease = ctx.recording = ctx.function = None
         return tuple([next(grads) if needed else None for needed in ctx.needs_input_grad])
+
+
+_apply = super(torch.autograd.Function, Replayed).apply  # type: ignore[misc]
+"""The C entry point. The Python one around it only serves torch.func, under which nothing is replayed."""

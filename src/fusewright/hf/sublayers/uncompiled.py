@@ -20,7 +20,7 @@ def stays_out(linears: tuple[tuple[str, str], ...], layer: nn.Module, args: tupl
     if not (linears and args and layer.training and torch.is_grad_enabled() and is_large(args[0])):
         return False
     children: Any = layer._modules
-    return all([type(getattr(children[sublayer], name, None)) is nn.Linear for sublayer, name in linears])
+    return all([type(children[sublayer]._modules.get(name)) is nn.Linear for sublayer, name in linears])
 
 
 class _Bypass:
