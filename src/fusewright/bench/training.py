@@ -30,7 +30,7 @@ class Row(NamedTuple):
     tokens: int
     steps: int
     rounds: int = 1
-    """A step that waits on the host drifts with the host's load, so the contestants take several turns each."""
+    """Times drift with the host's load and the card's heat, so the contestants take several turns each."""
     rivals: tuple[str, ...] = ("pytorch", "compile", "both", "liger")
     """The first is the one whose losses ours must match. "both" is `patch`, then `torch.compile`."""
     lora: torch.dtype | None = None
@@ -43,21 +43,19 @@ class Row(NamedTuple):
 
 
 GPU_ROWS = [
-    Row("Qwen3-0.6B", 8, 2048, 12),
-    Row("Llama-3.2-1B", 8, 2048, 12),
-    Row("Qwen3-0.6B", 1, 2048, 10, rounds=3),
-    Row("Llama-3.2-1B", 1, 2048, 10, rounds=3),
-    Row("Llama-3-8B", 2, 4096, 5, rivals=("liger",), lora=torch.float32),
-    Row("Llama-3-8B", 2, 4096, 5, rivals=("liger",), lora=torch.bfloat16),
+    Row("Qwen3-0.6B", 8, 2048, 9, rounds=3),
+    Row("Llama-3.2-1B", 8, 2048, 9, rounds=3),
+    Row("Qwen3-0.6B", 1, 2048, 20, rounds=3),
+    Row("Llama-3.2-1B", 1, 2048, 20, rounds=3),
     Row("Llama-3.2-1B", 1, 32768, 5, rivals=("liger",)),
+    Row("Llama-3-8B", 2, 4096, 5, rivals=("liger",), lora=torch.bfloat16),
+    Row("Llama-3-8B", 2, 4096, 5, rivals=("liger",), lora=torch.float32),  # last, so that Liger has the whole card
 ]
 EXPERT_ROWS = [Row("Qwen3-30B-A3B (4 layers)", 8, 2048, 10, rivals=("pytorch", "compile", "liger"))]
 HYBRID_ROWS = [Row(_HYBRID, 4, 4096, 10, rivals=("fla",))]
 CPU_ROWS = [Row("SmolLM2-135M", 2, 256, 7, rivals=("pytorch", "compile"))]
 
 _cold_cache: list[Any] = []
-_models: dict[Row, Any] = {}
-"""A worker's model, kept between its turns."""
 
 
 def _start(contestant: str) -> None:
@@ -107,9 +105,7 @@ def build(contestant: str, shape: str, device: torch.device, lora: torch.dtype |
 
 
 def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
-    if row not in _models:
-        _models[row] = build(contestant, row.shape, device, row.lora)
-    model, generator = _models[row], torch.Generator().manual_seed(0)
+    model, generator = build(contestant, row.shape, device, row.lora), torch.Generator().manual_seed(0)
     ids = torch.randint(model.config.vocab_size, (row.steps, row.batch, row.tokens), generator=generator)
     run = train(model, list(ids.to(device)), learning_rate=1e-5)
     return {
@@ -120,15 +116,13 @@ def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _release(device: torch.device, last: bool) -> None:
-    if last:
-        _models.clear()
+def _release(device: torch.device) -> None:
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
 
 
-def _take_turn(worker: ProcessPoolExecutor, contestant: str, row: Row, device: torch.device, last: bool) -> Any:
+def _take_turn(worker: ProcessPoolExecutor, contestant: str, row: Row, device: torch.device) -> Any:
     try:
         return worker.submit(_measure, contestant, row, device).result()
     except Exception as error:
@@ -137,7 +131,7 @@ def _take_turn(worker: ProcessPoolExecutor, contestant: str, row: Row, device: t
         return {"failed": f"{type(error).__name__}: {error}"[:200]}
     finally:
         with suppress(BrokenProcessPool):
-            worker.submit(_release, device, last).result()
+            worker.submit(_release, device).result()
 
 
 def _middle(turns: list[dict[str, Any]]) -> dict[str, Any]:
@@ -168,12 +162,13 @@ def race(
         for started in [worker.submit(_start, name) for name, worker in workers.items()]:
             started.result()
         for index, row in enumerate(rows):
-            for name in workers.keys() - {"fusewright", *(name for later in rows[index:] for name in later.rivals)}:
-                workers.pop(name).shutdown()  # an idle process holds a gigabyte of the GPU
+            needed = {name for later in rows[index + 1 :] for name in ("fusewright", *later.rivals)}
             turns: dict[str, list[dict[str, Any]]] = {n: [] for n in workers if n in ("fusewright", *row.rivals)}
             for turn, name in itertools.product(range(row.rounds), turns):
                 announce(f"train {row.label}: {name}")
-                turns[name].append(_take_turn(workers[name], name, row, device, turn == row.rounds - 1))
+                turns[name].append(_take_turn(workers[name], name, row, device))
+                if turn == row.rounds - 1 and name not in needed:
+                    workers.pop(name).shutdown()  # an idle process holds a gigabyte of the GPU
             results = {name: _middle(found) for name, found in turns.items()}
             _check(row, results)
             yield {"op": "train", "case": row.label, "bound": "step", "results": results}
