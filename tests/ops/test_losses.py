@@ -205,3 +205,13 @@ fw.cross_entropy(torch.randn(2, 8, device="cuda"), torch.tensor([1, 2**40], devi
     result = run_python("-c", code, check=False)
     assert "neither a class index nor ignore_index" in result.stdout + result.stderr
     assert "illegal memory access" not in result.stderr
+
+
+def test_the_torch_backend_rounds_a_float16_bias_gradient_once(device):
+    draw = Draw(device, torch.float16)
+    weight, bias, target = draw.normal(50, 8), draw.leaf(50), draw.labels(200, 50)
+    x = weight.new_zeros(200, 8)  # so the logits are exact
+    with fw.use_backend("torch"):
+        fw.linear_cross_entropy(x, weight, target, linear_bias=bias, reduction="sum").backward()
+    exact = 200 * bias.detach().double().softmax(0) - target.bincount(minlength=50)
+    assert relative_error(bias.grad, exact) <= 1.01 * relative_error(exact.half(), exact)

@@ -94,8 +94,8 @@ class TileSteps(NamedTuple):
     """What a backend supplies."""
 
     fold: Callable[[SplitOptions, Tile, Running], None]
-    differentiate: Callable[[SplitOptions, Tile, Upstream], None]
-    """Leaves the gradient of the raw logits in the tile's scratch."""
+    differentiate: Callable[[SplitOptions, Tile, Upstream], Tensor]
+    """Leaves the gradient of the raw logits in the tile's scratch. Returns it too, unrounded if it has that."""
     scratch: Callable[[SplitOptions, torch.dtype], int]
     """The bytes that the steps allocate for each logit."""
 
@@ -174,13 +174,14 @@ def _backward(
         order = [(r, c) for c in grid.columns for r in grid.rows] if by_columns else product(grid.rows, grid.columns)
         for rows, columns in order:
             tile = grid.tile(rows, columns)
-            steps.differentiate(options, tile, upstream)
+            gradient = steps.differentiate(options, tile, upstream)
+            if dbias is not None:
+                dbias[columns] += gradient.sum(0, dtype=dbias.dtype)
+            del gradient  # the budget has room for one
             if inputs:
                 inputs.add(rows, columns, tile.logits, tile.weight)
             if weights:
                 weights.add(columns, rows, tile.logits.t(), tile.x)
-            if dbias is not None:
-                dbias[columns] += tile.logits.sum(0, dtype=dbias.dtype)
     return dx, dweight, None if dbias is None else dbias.to(x.dtype), None, None
 
 

@@ -135,15 +135,16 @@ def _fold(options: SplitOptions, tile: Tile, running: Running) -> None:
     fold(ceil_div(tokens, 32), parts, *running[1:], tokens, parts.shape[0], tile.rows.start, tile.left)
 
 
-def _differentiate(options: SplitOptions, tile: Tile, upstream: Upstream) -> None:
+def _differentiate(options: SplitOptions, tile: Tile, upstream: Upstream) -> Tensor:
     if product_kernels.takes(tile):
         product_kernels.differentiate(options, tile, upstream, _switches(options))
-        return
+        return tile.logits
     project(tile.x, tile.weight, tile.bias, tile.logits)
     scalars = *tile.logits.shape, tile.scratch.stride(0), tile.rows.start, options.scale, options.softcap
     launch = log_probs_gradient.configure(4, **_BLOCK, **_switches(options))
     launch(_blocks(tile), tile.scratch, tile.class_weight, *upstream[1:], *scalars)
     tile.scratch.scatter_(1, tile.columns()[1], upstream.picked[tile.rows].to(tile.scratch.dtype))
+    return tile.logits
 
 
 split = tiled_split("linear_log_probs", TileSteps(_fold, _differentiate, lambda options, dtype: 0))

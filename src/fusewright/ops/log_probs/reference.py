@@ -45,7 +45,7 @@ def _fold(options: SplitOptions, tile: Tile, running: Running) -> None:
     peak.copy_(higher)
 
 
-def _differentiate(options: SplitOptions, tile: Tile, upstream: Upstream) -> None:
+def _differentiate(options: SplitOptions, tile: Tile, upstream: Upstream) -> Tensor:
     spacious, z = _wide_logits(tile)
     peak, base, pull, spread = (part[tile.rows, None] for part in upstream[1:])
     slope = transform_(z, options.scale, options.softcap, want_slope=True)
@@ -64,6 +64,7 @@ def _differentiate(options: SplitOptions, tile: Tile, upstream: Upstream) -> Non
     spacious.scatter_(1, tile.columns()[1], upstream.picked[tile.rows])
     if spacious is not tile.scratch:
         tile.logits.copy_(z)
+    return z
 
 
 def _scratch(options: SplitOptions, dtype: torch.dtype) -> int:
