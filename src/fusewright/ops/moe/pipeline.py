@@ -103,6 +103,8 @@ def experts_op(name: str, steps: Steps) -> Callable[..., Tensor]:
             return y
         experts = up.shape[0]
         shares = weights.new_zeros(x.shape[0], experts + 1).scatter_add(1, indices.clamp(0, experts), weights)
+        if torch.compiler.is_compiling():  # Inductor 2.11 can fail to pad an addmm whose addend has a symbolic shape
+            return y + shares[:, :experts].to(x.dtype) @ down_bias
         return torch.addmm(y, shares[:, :experts].to(x.dtype), down_bias)
 
     return run
