@@ -59,6 +59,12 @@ def draw(device):
     return Draw(device, torch.float32)
 
 
+@pytest.fixture
+def elementwise_draw(case, backend, device):
+    """In float32 the residual's query gradient is off by 1e-5 in PyTorch too, all that `assert_same` allows."""
+    return Draw(device, torch.float64 if (case.op, backend) == ("attention_residual", "torch") else torch.float32)
+
+
 def prepared(case, draw, inputs=None):
     inputs = inputs or case.inputs(draw)
     return inputs, upstream_for(outputs_of(case.baseline(**inputs, **case.options)), draw)
@@ -171,16 +177,17 @@ def test_autocast(case, backend, device, bf16):
 
 
 @pytest.mark.parametrize("count", [0, 1])
-def test_no_tokens_or_one(case, backend, draw, count):
+def test_no_tokens_or_one(case, backend, elementwise_draw, count):
+    draw = elementwise_draw
     inputs, upstream = prepared(case, draw, with_tokens(case.inputs(draw), count))
     wanted = evaluate(case.baseline, inputs, case.options, upstream)
     wanted = {name: value.nan_to_num() for name, value in wanted.items()}  # PyTorch's mean of nothing is NaN
     assert_same(evaluate(case.function, inputs, case.options, upstream), wanted, exact=False)
 
 
-def test_compiles_as_one_graph_for_all_token_counts(case, backend, draw):
+def test_compiles_as_one_graph_for_all_token_counts(case, backend, elementwise_draw):
     torch.compiler.reset()
-    graphs = []
+    draw, graphs = elementwise_draw, []
 
     def counting(graph, example_inputs):
         graphs.append(graph)
