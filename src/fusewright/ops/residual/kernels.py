@@ -150,7 +150,7 @@ def residual_backward(
 
 @lru_cache(maxsize=256)
 def _plan(kernel: Kernel, width: int, device: torch.device) -> tuple[Launch, int]:
-    """The launch, and the most programs worth starting. Timed on an H100 up to `_WIDE`, and on an H200 above it."""
+    """The launch, and the most programs worth starting. Timed on an H100."""
     block, facts = next_power_of_2(width), read_facts(device)
     warps, stages = (8, 4) if width > _WIDE else (max(1, block // 1024), 3)
     stages = min(stages, 1 + (facts.shared_memory - 1) // (8 * block))  # each but one buffers two float32 rows
