@@ -43,7 +43,9 @@ def _step_headline(rows: list[dict]) -> str:
     return textwrap.fill(
         f"At 8×2048 a patched step is {span('8x2048', 'compile')} times as fast as under `torch.compile`, and "
         f"{span('8x2048', 'liger')} times as fast as under Liger, in {span('8x2048', 'liger', 'peak_mib')} of Liger's "
-        f"memory. At 1×2048 it is {span('1x2048', 'pytorch')} times as fast as the stock model.",
+        f"memory. At 1×2048 it is {span('1x2048', 'pytorch')} times as fast as the stock model and "
+        f"{span('1x2048', 'compile')} times as fast as under `torch.compile`, but takes "
+        f"{span('1x2048', 'liger', 'peak_mib')} times Liger's memory.",
         120,
     )
 

@@ -49,7 +49,7 @@ GPU_ROWS = [
     Row("Llama-3.2-1B", 1, 2048, 20, rounds=3),
     Row("Llama-3.2-1B", 1, 32768, 5, rivals=("liger",)),
     Row("Llama-3-8B", 2, 4096, 5, rivals=("liger",), lora=torch.bfloat16),
-    Row("Llama-3-8B", 2, 4096, 5, rivals=("liger",), lora=torch.float32),  # last, so that Liger has the whole card
+    Row("Llama-3-8B", 2, 4096, 5, rivals=("liger",), lora=torch.float32),
 ]
 EXPERT_ROWS = [Row("Qwen3-30B-A3B (4 layers)", 8, 2048, 10, rivals=("pytorch", "compile", "liger"))]
 HYBRID_ROWS = [Row(_HYBRID, 4, 4096, 10, rivals=("fla",))]
@@ -153,6 +153,7 @@ def race(
 ) -> Iterator[dict[str, Any]]:
     context = multiprocessing.get_context("spawn")
     rows = [row for row in rows if not row.lora or importlib.util.find_spec("peft")]
+    rows.sort(key=lambda row: row.lora is torch.float32)  # last, since Liger needs the whole card for it
     with ExitStack() as stack:
         contestants = [*contestants, *["both"] * ("compile" in contestants)]
         entered = {"fusewright", *(name for row in rows for name in row.rivals)}
