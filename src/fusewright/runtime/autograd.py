@@ -34,6 +34,11 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """The C entry point. The Python one around it only serves torch.func, so the caller must keep that away."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]
+
+
 _USE_TORCH = " Run under fusewright.use_backend('torch'), and patch with loss=False and experts=False."
 
 
@@ -95,8 +100,7 @@ def differentiable(
 
     # `grad_fn` prints its class's name.
     Function.__name__ = Function._backward_cls.__name__ = name
-    # The C entry point: the Python one around it only serves torch.func, which these ops do not support.
-    apply = super(torch.autograd.Function, Function).apply  # type: ignore[misc]
+    apply = direct_apply(Function)
     custom_op: Any = _register(name, inputs, options, complete, save, backward) if compiles else None
 
     def apply_and_finish(*args: Any) -> Any:

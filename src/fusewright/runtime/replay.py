@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from fusewright.runtime import graphs, late_products
-from fusewright.runtime.autograd import forbid_second_derivative, keeps_graph
+from fusewright.runtime.autograd import direct_apply, forbid_second_derivative, keeps_graph
 
 Function = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 """Of its inputs and its parameters."""
@@ -161,5 +161,4 @@ class Replayed(torch.autograd.Function):
         return tuple([next(grads) if needed else None for needed in ctx.needs_input_grad])
 
 
-_apply = super(torch.autograd.Function, Replayed).apply  # type: ignore[misc]
-"""The C entry point. The Python one around it only serves torch.func, under which nothing is replayed."""
+_apply = direct_apply(Replayed)
