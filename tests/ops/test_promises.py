@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
 
+import fusewright as fw
 from fusewright.ops.case import Draw
 from fusewright.ops.cases import CASES
 from fusewright.testing.oracle import check, evaluate, leaves_of, outputs_of, upstream_for
@@ -202,6 +203,18 @@ def test_compiles_as_one_graph_for_all_token_counts(case, backend, elementwise_d
         assert_same(evaluate(compiled, inputs, {}, upstream), eager, exact=False)
     assert len(graphs) == 2  # the first shape, then one for every other
     assert backend == "torch" or "fusewright" in graphs[0].code
+
+
+def test_the_residuals_torch_backend_is_accurate_in_float32_compiled_and_on_one_token(draw):
+    """What `elementwise_draw` leaves to float64, against the oracle."""
+    case = BY_NAME["attention_residual 3x13x96 has=partial+norm_weight"]
+    torch.compiler.reset()
+    compiler = "inductor" if draw.device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(case.function, backend=compiler, fullgraph=True)
+    with fw.use_backend("torch"):
+        for count, function in [(1, case.function), *((count, compiled) for count in (6, 7, 11, 32))]:
+            errors = check(case, draw, inputs=with_tokens(case.inputs(draw), count), function=function)
+            assert errors["gradient of query"].passed
 
 
 def test_token_counts_are_in_no_kernels_key(case, triton_backend, draw):
