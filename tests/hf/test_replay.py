@@ -195,12 +195,54 @@ def test_two_forward_passes_before_any_backward_pass(order, device):
     assert [pair.step(run), pair.step(run), pair.step()] == [LAYERS] * 3
 
 
-def test_layers_in_another_order_and_twice(device):
+@pytest.mark.parametrize(("order", "replays"), [((0, 2, 1), 2), ((0, 1, 1), 2), ((0, 1, 0), 2), ((1, 0, 1), 0)])
+def test_layers_in_another_order_and_twice(order, replays, device):
     pair = Pair(device).warm()
     for model in pair.models:
-        layers = model.model.layers
-        model.model.layers = torch.nn.ModuleList([layers[1], layers[0], layers[1]])
-    assert pair.step() == 1
+        model.model.layers = torch.nn.ModuleList([model.model.layers[index] for index in order])
+    assert pair.step() == replays
+
+
+def test_only_the_first_layer_copies_the_tables_and_positions(device):
+    layers = Pair(device).warm().patched.model.layers
+    assert [len(layer.forward.__self__.replayer.recording.slots) for layer in layers] == [4, 1, 1]
+
+
+def test_a_layer_that_starts_to_get_other_tables_is_recorded_again(device):
+    def halve(layer, args, kwargs):
+        tables = kwargs["position_embeddings"]
+        return args, kwargs | {"position_embeddings": tuple(t / 2 for t in tables) if pair.seed > 4 else tables}
+
+    pair = Pair(device)
+    for model in pair.models:
+        model.model.layers[1].register_forward_pre_hook(halve, with_kwargs=True)
+    replays = [pair.warm().step()] + [pair.step() for _ in range(6)]
+    assert (replays[0], replays[-1]) == (1, LAYERS)
+
+
+@pytest.mark.parametrize("change", ["none", "written to", "replaced", "trained", "its copier is done"])
+def test_a_borrowed_input_must_be_what_this_pass_copied(change, device):
+    def scale(inputs, parameters):
+        return inputs[0] * inputs[1]
+
+    x, table, pools = torch.randn(8, device=device, requires_grad=True), torch.randn(8, device=device), replay.Pools()
+    first = replay.Recording(scale, [x, table], [], pools)
+    y = first.run(scale, [x, table], [])
+    second = replay.Recording(scale, [y, table], [], pools)
+    y.sum().backward()
+    table.data.normal_()  # no version counts this
+    y = first.run(scale, [x, table], [])
+    if change == "written to":
+        table.add_(1)
+    elif change == "replaced":
+        table = table.clone()
+    elif change == "trained":
+        table.requires_grad_()
+    elif change == "its copier is done":
+        y.sum().backward()
+    assert second.finds_borrowed([y, table]) == (change == "none")
+    if change == "none":
+        torch.testing.assert_close(torch.autograd.grad(second.run(scale, [y, table], []).sum(), x)[0], table**2)
 
 
 def test_a_retained_graph_outlasts_other_steps(device):
@@ -245,6 +287,7 @@ CHANGES = {
     "a weight's layout": lambda layer: setattr(layer.self_attn.o_proj.weight, "data", layer.self_attn.o_proj.weight.T),
     "frozen": lambda layer: layer.input_layernorm.requires_grad_(False),
     "a hook": lambda layer: layer.mlp.down_proj.register_forward_hook(lambda module, args, y: y * 3),
+    "a pre-hook": lambda layer: layer.mlp.register_forward_pre_hook(lambda module, args: args[0] * 3),
     "a child": lambda layer: setattr(layer.mlp, "act_fn", torch.nn.Tanh()),
     "dropout": lambda layer: setattr(layer.self_attn, "attention_dropout", 0.5),
     "the config": lambda layer: setattr(layer.self_attn.config, "_attn_implementation", "eager"),
@@ -257,8 +300,25 @@ def test_a_change_to_the_layer_is_seen(change, device):
     for model in pair.models:
         CHANGES[change](model.model.layers[0])
     replays = [pair.step() for _ in range(6)]
-    wanted = {"a hook": LAYERS - 1, "dropout": LAYERS - 1, "the config": 0}.get(change, LAYERS)
+    wanted = 0 if change == "the config" else LAYERS - (change in ("a hook", "a pre-hook", "dropout"))
     assert (replays[0], replays[-1]) == (0, wanted)
+
+
+@pytest.mark.parametrize("index", range(LAYERS))
+def test_every_layer_is_replayed_again_after_a_change_to_any(index, device):
+    pair = Pair(device).warm()
+    for model in pair.models:
+        CHANGES["a setting"](model.model.layers[index])
+    assert [pair.step() for _ in range(6)] == [index, 0, 0, 0, LAYERS, LAYERS]
+
+
+@pytest.mark.parametrize("index", [0, 1])
+def test_a_layer_that_is_recorded_late_does_not_hold_up_the_later_ones(index, device):
+    pair = Pair(device)
+    hook = pair.patched.model.layers[index].mlp.register_forward_hook(lambda *args: None)
+    assert [pair.step() for _ in range(3)] == [0, 0, LAYERS - 1]
+    hook.remove()
+    assert [pair.step() for _ in range(9)][-2:] == [LAYERS] * 2
 
 
 def test_weights_that_move_between_the_passes(device):

@@ -14,7 +14,7 @@ _T = TypeVar("_T")
 
 def is_usable(device: torch.device) -> bool:
     """Whether work for the device goes to its default stream, where graphs that share memory cannot overlap."""
-    if device.type != "cuda" or torch.version.hip or device.index != torch.cuda.current_device():
+    if device.type != "cuda" or torch.version.hip or device.index != torch._C._cuda_getDevice():
         return False
     return not torch._C._cuda_getCurrentRawStream(device.index)
 

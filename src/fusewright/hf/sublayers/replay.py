@@ -38,13 +38,14 @@ def _modes(x: Any) -> tuple[Any, ...] | None:
     """The global settings that choose kernels, or None if some other code must see this call's operators."""
     if not (torch.is_grad_enabled() and pays(x) and graphs.is_usable(x.device)):
         return None
-    watched = saved_tensor_hooks() or _has_any_global_hook() or torch._C._len_torch_function_stack()
-    if watched or torch.is_anomaly_enabled() or threading.current_thread() is not threading.main_thread():
+    core = torch._C  # the public getters wrap these, at several times the cost
+    watched = saved_tensor_hooks() or _has_any_global_hook() or core._len_torch_function_stack()
+    if watched or torch.is_anomaly_enabled() or threading.get_ident() != threading.main_thread().ident:
         return None
-    cuda = torch.backends.cuda
     return (
-        autocast_dtype(x), forced_backend(), torch.are_deterministic_algorithms_enabled(), cuda.matmul.fp32_precision,
-        cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(),
+        autocast_dtype(x), forced_backend(),
+        core._get_deterministic_algorithms(), core._get_fp32_precision_getter("cuda", "matmul"),
+        core._get_cudnn_sdp_enabled(), core._get_flash_sdp_enabled(), core._get_mem_efficient_sdp_enabled(),
     )  # fmt: skip
 
 
@@ -54,12 +55,13 @@ def _describe(arguments: dict[Any, Any], most_tokens: int) -> tuple[Any, list[Te
     if type(x) is not Tensor or x.shape[:-1].numel() > most_tokens or (modes := _modes(x)) is None:
         return None, []
     key: list[Any] = [modes]
+    device = x.device
     for name, value in arguments.items():
         if type(value) in _CONSTANTS:
             key.append((name, value))
             continue
         for part in value if type(value) is tuple else (value,):
-            if type(part) is not Tensor or name not in _TENSORS or part.device != x.device:
+            if type(part) is not Tensor or name not in _TENSORS or part.device != device:
                 return None, []
             key.append((name, part.shape, part.stride(), part.dtype, part.requires_grad))
             tensors.append(part)
@@ -104,8 +106,6 @@ class _Replayer:
         self.restart(None)
 
     def restart(self, key: Any) -> None:
-        if self.recording:
-            self.patience = _PATIENCE if self.calls > self.patience + _PAID else 2 * self.patience
         self.key, self.recording = key, None
         self.calls: int = 0
         self.snapshot: Any = None
@@ -125,10 +125,17 @@ class _Replayer:
         elif self.calls == self.patience:
             self.layout = {name: _maker(value) for name, value in arguments.items()}
             self._record(partial(_call, code, layer, self.snapshot, self.layout), inputs)
-        if self.recording and self.recording.is_free():
+        recording = self.recording
+        if recording and recording.is_free() and recording.finds_borrowed(inputs):
             function = partial(_call, code, layer, self.snapshot, self.layout)
-            return self.recording.run(function, inputs, self.snapshot.tensors)
+            return recording.run(function, inputs, self.snapshot.tensors)
+        if recording and not recording.awaits_backward():  # the layers do not run as they were recorded
+            _release()
+            self.restart(key)
         return None
+
+    def next_patience(self) -> int:
+        return _PATIENCE if self.calls > self.patience + _PAID else 2 * self.patience
 
     def _record(self, function: replay.Function, inputs: list[Tensor]) -> None:
         x, parameters = inputs[0], self.snapshot.tensors
@@ -151,9 +158,16 @@ class _Replayer:
 
 
 def _release() -> None:
-    """Drops every layer's recording, since their memory returns only when all are gone."""
-    for holder in list(_holders):
-        holder.restart(None)
+    """Drops every layer's recording, since their memory returns only when all are gone.
+
+    They must be recorded again in one pass, in the order of their calls. So they wait equally long, and for a layer
+    that has already run, this pass counts as it does for the others.
+    """
+    holders = list(_holders)
+    patience = max((holder.next_patience() for holder in holders), default=_PATIENCE)
+    for holder in holders:
+        holder.patience = patience
+        holder.restart(holder.key if holder.recording and holder.recording.awaits_backward() else None)
     _holders.clear()
     _pools.clear()
 

@@ -11,6 +11,12 @@ from fusewright.runtime.replay import places
 
 _LIBRARIES = ("torch.nn.", "transformers.", "peft.")
 """Other code may do things, such as count its calls in a global, that no snapshot shows."""
+_UNREAD = frozenset(
+    "_state_dict_hooks _state_dict_pre_hooks _load_state_dict_pre_hooks _load_state_dict_post_hooks "
+    "_non_persistent_buffers_set _forward_hooks_with_kwargs _forward_hooks_always_called "
+    "_forward_pre_hooks_with_kwargs".split()
+)
+"""What a module keeps for `state_dict`, and the options of hooks, which change only when the hooks do."""
 
 
 def _is_closed(module: Any) -> bool:
@@ -43,14 +49,21 @@ class Snapshot:
         self._places = places(self.tensors) if self.is_complete else []
         self._settings = _settings(layer)
         states = [self._settings, *map(vars, modules[1:])]
-        states += [vars(state["config"]) for state in states if hasattr(state.get("config"), "__dict__")]
-        inner = [value for state in states for value in state.values() if isinstance(value, (dict, list, set))]
-        self._live = [*states[1:], *inner]
+        configs = {id(config): config for state in states if hasattr(config := state.get("config"), "__dict__")}
+        states += map(vars, configs.values())
+        inner = [
+            value
+            for state in states
+            for name, value in state.items()
+            if isinstance(value, (dict, list, set)) and name not in _UNREAD
+        ]
+        self._empty = [value for value in inner if not value]
+        self._live = [*states[1:], *filter(None, inner)]
         self._frozen = [dict(value) if isinstance(value, dict) else value.copy() for value in self._live]
 
     def settings_hold(self, layer: nn.Module) -> bool:
         try:
-            return self._frozen == self._live and self._settings == _settings(layer)
+            return not any(self._empty) and self._frozen == self._live and self._settings == _settings(layer)
         except (RuntimeError, ValueError):  # a tensor or an array has been replaced, and `==` compared its elements
             return False
 
