@@ -9,9 +9,8 @@ import torch.nn.functional as F
 import fusewright as fw
 from fusewright.ops.case import Draw
 from fusewright.ops.distill.cases import distill_case, plain_jsd
-from fusewright.runtime.memory import peak_memory
 from fusewright.testing.oracle import check, relative_error
-from tests.support.heads import grads, head, products
+from tests.support.heads import grads, head, peak_requested, products
 
 BETAS = pytest.mark.parametrize("beta", [0.0, 0.3, 1.0])
 
@@ -217,7 +216,7 @@ def test_scratch_follows_the_budget_and_stays_flat_at_ten_times_the_tokens(draw,
             grads(fw.linear_jsd(x, weight, *others, beta=beta, memory_budget=2**22), x, weight)
 
         step()  # libraries allocate their workspaces once
-        return peak_memory(step, draw.device) - x.nbytes - weight.nbytes
+        return peak_requested(step, draw.device) - x.nbytes - weight.nbytes
 
     small, large = scratch(256), scratch(2560)
     assert 2**21 < small < 1.1 * 2**22 and large < 1.1 * 2**22

@@ -9,9 +9,8 @@ from hypothesis import strategies as st
 import fusewright as fw
 from fusewright.ops.case import Draw
 from fusewright.ops.log_probs.cases import log_probs_case, plain_log_probs
-from fusewright.runtime.memory import peak_memory
 from fusewright.testing.oracle import check, relative_error
-from tests.support.heads import grads, head, products
+from tests.support.heads import grads, head, peak_requested, products
 
 ALL = dict.fromkeys(("entropy", "logsumexp", "mean_logit", "top1"), True)
 
@@ -159,7 +158,7 @@ def test_scratch_follows_the_budget_and_stays_flat_at_ten_times_the_tokens(draw,
             grads(fw.linear_log_probs(x, weight, target, memory_budget=2**22, **options).log_probs.sum(), x, weight)
 
         step()  # libraries allocate their workspaces once
-        return peak_memory(step, draw.device) - x.nbytes - weight.nbytes
+        return peak_requested(step, draw.device) - x.nbytes - weight.nbytes
 
     small, large = scratch(512), scratch(5120)
     assert 2**21 < small < 1.15 * 2**22 and large < 1.15 * 2**22  # the logits would be 16 and 160 MiB

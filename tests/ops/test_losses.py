@@ -6,9 +6,8 @@ import torch.nn.functional as F
 
 import fusewright as fw
 from fusewright.ops.case import Draw
-from fusewright.runtime.memory import peak_memory
 from fusewright.testing.oracle import relative_error
-from tests.support.heads import grads, head, products
+from tests.support.heads import grads, head, peak_requested, products
 from tests.support.processes import run_python
 
 
@@ -145,7 +144,7 @@ def test_scratch_follows_the_budget_and_stays_flat_at_ten_times_the_tokens(draw,
             grads(fw.linear_cross_entropy(x, weight, target, reduction=reduction, memory_budget=2**22).sum(), x, weight)
 
         step()  # libraries allocate their workspaces once
-        return peak_memory(step, draw.device) - x.nbytes - weight.nbytes
+        return peak_requested(step, draw.device) - x.nbytes - weight.nbytes
 
     small, large = scratch(512), scratch(5120)
     assert 2**21 < small < 1.1 * 2**22 and large < 1.1 * 2**22  # the logits would be 16 and 160 MiB
@@ -197,10 +196,14 @@ def test_label_out_of_range_is_named_on_the_cpu(loss, label):
 
 
 @pytest.mark.gpu
-def test_label_out_of_range_asserts_on_the_gpu():
-    code = """
+@pytest.mark.parametrize("call", ["cross_entropy(x, target)", "linear_cross_entropy(x, x, target)"])
+def test_label_out_of_range_asserts_on_the_gpu(backend, call):
+    code = f"""
 import torch, fusewright as fw
-fw.cross_entropy(torch.randn(2, 8, device="cuda"), torch.tensor([1, 2**40], device="cuda")).item()
+x = torch.randn(256, 256, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+target = torch.tensor([1, 2**40, -7, 256] * 64, device="cuda")
+with fw.use_backend({backend!r}):
+    fw.{call}.item()
 """
     result = run_python("-c", code, check=False)
     assert "neither a class index nor ignore_index" in result.stdout + result.stderr

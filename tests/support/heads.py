@@ -3,6 +3,8 @@
 import torch
 from torch.profiler import ProfilerActivity, profile
 
+from fusewright.runtime.memory import peak_memory
+
 
 def head(draw, tokens=12, hidden=8, classes=50, ignored=0.25):
     return (
@@ -14,6 +16,16 @@ def head(draw, tokens=12, hidden=8, classes=50, ignored=0.25):
 
 def grads(value, *leaves):
     return torch.autograd.grad(value, leaves)
+
+
+def peak_requested(run, device):
+    """`peak_memory` without the slack of CUDA's cached blocks, up to 1 MiB each, which depends on earlier tests."""
+    if device.type != "cuda":
+        return peak_memory(run, device)
+    torch.cuda.reset_peak_memory_stats(device)
+    before = torch.cuda.memory_stats(device)["requested_bytes.all.current"]
+    run()
+    return torch.cuda.memory_stats(device)["requested_bytes.all.peak"] - before
 
 
 def products(loss):

@@ -53,7 +53,7 @@ LINEAR_CROSS_ENTROPY = Op(
 
 
 class _Labels(NamedTuple):
-    """Checked labels, flattened, with everything the reduction needs."""
+    """Labels, flattened, with everything the reduction needs. Their values are left for `check_values`."""
 
     target: Tensor
     counted: Tensor
@@ -61,6 +61,10 @@ class _Labels(NamedTuple):
     loss_factor: Tensor
     z_factor: Tensor
     shape: Sequence[int]
+
+    def check_values(self, classes: int, ignore_index: int) -> None:
+        if not self.target.is_floating_point():
+            targets.check_range(self.target, self.counted, classes, ignore_index)
 
 
 def _options(
@@ -108,7 +112,7 @@ def _labels(
         counted = torch.ones(target.shape[0], dtype=torch.bool, device=target.device)
     else:
         target = target.reshape(-1).long()
-        counted = targets.check_range(target, classes, ignore_index)
+        counted = target != ignore_index
 
     dtype = compute_dtype(input.dtype)
     weight = None if weight is None else weight.detach().to(dtype)
@@ -174,6 +178,7 @@ def cross_entropy(
     labels = _labels(
         input, target, tuple(input.shape), class_dim, weight, chosen.ignore_index, reduction, z_loss, denominator
     )
+    labels.check_values(input.shape[class_dim], chosen.ignore_index)
     logits = input if input.dim() == 2 else input.movedim(class_dim, -1).reshape(-1, input.shape[class_dim])
     args = (chosen, logits, labels.target, labels.class_weight)
     public = (
@@ -232,6 +237,13 @@ def linear_cross_entropy(
     head, bias, shard = local_head(linear_weight, linear_bias)
     if shard is not None and target.is_floating_point():
         raise ValueError("target holds probabilities, but a sharded linear_weight takes class indices only")
+    # A scalar loss lets the gradients be taken while each chunk of logits exists, which saves one product in four.
+    # Not in float16: they would underflow before the loss scale arrives.
+    total = reduction != "none" and x.dtype is not torch.float16 and not (shard or target.is_floating_point())
+    # That path reads no bad label out of bounds, so a GPU gets its products first and the check's small kernels after.
+    check_after = total and x.is_cuda and linear_weight.dim() == 2 and not LINEAR_CROSS_ENTROPY.guests
+    if not check_after:
+        labels.check_values(classes, chosen.ignore_index)
     args = (chosen, x, labels.target, labels.class_weight, head, bias)
     public = (
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index, label_smoothing, z_loss,
@@ -242,11 +254,11 @@ def linear_cross_entropy(
     if linear_weight.dim() > 2:
         return _reduce(chosen, labels, reduction, _each_position(chosen, x, labels, head, bias, budget))
 
-    # A scalar loss lets the gradients be taken while each chunk of logits exists, which saves one product in four.
-    # Not in float16: they would underflow before the loss scale arrives.
-    total = reduction != "none" and x.dtype is not torch.float16 and not (shard or target.is_floating_point())
     factors = torch.stack([labels.loss_factor, labels.z_factor]) if total else None
-    return _reduce(chosen, labels, reduction, LINEAR_CROSS_ENTROPY(*args, factors, budget, shard), total)
+    rows = LINEAR_CROSS_ENTROPY(*args, factors, budget, shard)
+    if check_after:
+        labels.check_values(classes, chosen.ignore_index)
+    return _reduce(chosen, labels, reduction, rows, total)
 
 
 def _each_position(

@@ -1,5 +1,6 @@
 """The one path that labels take into every loss: checks, and the factors of a reduction."""
 
+import math
 from typing import Any, Literal
 
 import torch
@@ -21,20 +22,20 @@ def check_target(target: Any, input: Tensor) -> None:
     check_device("target", target, "input", input)
 
 
-def check_range(target: Tensor, classes: int, ignore_index: int, name: str = "target") -> Tensor:
-    """Returns which tokens count. The kernels mask their own reads, so a bad label is never read out of bounds."""
-    counted = target != ignore_index
+def check_range(target: Tensor, counted: Tensor, classes: int, ignore_index: int, name: str = "target") -> None:
+    """The kernels mask their own reads, so a bad label is never read out of bounds."""
     rule = "" if torch.compiler.is_compiling() else f"a class in [0, {classes}) or ignore_index ({ignore_index})"
     bad = counted & (target.clamp(0, classes - 1) != target)
     check_values(bad, target, name, f"it must be {rule}", _BAD_LABEL)
-    return counted
 
 
 def checked_labels(name: str, labels: Any, input: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
     """A label for each row of `input`, flattened, and which of them count."""
     check_integers(name, labels, input, 0)
     labels = labels.reshape(-1).long()
-    return labels, check_range(labels, classes, ignore_index, name)
+    counted = labels != ignore_index
+    check_range(labels, counted, classes, ignore_index, name)
+    return labels, counted
 
 
 def checked_counted(name: str, labels: Any, input: Tensor, classes: int, ignore_index: int) -> Tensor:
@@ -68,7 +69,7 @@ def inverse(count: Tensor | float, device: torch.device, dtype: torch.dtype) -> 
         total = count.detach().to(device, dtype).reshape(())
     else:
         total = torch.full((), count, dtype=dtype, device=device)
-    return torch.where(total == 0, 0, total.reciprocal())
+    return total.reciprocal().nan_to_num(math.nan, 0.0, 0.0)
 
 
 def reduction_factors(
