@@ -1,6 +1,7 @@
 """Layers replayed from CUDA graphs, against transformers' own code. Without a GPU, a tape stands in for the graphs."""
 
 import copy
+import functools
 import gc
 import pickle
 import weakref
@@ -12,6 +13,7 @@ import torch
 
 import fusewright as fw
 from fusewright.hf.sublayers import replay as policy
+from fusewright.hf.sublayers import uncompiled
 from fusewright.runtime import graphs, late_products, replay
 from fusewright.runtime.memory import held_bytes
 from tests.support import taped_graphs
@@ -525,3 +527,36 @@ def test_compiled_layers_are_replayed(device):
         layer.compile()
     ids = torch.randint(250, (2, 1024), device=device)
     assert [pair.step(input_ids=ids, labels=ids) for _ in range(4)] == [0, 0, LAYERS, LAYERS]
+
+
+def _wrap_forward(layer):
+    inner = layer.forward
+    layer.forward = lambda *args, **kwargs: 3 * inner(*args, **kwargs)
+
+
+def _decorate_class(layer):
+    inner = type(layer).forward
+    forward = functools.wraps(inner)(lambda *args, **kwargs: 3 * inner(*args, **kwargs))
+    layer.__class__ = type("Tripled", (type(layer),), {"forward": forward, "__module__": inner.__module__})
+
+
+AROUND = {
+    "a wrapper": _wrap_forward,
+    "a decorator": _decorate_class,
+    "a hook": lambda layer: layer.register_forward_hook(lambda module, args, y: 3 * y),
+    "a setting": CHANGES["a setting"],
+}
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("change", AROUND)
+def test_a_replay_skips_nothing_around_the_layer(change, compiled, device, monkeypatch):
+    torch.compiler.reset()
+    monkeypatch.setattr(uncompiled, "is_large", lambda x: True)
+    pair = Pair(device)
+    for layer in pair.patched.model.layers if compiled else ():
+        layer.compile(backend="aot_eager")
+    pair.warm()
+    for model in pair.models:
+        AROUND[change](model.model.layers[1])
+    assert [pair.step() for _ in range(8)][-1] >= LAYERS - 1

@@ -47,7 +47,7 @@ class LayerRecipe(Recipe):
         return self.forwards[stock](module, *args, **kwargs)
 
     def _run(self, code: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self.replays and (result := replay.run(partial(self._fused, code), module, args, kwargs)) is not None:
+        if self.replays and (result := replay.run(self._fused, code, module, args, kwargs)) is not None:
             return result
         return self._fused(code, module, *args, **kwargs)
 

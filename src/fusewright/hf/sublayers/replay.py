@@ -26,7 +26,7 @@ _PATIENCE = 2
 _PAID = 16
 _TENSORS = frozenset({0, "hidden_states", TABLES, "position_ids", "cache_position", "num_items_in_batch"})
 """The arguments that may hold tensors. A mask is none of them, since attention reads its values on the host."""
-_CONSTANTS = (type(None), bool, int, float, str)
+_CONSTANTS = frozenset({type(None), bool, int, float, str})
 
 _pools: weakref.WeakValueDictionary[torch.device, replay.Pools] = weakref.WeakValueDictionary()
 _holders: weakref.WeakSet["_Replayer"] = weakref.WeakSet()
@@ -49,16 +49,17 @@ def _modes(x: Any) -> tuple[Any, ...] | None:
     )  # fmt: skip
 
 
-def _describe(arguments: dict[Any, Any], most_tokens: int) -> tuple[Any, list[Tensor]]:
+def _describe(args: tuple[Any, ...], kwargs: dict[str, Any], most_tokens: int) -> tuple[Any, list[Tensor]]:
     """All that must repeat in a call, or None if it cannot be replayed; and its tensors."""
-    x, tensors = arguments.get(0, arguments.get("hidden_states")), []
-    if type(x) is not Tensor or x.shape[:-1].numel() > most_tokens or (modes := _modes(x)) is None:
+    x, tensors = args[0] if args else kwargs.get("hidden_states"), []
+    if type(x) is not Tensor or (modes := _modes(x)) is None or x.numel() > most_tokens * x.shape[-1]:
         return None, []
     key: list[Any] = [modes]
     device = x.device
-    for name, value in arguments.items():
+    for argument in (*enumerate(args), *kwargs.items()):
+        name, value = argument
         if type(value) in _CONSTANTS:
-            key.append((name, value))
+            key.append(argument)
             continue
         for part in value if type(value) is tuple else (value,):
             if type(part) is not Tensor or name not in _TENSORS or part.device != device:
@@ -69,6 +70,7 @@ def _describe(arguments: dict[Any, Any], most_tokens: int) -> tuple[Any, list[Te
 
 
 def _call(
+    fuse: Callable[..., Any],
     code: Callable[..., Any],
     layer: nn.Module,
     snapshot: Snapshot,
@@ -85,7 +87,7 @@ def _call(
     arguments = {name: make(given) for name, make in layout.items()}
     args = [arguments.pop(name) for name in layout if type(name) is int]
     with snapshot.swapped(parameters):
-        return code(layer, *args, **arguments)
+        return fuse(code, layer, *args, **arguments)
 
 
 def _maker(value: Any) -> Callable[[Any], Any]:
@@ -99,7 +101,8 @@ def _maker(value: Any) -> Callable[[Any], Any]:
 class _Replayer:
     """One layer's recording, and its run of equal calls."""
 
-    def __init__(self, layer: nn.Module) -> None:
+    def __init__(self, fuse: Callable[..., Any], code: Callable[..., Any], layer: nn.Module) -> None:
+        self.fuse, self.code = fuse, code
         self.size = sum(parameter.numel() for parameter in layer.parameters())
         self.patience = _PATIENCE
         self.recording: replay.Recording | None = None
@@ -110,8 +113,8 @@ class _Replayer:
         self.calls: int = 0
         self.snapshot: Any = None
 
-    def run(self, code: Callable[..., Any], layer: nn.Module, arguments: dict[Any, Any]) -> Tensor | None:
-        key, inputs = _describe(arguments, MOST_WORK // self.size)
+    def run(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
+        key, inputs = _describe(args, kwargs, MOST_WORK // self.size)
         if key is None or key != self.key or (self.snapshot and not self.snapshot.holds(layer)):
             if self.recording and graphs.is_recording(self.recording.y.device):
                 return None
@@ -123,12 +126,11 @@ class _Replayer:
         if self.calls == self.patience - 1:  # one call early, to catch code that changes its own module
             self.snapshot = Snapshot(layer)
         elif self.calls == self.patience:
-            self.layout = {name: _maker(value) for name, value in arguments.items()}
-            self._record(partial(_call, code, layer, self.snapshot, self.layout), inputs)
+            self.layout = {name: _maker(value) for name, value in (*enumerate(args), *kwargs.items())}
+            self._record(self._function(layer), inputs)
         recording = self.recording
         if recording and recording.is_free() and recording.finds_borrowed(inputs):
-            function = partial(_call, code, layer, self.snapshot, self.layout)
-            return recording.run(function, inputs, self.snapshot.tensors)
+            return recording.run(self._function(layer), inputs, self.snapshot.tensors)
         if recording and not recording.awaits_backward():  # the layers do not run as they were recorded
             _release()
             self.restart(key)
@@ -136,6 +138,10 @@ class _Replayer:
 
     def next_patience(self) -> int:
         return _PATIENCE if self.calls > self.patience + _PAID else 2 * self.patience
+
+    def _function(self, layer: nn.Module) -> replay.Function:
+        """Never kept here, since the layer holds this object."""
+        return partial(_call, self.fuse, self.code, layer, self.snapshot, self.layout)
 
     def _record(self, function: replay.Function, inputs: list[Tensor]) -> None:
         x, parameters = inputs[0], self.snapshot.tensors
@@ -172,13 +178,15 @@ def _release() -> None:
     _pools.clear()
 
 
-def run(code: Callable[..., Any], layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
-    """`code(layer, *args, **kwargs)`, or None if the caller must run it."""
+def run(
+    fuse: Callable[..., Any], code: Callable[..., Any], layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Tensor | None:
+    """`fuse(code, layer, *args, **kwargs)`, or None if the caller must run it."""
     fused: Any = getattr(layer.__dict__.get("forward"), "__self__", None)
     if not hasattr(fused, "replayer") or torch._C._current_graph_task_id() >= 0:
         return None
-    if fused.replayer is None:
-        fused.replayer = _Replayer(layer)
+    if fused.replayer is None or fused.replayer.code is not code:
+        fused.replayer = _Replayer(fuse, code, layer)
     if not fused.replayer.size:  # ZeRO-3, FSDP1 and `nn.DataParallel` keep the weights elsewhere
         return None
-    return fused.replayer.run(code, layer, dict(enumerate(args)) | kwargs)  # type: ignore[no-any-return]
+    return fused.replayer.run(layer, args, kwargs)  # type: ignore[no-any-return]

@@ -36,11 +36,13 @@ class _Bypass:
         self.compiled: Any = compiled.compiled if isinstance(compiled, _Bypass) else compiled
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        recipe = self.fused.recipe  # None after `unpatch`
-        if recipe is None or torch.compiler.is_compiling() or runs_hooks(self.layer):
+        layer, recipe = self.layer, self.fused.recipe  # None after `unpatch`
+        needs_compiler = recipe is None or torch.compiler.is_compiling() or runs_hooks(layer)
+        if needs_compiler or not stays_out(recipe.linears, layer, args):
             return self.compiled(*args, **kwargs)
-        call = self.layer._call_impl if stays_out(recipe.linears, self.layer, args) else self.compiled
-        return call(*args, **kwargs)
+        if getattr(layer.forward, "__self__", None) is self.fused:
+            return recipe.run(layer, *args, **kwargs)  # where the call would arrive, after the same checks again
+        return layer._call_impl(*args, **kwargs)
 
 
 @torch._disable_dynamo
