@@ -5,9 +5,12 @@ Accelerate, which rebinds it; and PEFT calls it directly, past any hook.
 """
 
 import sys
+import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import NamedTuple
+
+from torch import nn
 
 _SEARCH_DEPTH = 24
 
@@ -26,10 +29,13 @@ class LabelledCall(NamedTuple):
 
     frame_id: int
     code: CodeType
+    model: "weakref.ref[nn.Module] | None"
+    """Its `self`, if that is a module."""
 
     def is_running_forward(self) -> bool:
         """Whether it is a module's forward pass and has not returned, so that no optimizer can have stepped."""
-        return self.code.co_name == "forward" and any((id(f), f.f_code) == self for f in _frames())
+        identity = self.frame_id, self.code
+        return self.code.co_name == "forward" and any((id(f), f.f_code) == identity for f in _frames())
 
 
 def labelled_call() -> LabelledCall | None:
@@ -37,5 +43,7 @@ def labelled_call() -> LabelledCall | None:
     for frame in _frames():
         code = frame.f_code
         if "labels" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
-            return None if frame.f_locals.get("labels") is None else LabelledCall(id(frame), code)
+            names = frame.f_locals
+            model = weakref.ref(owner) if isinstance(owner := names.get("self"), nn.Module) else None
+            return None if names.get("labels") is None else LabelledCall(id(frame), code, model)
     return None

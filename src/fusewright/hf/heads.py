@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from fusewright.hf import compiled_loss
 from fusewright.hf.callers import labelled_call
 from fusewright.hf.lazy_logits import LazyLogits
 from fusewright.hf.logits_source import LogitsSource, saved_tensor_hooks
@@ -49,6 +50,8 @@ class HeadRecipe(Recipe):
         if caller is None and not (learning and module.training):
             return stock_forward(module, hidden)
 
+        if caller and caller.model and (model := caller.model()) is not None:
+            compiled_loss.bypass(model)
         sharded = getattr(module, "_is_fsdp_managed_module", False) or hasattr(weight, "ds_id")
         source = LogitsSource(hidden, weight, bias, sharded, caller)
         if learning:

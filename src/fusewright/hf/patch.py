@@ -2,6 +2,7 @@
 
 from torch import nn
 
+from fusewright.hf import compiled_loss
 from fusewright.hf.fused_forward import FusedForward, free_slot, installed
 from fusewright.hf.heads import find_heads
 from fusewright.hf.recipe import Recipe
@@ -76,5 +77,6 @@ def unpatch(model: nn.Module) -> None:
     """Undoes `patch` exactly. It does nothing to a model that is not patched."""
     check_model(model)
     for module in model.modules():
+        compiled_loss.restore(module)
         if fused := installed(module):
             fused.remove()
