@@ -30,8 +30,8 @@ class Pair(NamedTuple):
 @dataclass(frozen=True)
 class LayerRecipe(Recipe):
     pairs: tuple[Pair, ...]
-    linears: tuple[tuple[str, str], ...]
-    """Where the layer is nothing but its pairs: each sublayer with each of its projections."""
+    linears: uncompiled.Linears
+    """Empty unless the layer is nothing but its pairs."""
     replays: bool
     forwards: dict[Any, Callable[..., Any]] = field(default_factory=dict, compare=False)
 
@@ -157,5 +157,5 @@ def recognise(recipe_for: Callable[[nn.Module], Any], graphs: bool, module: nn.M
         seen.append(run.pairs())
     pairs = tuple(pair for pair in seen[0] if pair in seen[1])
     whole = len(children) == 2 * len(pairs) == 4 and all(pair.adds for pair in pairs)
-    linears = tuple((name, part) for name, parts in sublayers.items() for part in parts if whole)
+    linears = tuple(sublayers.items()) if whole else ()
     return LayerRecipe(pairs, linears, graphs and len(pairs) == 2) if pairs else None

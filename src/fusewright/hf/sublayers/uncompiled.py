@@ -9,18 +9,24 @@ from fusewright.hf.recipe import Recipe, runs_hooks
 
 LEAST_TOKENS = 2048
 """Shorter steps gain more from the CUDA graphs that the compiler may be asked for."""
+Linears = tuple[tuple[str, tuple[str, ...]], ...]
+"""Each sublayer with its projections."""
 
 
 def is_large(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_cuda and x.shape[:-1].numel() >= LEAST_TOKENS
+    return isinstance(x, Tensor) and x.is_cuda and x.dim() > 1 and x.numel() >= LEAST_TOKENS * x.size(-1)
 
 
-def stays_out(linears: tuple[tuple[str, str], ...], layer: nn.Module, args: tuple[Any, ...]) -> bool:
-    """`linears` is each sublayer with each of its projections."""
+def stays_out(linears: Linears, layer: nn.Module, args: tuple[Any, ...]) -> bool:
     if not (linears and args and layer.training and torch.is_grad_enabled() and is_large(args[0])):
         return False
     children: Any = layer._modules
-    return all([type(children[sublayer]._modules.get(name)) is nn.Linear for sublayer, name in linears])
+    for sublayer, names in linears:
+        parts = children[sublayer]._modules
+        for name in names:
+            if type(parts.get(name)) is not nn.Linear:
+                return False
+    return True
 
 
 class _Bypass:
