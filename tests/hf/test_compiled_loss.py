@@ -36,6 +36,13 @@ def test_lazy_logits_skip_the_compiler_and_real_ones_do_not(fullgraph, graphs, d
     assert len(graphs) == 1
 
 
+def test_it_can_be_compiled_again(graphs, device):
+    (stock, patched), batch = twins(device=device), make_batch(device)
+    for _ in range(3):
+        patched.loss_function = compiled(patched.loss_function, graphs, fullgraph=True)
+        assert_same_step(step(patched, batch), step(stock, batch))
+
+
 def test_unpatch_gives_the_compiled_function_back(graphs, device):
     _, patched = twins(device=device)
     patched.loss_function = function = compiled(patched.loss_function, graphs)

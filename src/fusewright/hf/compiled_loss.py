@@ -33,6 +33,9 @@ def bypass(model: nn.Module) -> None:
     state = vars(model)
     if _home(compiled := state.get(_SLOT)) == "torch._dynamo.eval_frame":
         plain = getattr(compiled, "_torchdynamo_orig_callable", None)
+        inner = getattr(plain, "__wrapped__", None)
+        if _home(plain).startswith("torch._dynamo.") and isinstance(inner, _Bypass):  # it has been compiled again
+            plain = inner.plain
         if _home(plain).startswith("transformers.loss."):
             state[_SLOT] = _Bypass(compiled, plain)
 

@@ -1,14 +1,12 @@
 """A differentiable function as two CUDA graphs, one for each pass.
 
 Inputs are copied in and results copied out, so no caller holds a graph's memory; `late_products` spares the large
-gradients that copy. An input that several recordings take in turn, such as a rotary table, is copied only by the first.
-Parameters are read where they lie. What the forward graph saves stays in its pool, so a recording serves one pass at a
-time.
+gradients that copy. Parameters are read where they lie. What the forward graph saves stays in its pool, so a recording
+serves one pass at a time.
 """
 
 import weakref
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -33,8 +31,6 @@ class Pools:
         self.count = 0
         self._leases: list[tuple[int, weakref.ref[_Lease]]] = []
         """By rising index, since only a free recording runs."""
-        self._copies: weakref.WeakValueDictionary[int, _Copy] = weakref.WeakValueDictionary()
-        """By the `id` of the original. A lease holds each, since nothing overwrites its slot while that lives."""
 
     def is_free(self, index: int) -> bool:
         leases = self._leases
@@ -45,31 +41,13 @@ class Pools:
     def is_leased(self, index: int) -> bool:
         return any(leased == index and lease() is not None for leased, lease in self._leases)
 
-    def lease(self, index: int, slots: Sequence[Tensor], inputs: Sequence[Tensor]) -> "_Lease":
-        """Copies the inputs to their slots."""
+    def lease(self, index: int) -> "_Lease":
         lease = _Lease()
-        for slot, tensor in zip(slots, inputs, strict=False):
-            slot.copy_(tensor)
-            if not (tensor.requires_grad or tensor.is_inference()):
-                self._copies[id(tensor)] = copy = _Copy(tensor, tensor._version, slot)
-                lease.append(copy)
         self._leases.append((index, weakref.ref(lease)))
         return lease
 
-    def slot_of(self, tensor: Tensor) -> Tensor | None:
-        """Where an earlier recording of this pass holds the tensor's values."""
-        copy = self._copies.get(id(tensor))
-        return copy.slot if copy and copy.version == tensor._version and not tensor.requires_grad else None
 
-
-@dataclass(frozen=True)
-class _Copy:
-    original: Tensor
-    version: int
-    slot: Tensor
-
-
-class _Lease(list[_Copy]):
+class _Lease:
     """Lives as long as autograd may ask for the backward pass."""
 
 
@@ -114,15 +92,10 @@ class Recording:
     def __init__(
         self, function: Function, inputs: Sequence[Tensor], parameters: Sequence[Tensor], pools: Pools
     ) -> None:
-        device, found = inputs[0].device, [pools.slot_of(t) for t in inputs]
-        self.borrowed = [(place, slot) for place, slot in enumerate(found) if slot is not None]
-        self.own = [place for place, slot in enumerate(found) if slot is None]
+        device = inputs[0].device
 
         def forward() -> tuple[Any, ...]:
-            copies = [
-                torch.empty_like(t).requires_grad_(t.requires_grad) if slot is None else slot.data
-                for t, slot in zip(inputs, found, strict=True)
-            ]
+            copies = [torch.empty_like(t).requires_grad_(t.requires_grad) for t in inputs]
             return copies, *_forward(function, copies, parameters)
 
         def backward() -> tuple[Any, ...]:
@@ -133,8 +106,9 @@ class Recording:
         self.forward, (self.inputs, y, leaves) = graphs.record(forward, pools.forward, device)
         self.backward, (dy, grads, products) = graphs.record(backward, pools.backward, device)
         self.y, self.dy, *self.grads = [graphs.unowned(t) for t in (y, dy, *grads) if t is not None]
-        self.slots = [self.inputs[place].data for place in self.own]
-        """Its own inputs again. Autograd does not see a write to these."""
+        groups = {t.dtype: [place for place, u in enumerate(inputs) if u.dtype is t.dtype] for t in inputs}
+        self.slots = [(group, [self.inputs[place].data for place in group]) for group in groups.values()]
+        """The inputs again, by dtype, so that one launch fills each group. Autograd does not see a write to these."""
         self.in_graph = [grad is not None for grad in grads]
         self.products = [p._replace(left=graphs.unowned(p.left), right=graphs.unowned(p.right)) for p in products]
         self.saved = y.view_as(y).grad_fn
@@ -153,10 +127,6 @@ class Recording:
     def awaits_backward(self) -> bool:
         return self.pools.is_leased(self.index)
 
-    def finds_borrowed(self, inputs: Sequence[Tensor]) -> bool:
-        """Whether the inputs that it leaves for earlier recordings to copy are where it will read them."""
-        return all([self.pools.slot_of(inputs[place]) is slot for place, slot in self.borrowed])
-
     def gradients(self, dy: Tensor) -> list[Tensor | None]:
         self.dy.copy_(dy)
         self.backward.replay()
@@ -167,17 +137,19 @@ class Recording:
         return grads
 
     def run(self, function: Function, inputs: Sequence[Tensor], parameters: Sequence[Tensor]) -> Tensor:
-        """It must be free, find what it borrows, and get arguments like the recorded ones, the parameters unmoved."""
-        return _apply(self, function, *[inputs[place] for place in self.own], *parameters)  # type: ignore[no-any-return]
+        """It must be free, and its arguments like those that were recorded, with the parameters in the same places."""
+        return _apply(self, function, *inputs, *parameters)  # type: ignore[no-any-return]
 
 
 class Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recording: Recording, function: Function, *tensors: Tensor) -> Tensor:
-        ctx.lease = recording.pools.lease(recording.index, recording.slots, tensors)
+        for group, slots in recording.slots:
+            torch._foreach_copy_(slots, [tensors[place] for place in group])
         recording.forward.replay()
+        ctx.lease = recording.pools.lease(recording.index)
         ctx.recording, ctx.function = recording, function
-        ctx.save_for_backward(*tensors[len(recording.slots) :])
+        ctx.save_for_backward(*tensors[len(recording.inputs) :])
         return recording.y.clone()
 
     @staticmethod

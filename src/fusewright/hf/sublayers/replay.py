@@ -24,6 +24,8 @@ MOST_WORK = 2**37
 _PATIENCE = 2
 """The equal calls before a recording. It doubles when one is dropped before it has paid for itself."""
 _PAID = 16
+_MISSES = 3
+"""The calls in a row on which a layer finds its memory held by one that was recorded later but runs earlier."""
 _TENSORS = frozenset({0, "hidden_states", TABLES, "position_ids", "cache_position", "num_items_in_batch"})
 """The arguments that may hold tensors. A mask is none of them, since attention reads its values on the host."""
 _CONSTANTS = frozenset({type(None), bool, int, float, str})
@@ -105,12 +107,15 @@ class _Replayer:
         self.fuse, self.code = fuse, code
         self.size = sum(parameter.numel() for parameter in layer.parameters())
         self.patience = _PATIENCE
+        self.reordered = False
+        """Whether it was last dropped for its place in the order. That is tried once, since the order may vary."""
         self.recording: replay.Recording | None = None
         self.restart(None)
 
     def restart(self, key: Any) -> None:
         self.key, self.recording = key, None
         self.calls: int = 0
+        self.misses: int = 0
         self.snapshot: Any = None
 
     def run(self, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor | None:
@@ -129,11 +134,14 @@ class _Replayer:
             self.layout = {name: _maker(value) for name, value in (*enumerate(args), *kwargs.items())}
             self._record(self._function(layer), inputs)
         recording = self.recording
-        if recording and recording.is_free() and recording.finds_borrowed(inputs):
+        if recording and recording.is_free():
+            self.misses = 0
             return recording.run(self._function(layer), inputs, self.snapshot.tensors)
-        if recording and not recording.awaits_backward():  # the layers do not run as they were recorded
-            _release()
-            self.restart(key)
+        if recording and not (self.reordered or recording.awaits_backward()):
+            self.misses += 1
+            if self.misses == _MISSES:
+                _release(reordered=True)
+                self.restart(key)
         return None
 
     def next_patience(self) -> int:
@@ -163,16 +171,16 @@ class _Replayer:
             warnings.warn(f"fusewright runs a layer without CUDA graphs: {type(error).__name__}: {error}", stacklevel=2)
 
 
-def _release() -> None:
+def _release(reordered: bool = False) -> None:
     """Drops every layer's recording, since their memory returns only when all are gone.
 
-    They must be recorded again in one pass, in the order of their calls. So they wait equally long, and for a layer
-    that has already run, this pass counts as it does for the others.
+    A layer that is recorded late blocks those that run after it. So all wait for equally many calls, and this pass
+    counts as much for a layer that has already run as for the others.
     """
     holders = list(_holders)
     patience = max((holder.next_patience() for holder in holders), default=_PATIENCE)
     for holder in holders:
-        holder.patience = patience
+        holder.patience, holder.reordered = patience, reordered
         holder.restart(holder.key if holder.recording and holder.recording.awaits_backward() else None)
     _holders.clear()
     _pools.clear()
