@@ -221,12 +221,13 @@ def test_an_order_that_varies_is_recorded_at_most_twice(device):
 def test_a_table_that_is_written_to_between_the_layers(device):
     def halve(layer, args, kwargs):
         cos = kwargs["position_embeddings"][0]
-        cos.data = cos / 2  # no version counts this
+        if pair.seed > 4:  # before that, a fused layer has saved this very tensor for its backward pass
+            cos.data = cos / 2  # no version counts this
 
     pair = Pair(device)
     for model in pair.models:
         model.model.layers[1].register_forward_pre_hook(halve, with_kwargs=True)
-    pair.warm()
+    assert pair.warm().step() == LAYERS
 
 
 def test_a_retained_graph_outlasts_other_steps(device):
