@@ -101,7 +101,7 @@ def _whole_model_blocks() -> dict[str, str]:
 
 
 def _whole_run_blocks() -> dict[str, str]:
-    names = ("alignment", "multimodal", "train-experts", "hybrid_ops")
+    names = ("alignment", "multimodal", "train-experts", "hybrid")
     runs = {name: load(name) for name in names}
     found = {
         name.replace("-", "_"): "\n\n".join(table.markdown() for table in tables(run)) for name, run in runs.items()
