@@ -221,8 +221,7 @@ def test_an_order_that_varies_is_recorded_at_most_twice(device):
 def test_a_table_that_is_written_to_between_the_layers(device):
     def halve(layer, args, kwargs):
         cos = kwargs["position_embeddings"][0]
-        if pair.seed > 4:  # before that, a fused layer has saved this very tensor for its backward pass
-            cos.data = cos / 2  # no version counts this
+        cos.data = cos / 2  # no version counts this
 
     pair = Pair(device)
     for model in pair.models:

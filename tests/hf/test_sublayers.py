@@ -111,6 +111,21 @@ def test_frozen_parameters(frozen, device):
     assert same_step(*models, device).fused == (2, 2, 4)
 
 
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_tables_that_get_other_memory_after_a_layer_has_read_them(model_type, whole, device):
+    def halve(layer, args, kwargs):
+        for table in kwargs["position_embeddings"]:
+            table.data = table / 2  # no version counts this
+
+    models = twins(model_type, device)
+    for model in models:
+        model.model.layers[1].register_forward_pre_hook(halve, with_kwargs=True)
+        if not whole:
+            model.model.layers[0].input_layernorm.register_forward_hook(lambda *args: None)
+    assert same_step(*models, device).fused[0] == 1 + whole
+
+
 def _keep_products(ctx, op, *args, **kwargs):
     return CheckpointPolicy.MUST_SAVE if op is torch.ops.aten.mm.default else CheckpointPolicy.PREFER_RECOMPUTE
 

@@ -198,8 +198,22 @@ def _backward(
     return *_rotate(options, dq, dk, saved[0], saved[1], True, dry), None, None
 
 
+def saved_tables(inputs: Sequence[Any], place: int) -> tuple[Any, ...]:
+    """The inputs, with views of cos and sin, which are at `place`.
+
+    Every layer gets the same tables, and assigning to their `.data` must not reach a layer that has already run.
+    """
+    cos, sin = inputs[place : place + 2]
+    return *inputs[:place], cos.detach(), sin.detach(), *inputs[place + 2 :]
+
+
 _rope = differentiable(
-    "rope", inputs=4, options=_Options, forward=_forward, save=lambda inputs, *_: inputs[2:], backward=_backward
+    "rope",
+    inputs=4,
+    options=_Options,
+    forward=_forward,
+    save=lambda inputs, *_: saved_tables(inputs[2:], 0),
+    backward=_backward,
 )
 
 

@@ -10,6 +10,7 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.norm.launchers import sum_partials
+from fusewright.ops.rope.kernels import saved_tables
 from fusewright.ops.rope.reference import NormRopeOptions
 from fusewright.runtime.autograd import Tensors, differentiable
 from fusewright.runtime.device import read_facts
@@ -219,5 +220,10 @@ def _backward(
 
 
 norm_rope = differentiable(
-    "norm_rope", inputs=6, options=NormRopeOptions, forward=_forward, save=lambda inputs, *_: inputs, backward=_backward
+    "norm_rope",
+    inputs=6,
+    options=NormRopeOptions,
+    forward=_forward,
+    save=lambda inputs, *_: saved_tables(inputs, 4),
+    backward=_backward,
 )

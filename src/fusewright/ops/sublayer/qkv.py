@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.norm.launchers import sum_partials
+from fusewright.ops.rope.kernels import saved_tables
 from fusewright.ops.rope.norm_kernels import plan, table_stride
 from fusewright.ops.sublayer import entry, linears
 from fusewright.ops.sublayer.reference import SLOTS, QkvOptions, Scaling, linears_of
@@ -100,7 +101,7 @@ _rotated_qkv = differentiable(
     inputs=_INPUTS,
     options=QkvOptions,
     forward=_forward,
-    save=lambda inputs, outputs, extras: (*inputs, *extras),
+    save=lambda inputs, outputs, extras: (*saved_tables(inputs, 2), *extras),
     backward=_backward,
     compiles=False,
 )
