@@ -5,7 +5,9 @@ import functools
 import gc
 import pickle
 import random
+import sys
 import weakref
+from collections import Counter
 from contextlib import ExitStack
 from unittest import mock
 
@@ -16,6 +18,7 @@ import fusewright as fw
 from fusewright.hf.sublayers import replay as policy
 from fusewright.hf.sublayers import uncompiled
 from fusewright.runtime import graphs, late_products, replay
+from fusewright.runtime.device import synchronize
 from fusewright.runtime.memory import held_bytes
 from tests.support import taped_graphs
 from tests.support.models import assert_same_step, make_batch, step, tiny, twins
@@ -164,6 +167,25 @@ def test_autocast_reads_the_weights_afresh(device):
     pair = Pair(device).warm(run=run, tolerance=0.06)
     assert [pair.step(run, tolerance=0.06) for _ in range(4)] == [LAYERS] * 4
     assert pair.step() == 0
+
+
+@pytest.mark.gpu
+def test_a_gradient_scaler_skips_a_replayed_step_that_overflows(device):
+    def run(model, batch, scale=256.0):
+        model.zero_grad()
+        optimizer, scaler = torch.optim.SGD(model.parameters(), lr=0), torch.amp.GradScaler(init_scale=scale)
+        with torch.autocast(device.type, torch.float16):
+            loss = model(**batch).loss
+        scaler.scale(loss).backward()
+        scaler.step(optimizer), scaler.update()
+        scales.append(scaler.get_scale() / scale)
+        return gradients(model, loss)
+
+    pair, scales = Pair(device), []
+    pair.warm(run=run, tolerance=0.02)
+    run(pair.patched, pair.batch(), 2.0**60)
+    assert pair.step(run, tolerance=0.02) == LAYERS
+    assert scales == [1] * 8 + [0.5, 1, 1]
 
 
 def test_lora(device):
@@ -509,6 +531,42 @@ def test_compiled_layers_are_replayed(device):
         layer.compile()
     ids = torch.randint(250, (2, 1024), device=device)
     assert [pair.step(input_ids=ids, labels=ids) for _ in range(4)] == [0, 0, LAYERS, LAYERS]
+
+
+@pytest.mark.parametrize("replayed", [False, True])
+@pytest.mark.parametrize("model_type", ["llama", "qwen3"])
+def test_compiling_adds_no_work_to_a_patched_step(model_type, replayed, device, monkeypatch):
+    def work():
+        """The step's operators and kernels, and its number of Python calls."""
+        for _ in range(4):
+            step(model, batch)
+        with torch.profiler.profile() as profile:
+            step(model, batch)
+            synchronize(device)
+        events = []
+        gc.disable()  # a collection may call Python
+        sys.setprofile(lambda frame, event, argument: events.append(event))
+        try:
+            step(model, batch)
+        finally:
+            sys.setprofile(None)
+            gc.enable()
+        names = [event.name for event in profile.events() if "::" in event.name or event.device_type.name == "CUDA"]
+        return Counter(names), events.count("call")
+
+    torch.compiler.reset()
+    monkeypatch.setattr(uncompiled, "is_large", lambda x: True)
+    # Each compiled layer saves a call. The loss and Dynamo's hook in `nn.Module.__init__` add seven to the step.
+    kinds = {"layer_types": ["full_attention"] * 8} if model_type == "qwen3" else {}
+    model, batch = tiny(model_type, device, num_hidden_layers=8, **kinds), make_batch(device)
+    fw.patch(model, graphs=replayed)
+    operators, calls = work()
+    for layer in model.model.layers:
+        layer.compile(dynamic=False)
+    model.loss_function = torch.compile(model.loss_function, dynamic=False)
+    found = work()
+    assert found[0] == operators and found[1] <= calls
+    assert ("autograd::engine::evaluate_function: ReplayedBackward" in operators) == replayed
 
 
 def _wrap_forward(layer):

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.module import _has_any_global_hook
+from torch.nn.modules import module as shared
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.runtime.dispatch import trace_constant
@@ -76,7 +76,8 @@ def is_plain(value: Any) -> bool:
 def runs_hooks(module: nn.Module) -> bool:
     """Its own or global ones."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    return bool(own or _has_any_global_hook())
+    forward = shared._global_forward_hooks or shared._global_forward_pre_hooks
+    return bool(own or forward or shared._global_backward_hooks or shared._global_backward_pre_hooks)
 
 
 def has_hooks(module: nn.Module) -> bool:

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from fusewright.hf.recipe import Recipe, runs_hooks
 
@@ -14,41 +15,38 @@ Linears = tuple[tuple[str, tuple[str, ...]], ...]
 
 
 def is_large(x: Any) -> bool:
-    return isinstance(x, Tensor) and x.is_cuda and x.dim() > 1 and x.numel() >= LEAST_TOKENS * x.size(-1)
+    return isinstance(x, Tensor) and x.is_cuda and x.ndim > 1 and x.numel() >= LEAST_TOKENS * x.shape[-1]
 
 
 def stays_out(linears: Linears, layer: nn.Module, args: tuple[Any, ...]) -> bool:
     if not (linears and args and layer.training and torch.is_grad_enabled() and is_large(args[0])):
         return False
     children: Any = layer._modules
-    for sublayer, names in linears:
-        parts = children[sublayer]._modules
-        for name in names:
-            if type(parts.get(name)) is not nn.Linear:
-                return False
-    return True
+    return all(type(children[part]._modules.get(name)) is nn.Linear for part, names in linears for name in names)
 
 
-class _Bypass:
+def _bypass(layer: Any, fused: Any) -> Any:
     """Takes the place of what `layer.compile()` made, so that a call which would leave the graph skips its guards.
 
-    Another `layer.compile()` replaces it, and a copy or a pickle of the layer has neither. Hooks stay compiled, since a
-    checkpoint's second run must save what its first did.
+    Such a call must cost the host no more than one of an uncompiled layer. So the projections are not checked again:
+    they decide only which way is faster. Another `layer.compile()` replaces this, and a copy or a pickle of the layer
+    has neither. Hooks stay compiled, since a checkpoint's second run must save what its first did.
     """
+    compiled, forward = layer._compiled_call_impl, layer.forward
+    if hasattr(compiled, "fused"):  # from before the layer was patched again
+        compiled = compiled.compiled
 
-    def __init__(self, layer: Any, fused: Any) -> None:
-        compiled = layer._compiled_call_impl
-        self.layer, self.fused = layer, fused
-        self.compiled: Any = compiled.compiled if isinstance(compiled, _Bypass) else compiled
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        layer, recipe = self.layer, self.fused.recipe  # None after `unpatch`
-        needs_compiler = recipe is None or torch.compiler.is_compiling() or runs_hooks(layer)
-        if needs_compiler or not stays_out(recipe.linears, layer, args):
-            return self.compiled(*args, **kwargs)
-        if getattr(layer.forward, "__self__", None) is self.fused:
+    def call(*args: Any, **kwargs: Any) -> Any:
+        recipe = fused.recipe  # None after `unpatch`
+        trains = recipe is not None and not is_compiling() and args and layer.training and torch.is_grad_enabled()
+        if not (trains and is_large(args[0])) or runs_hooks(layer):
+            return compiled(*args, **kwargs)
+        if layer.forward is forward:
             return recipe.run(layer, *args, **kwargs)  # where the call would arrive, after the same checks again
         return layer._call_impl(*args, **kwargs)
+
+    vars(call).update(fused=fused, compiled=compiled)
+    return call
 
 
 @torch._disable_dynamo
@@ -56,5 +54,5 @@ def run(recipe: Recipe, layer: Any, *args: Any, **kwargs: Any) -> Any:
     """Ends the compiler's graph, which the caller must have allowed."""
     fused, compiled = getattr(layer.forward, "__self__", None), layer._compiled_call_impl
     if compiled and getattr(fused, "recipe", None) is recipe and getattr(compiled, "fused", None) is not fused:
-        layer._compiled_call_impl = _Bypass(layer, fused)
+        layer._compiled_call_impl = _bypass(layer, fused)
     return recipe.run(layer, *args, **kwargs)
