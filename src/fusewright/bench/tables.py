@@ -71,6 +71,16 @@ def _summary(row: dict[str, Any]) -> dict[str, str]:
     return summary
 
 
+def _compile_gaps(rows: list[dict[str, Any]]) -> list[Table]:
+    lines = []
+    for row in rows:
+        if gap := row["results"].get("both", {}).get("compile_gap"):
+            middle, low, high = (f"{gap[key] / gap['step_ms']:+.2%}" for key in ("median_ms", "low_ms", "high_ms"))
+            lines.append([row["case"], str(gap["pairs"]), middle, f"{low} to {high}"])
+    title = "Time that torch.compile adds to a patched step, from pairs of steps"
+    return [Table("compile_gap", title, ["case", "pairs", "median", "95% interval"], lines)] if lines else []
+
+
 def tables(results: dict[str, Any]) -> list[Table]:
     found = []
     for bound, title in _TITLES.items():
@@ -84,4 +94,4 @@ def tables(results: dict[str, Any]) -> list[Table]:
         clock = "kernel" if any(r.get("kernel_ms") for r in rows[0]["results"].values()) else "wall"
         header = ["case", *(NAMES[name] for name in contestants), *_summary(rows[0])]
         found.append(Table(bound, title.format(clock=clock), header, lines))
-    return found
+    return found + _compile_gaps(results["rows"])

@@ -10,11 +10,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
 
+from fusewright.bench import compile_gap
 from fusewright.bench.plain_hybrid import plain_loss
 from fusewright.hf.patch import patch
 from fusewright.runtime.toolchain import triton_version
@@ -22,6 +24,7 @@ from fusewright.train.loop import train
 from fusewright.train.shapes import SHAPES, random_model, training_dtype
 
 _HYBRID = "hybrid 0.5b"
+_RATE = 1e-5
 
 
 class Row(NamedTuple):
@@ -35,6 +38,8 @@ class Row(NamedTuple):
     """The first is the one whose losses ours must match. "both" is `patch`, then `torch.compile`."""
     lora: torch.dtype | None = None
     """The adapters' dtype. PEFT's default is float32."""
+    pairs: int = 0
+    """Of steps, for `compile_gap`."""
 
     @property
     def label(self) -> str:
@@ -43,10 +48,10 @@ class Row(NamedTuple):
 
 
 GPU_ROWS = [
-    Row("Qwen3-0.6B", 8, 2048, 9, rounds=3),
-    Row("Llama-3.2-1B", 8, 2048, 9, rounds=3),
-    Row("Qwen3-0.6B", 1, 2048, 20, rounds=3),
-    Row("Llama-3.2-1B", 1, 2048, 20, rounds=3),
+    Row("Qwen3-0.6B", 8, 2048, 9, rounds=3, pairs=40),
+    Row("Llama-3.2-1B", 8, 2048, 9, rounds=3, pairs=40),
+    Row("Qwen3-0.6B", 1, 2048, 20, rounds=3, pairs=200),
+    Row("Llama-3.2-1B", 1, 2048, 20, rounds=3, pairs=200),
     Row("Llama-3.2-1B", 1, 32768, 5, rivals=("liger",)),
     Row("Llama-3-8B", 2, 4096, 5, rivals=("liger",), lora=torch.bfloat16),
     Row("Llama-3-8B", 2, 4096, 5, rivals=("liger",), lora=torch.float32),
@@ -104,14 +109,23 @@ def build(contestant: str, shape: str, device: torch.device, lora: torch.dtype |
     return model
 
 
+def _batches(model: Any, row: Row, device: torch.device, steps: int) -> list[torch.Tensor]:
+    generator = torch.Generator().manual_seed(0)
+    return list(torch.randint(model.config.vocab_size, (steps, row.batch, row.tokens), generator=generator).to(device))
+
+
+def _measure_gap(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
+    model = build(contestant, row.shape, device, row.lora)
+    return {"compile_gap": compile_gap.measure(model, partial(_batches, model, row, device), row.pairs, _RATE)}
+
+
 def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
-    model, generator = build(contestant, row.shape, device, row.lora), torch.Generator().manual_seed(0)
-    ids = torch.randint(model.config.vocab_size, (row.steps, row.batch, row.tokens), generator=generator)
-    run = train(model, list(ids.to(device)), learning_rate=1e-5)
+    model = build(contestant, row.shape, device, row.lora)
+    run = train(model, _batches(model, row, device, row.steps), _RATE)
     return {
         "wall_ms": 1000 * run.step_seconds,
         "peak_mib": None if run.peak_bytes is None else run.peak_bytes / 2**20,
-        "first_step_s": run.first_step_seconds,
+        "first_step_s": run.seconds[0],
         "losses": run.losses,
     }
 
@@ -122,9 +136,11 @@ def _release(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
-def _take_turn(worker: ProcessPoolExecutor, contestant: str, row: Row, device: torch.device) -> Any:
+def _take_turn(
+    worker: ProcessPoolExecutor, measure: Callable[..., Any], contestant: str, row: Row, device: torch.device
+) -> Any:
     try:
-        return worker.submit(_measure, contestant, row, device).result()
+        return worker.submit(measure, contestant, row, device).result()
     except Exception as error:
         if contestant == "fusewright" and not isinstance(error, torch.OutOfMemoryError):
             raise
@@ -167,8 +183,12 @@ def race(
             turns: dict[str, list[dict[str, Any]]] = {n: [] for n in workers if n in ("fusewright", *row.rivals)}
             for turn, name in itertools.product(range(row.rounds), turns):
                 announce(f"train {row.label}: {name}")
-                turns[name].append(_take_turn(workers[name], name, row, device))
-                if turn == row.rounds - 1 and name not in needed:
+                turns[name].append(_take_turn(workers[name], _measure, name, row, device))
+                if turn < row.rounds - 1:
+                    continue
+                if name == "both" and row.pairs:
+                    turns[name][0] |= _take_turn(workers[name], _measure_gap, name, row, device)
+                if name not in needed:
                     workers.pop(name).shutdown()  # an idle process holds a gigabyte of the GPU
             results = {name: _middle(found) for name, found in turns.items()}
             _check(row, results)

@@ -19,12 +19,15 @@ MIN_STEPS = 3
 @dataclass(frozen=True)
 class Run:
     losses: list[float]
-    first_step_seconds: float
-    """With any compilation."""
-    step_seconds: float
-    """The median of the steps after the second."""
+    seconds: list[float]
+    """Of each step. The first has any compilation."""
     peak_bytes: int | None
     """Above the weights and the optimizer's state. It counts what CUDA graphs keep between steps."""
+
+    @property
+    def step_seconds(self) -> float:
+        """The median of the steps after the second."""
+        return statistics.median(self.seconds[2:])
 
 
 def train(
@@ -60,7 +63,7 @@ def train(
         synchronize(device)
         seconds.append(time.perf_counter() - start)
         advance()
-    return Run([float(loss) for loss in losses], seconds[0], statistics.median(seconds[2:]), max(peaks, default=None))
+    return Run([float(loss) for loss in losses], seconds, max(peaks, default=None))
 
 
 def windows(ids: Sequence[int], steps: int, batch: int, tokens: int, device: torch.device) -> list[Tensor]:
