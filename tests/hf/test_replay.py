@@ -327,6 +327,16 @@ def test_a_layer_that_is_recorded_late_does_not_hold_up_the_later_ones(index, de
     assert [pair.step() for _ in range(11)][-2:] == [LAYERS] * 2
 
 
+def test_a_second_layer_that_is_recorded_late_does_not_either(device, monkeypatch):
+    monkeypatch.setattr(policy, "_PAID", 2)
+    pair = Pair(device)
+    hooks = [pair.patched.model.layers[index].mlp.register_forward_hook(lambda *args: None) for index in (1, 0)]
+    assert [pair.step() for _ in range(3)][-1] == LAYERS - 2
+    for hook, wanted in zip(hooks, (LAYERS - 1, LAYERS), strict=True):
+        hook.remove()
+        assert [pair.step(tolerance=2e-3) for _ in range(12)][-2:] == [wanted] * 2
+
+
 def test_weights_that_move_between_the_passes(device):
     def run(model, batch):
         model.zero_grad()
@@ -535,7 +545,7 @@ def test_compiled_layers_are_replayed(device):
 
 @pytest.mark.parametrize("replayed", [False, True])
 @pytest.mark.parametrize("model_type", ["llama", "qwen3"])
-def test_compiling_adds_no_work_to_a_patched_step(model_type, replayed, device, monkeypatch):
+def test_compiling_eight_layers_adds_no_operator_and_no_python_call(model_type, replayed, device, monkeypatch):
     def work():
         """The step's operators and kernels, and its number of Python calls."""
         for _ in range(4):

@@ -108,13 +108,15 @@ class _Replayer:
         self.size = sum(parameter.numel() for parameter in layer.parameters())
         self.patience = _PATIENCE
         self.reordered = False
-        """Whether it was last dropped for its place in the order. That is tried once, since the order may vary."""
+        """Whether it was last dropped for its place in the order. The order may vary, so that is tried again only
+        after an unbroken run of replays."""
         self.recording: replay.Recording | None = None
         self.restart(None)
 
     def restart(self, key: Any) -> None:
         self.key, self.recording = key, None
         self.calls: int = 0
+        self.hits: int = 0
         self.misses: int = 0
         self.snapshot: Any = None
 
@@ -135,11 +137,12 @@ class _Replayer:
             self._record(self._function(layer), inputs)
         recording = self.recording
         if recording and recording.is_free():
-            self.misses = 0
+            self.hits, self.misses = self.hits + 1, 0
+            self.reordered &= self.hits < _PAID
             return recording.run(self._function(layer), inputs, self.snapshot.tensors)
-        if recording and not (self.reordered or recording.awaits_backward()):
-            self.misses += 1
-            if self.misses == _MISSES:
+        if recording and not recording.awaits_backward():
+            self.hits, self.misses = 0, self.misses + 1
+            if self.misses == _MISSES and not self.reordered:
                 _release(reordered=True)
                 self.restart(key)
         return None
