@@ -33,14 +33,16 @@ def _switch(model: Any) -> Callable[[bool], None]:
 
 
 def summary(seconds: Sequence[float], compiled: Sequence[bool]) -> dict[str, float]:
-    """The median of the pairs' differences, and its 95% interval by the sign test."""
+    """The mean and median of the pairs' differences, and the median's 95% interval by the sign test."""
     on, off = ([1000 * s for s, kind in zip(seconds, compiled, strict=True) if kind is k] for k in (True, False))
     gaps = sorted(a - b for a, b in zip(on, off, strict=True))
     tails = accumulate(math.comb(len(gaps), below) / 2 ** len(gaps) for below in range(len(gaps)))
-    outside = max(0, sum(tail <= 0.025 for tail in tails) - 1)
+    if (outside := sum(tail <= 0.025 for tail in tails) - 1) < 0:
+        raise ValueError(f"there are {len(gaps)} pairs of steps; a 95% interval needs at least 6")
     return {
         "pairs": len(gaps),
         "step_ms": statistics.median(off),
+        "mean_ms": statistics.fmean(gaps),
         "median_ms": statistics.median(gaps),
         "low_ms": gaps[outside],
         "high_ms": gaps[-1 - outside],

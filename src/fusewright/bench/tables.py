@@ -74,11 +74,14 @@ def _summary(row: dict[str, Any]) -> dict[str, str]:
 def _compile_gaps(rows: list[dict[str, Any]]) -> list[Table]:
     lines = []
     for row in rows:
-        if gap := row["results"].get("both", {}).get("compile_gap"):
-            middle, low, high = (f"{gap[key] / gap['step_ms']:+.2%}" for key in ("median_ms", "low_ms", "high_ms"))
-            lines.append([row["case"], str(gap["pairs"]), middle, f"{low} to {high}"])
-    title = "Time that torch.compile adds to a patched step, from pairs of steps"
-    return [Table("compile_gap", title, ["case", "pairs", "median", "95% interval"], lines)] if lines else []
+        gap = row["results"].get("both", {}).get("compile_gap", {})
+        if "failed" in gap:
+            lines.append([row["case"], "failed", "", "", ""])
+        elif gap:
+            *middles, low, high = (f"{gap[f'{k}_ms'] / gap['step_ms']:+.2%}" for k in ("mean", "median", "low", "high"))
+            lines.append([row["case"], str(gap["pairs"]), *middles, f"{low} to {high}"])
+    title = "Time that compiling each layer and the loss adds to a patched step"
+    return [Table("compile_gap", title, ["case", "pairs", "mean", "median", "95% interval"], lines)] if lines else []
 
 
 def tables(results: dict[str, Any]) -> list[Table]:

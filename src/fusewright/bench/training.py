@@ -116,7 +116,7 @@ def _batches(model: Any, row: Row, device: torch.device, steps: int) -> list[tor
 
 def _measure_gap(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
     model = build(contestant, row.shape, device, row.lora)
-    return {"compile_gap": compile_gap.measure(model, partial(_batches, model, row, device), row.pairs, _RATE)}
+    return compile_gap.measure(model, partial(_batches, model, row, device), row.pairs, _RATE)
 
 
 def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
@@ -187,7 +187,7 @@ def race(
                 if turn < row.rounds - 1:
                     continue
                 if name == "both" and row.pairs:
-                    turns[name][0] |= _take_turn(workers[name], _measure_gap, name, row, device)
+                    turns[name][0]["compile_gap"] = _take_turn(workers[name], _measure_gap, name, row, device)
                 if name not in needed:
                     workers.pop(name).shutdown()  # an idle process holds a gigabyte of the GPU
             results = {name: _middle(found) for name, found in turns.items()}
