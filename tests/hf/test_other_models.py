@@ -36,6 +36,7 @@ def test_group_norm_and_embedding_are_swapped_only_where_they_pay(triton_backend
     assert len(fw.patch(model).patched) == 2
     with (
         fw.use_backend("triton" if forced else None),
+        mock.patch.object(stock_layers, "_ROWS_A_TOKEN", 2**15),  # too many ids for the lookup of a tied table
         mock.patch.object(stock_layers, "group_norm", side_effect=fw.group_norm) as norm,
         mock.patch.object(stock_layers, "embedding", side_effect=fw.embedding) as table,
     ):

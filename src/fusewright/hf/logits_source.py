@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.hf.callers import LabelledCall
+from fusewright.runtime.dense_gradients import announced
 from fusewright.runtime.device import autocast_dtype, is_capturing
 from fusewright.runtime.errors import StaleLogitsError
 
@@ -33,7 +34,8 @@ class LogitsSource:
         self._caller = caller
         dtype = autocast_dtype(hidden) or hidden.dtype
         self.hidden = hidden.to(dtype)
-        self.weight = weight.to(dtype, copy=transient)
+        announces = not transient and weight.requires_grad and torch.is_grad_enabled()  # to a tied embedding
+        self.weight: Tensor = (announced(weight) if announces else weight).to(dtype, copy=transient)
         self.bias = None if bias is None else bias.to(dtype, copy=transient)
         self.snapshot: tuple[Tensor, Tensor | None] | None = None
         self.family: list[weakref.ref[Any]] = []
@@ -47,7 +49,7 @@ class LogitsSource:
 
         shared = not transient and any(p is not None and p.dtype is dtype for p in (weight, bias))
         # Views, because `model.to()` swaps a parameter's memory, and because a hook must not outlive this step.
-        self.hidden, self.weight = self.hidden.view_as(hidden), self.weight.view_as(weight)
+        self.hidden, self.weight = self.hidden.view_as(hidden), self.weight if announces else self.weight.view_as(weight)
         self.bias = None if self.bias is None else self.bias.view_as(self.bias)
         self._versions = self._current_versions()
         # Fused optimizers and writes through `.data` leave the version alone. One column has an element of every row.

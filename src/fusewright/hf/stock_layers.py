@@ -6,12 +6,15 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf.recipe import Recipe, is_plain, stock_forward
-from fusewright.ops.embedding.api import embedding
+from fusewright.ops.embedding.api import EMBEDDING, embedding
 from fusewright.ops.group_norm.api import group_norm
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import forced_backend
+from fusewright.runtime.triton_support import triton_refusal
 
 _LEAST_ELEMENTS, _LEAST_ROWS = 2**25, 2**15
+_ROWS_A_TOKEN = 4
+"""With fewer, adding the tokens' rows to a tied head's gradient would save little."""
 
 
 def _pays(x: Tensor, elements: int) -> bool:
@@ -35,16 +38,25 @@ class GroupNormRecipe(Recipe):
 
 class EmbeddingRecipe(Recipe):
     def __str__(self) -> str:
-        return "embedding, for the gradient of large GPU inputs"
+        return "embedding, for the gradient of large GPU inputs and tied tables"
 
     def run(self, module: Any, *args: Any, **kwargs: Any) -> Any:
         weight = module.weight
         plain = not kwargs and len(args) == 1 and type(args[0]) is Tensor and is_plain(weight)
         if not (plain and weight.requires_grad and torch.is_grad_enabled() and _is_a_lookup(module)):
             return stock_forward(module, *args, **kwargs)
-        if not _pays(weight, args[0].numel() * weight.shape[-1]):
-            return stock_forward(module, *args)
-        return embedding(args[0], weight, module.padding_idx)
+        ids, padding = args[0], module.padding_idx
+        many = _pays(weight, ids.numel() * weight.shape[-1])
+        if 0 < _ROWS_A_TOKEN * ids.numel() <= weight.shape[0] and _suits_tied(weight):
+            from fusewright.ops.embedding.tied import lookup
+
+            return lookup(weight, ids, -1 if padding is None else padding % weight.shape[0], many)
+        return embedding(ids, weight, padding) if many else stock_forward(module, ids)
+
+
+def _suits_tied(weight: Tensor) -> bool:
+    large = weight.shape[-1] and _pays(weight, weight.numel())
+    return bool(large) and not EMBEDDING.guests and triton_refusal(weight) is None
 
 
 def _is_a_lookup(module: Any) -> bool:

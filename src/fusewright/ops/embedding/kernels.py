@@ -70,21 +70,35 @@ def _forward(options: EmbeddingOptions, ids: Tensor, weight: Tensor, dry: bool) 
     return [weight.index_select(0, ids)], []
 
 
-def _backward(
-    options: EmbeddingOptions, grads: Sequence[Tensor], saved: Sequence[Any], needs: Sequence[bool], dry: bool
-) -> Tensors:
-    (tokens, width), rows = grads[0].shape, options.rows
-    if dry or not grads[0].numel():
-        return None, grads[0].new_zeros(rows, width)
-    (grad, stride), (ids, order) = as_rows(grads[0]), (saved[0].int() if rows < 2**31 else saved[0]).sort(stable=True)
-    starts = torch.searchsorted(ids, torch.arange(rows + 1, dtype=ids.dtype, device=ids.device))
+def sorted_ids(options: EmbeddingOptions, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """And the token that each came from."""
+    return (ids.int() if options.rows < 2**31 else ids).sort(stable=True)
+
+
+def row_sums(grad: Tensor, ids: Tensor, order: Tensor, starts: Tensor, padding: int) -> Tensor:
+    """Row r sums the sorted tokens from `starts[r]` to `starts[r + 1]`, which have one id. Row `padding` is zeros."""
+    (tokens, width), rows, (grad, stride) = grad.shape, starts.shape[0] - 1, as_rows(grad)
     out, parts = grad.new_empty(rows, width), grad.new_empty(tokens // _RUN + 1, width, dtype=torch.float32)
     narrow, wide = min(512, next_power_of_2(width)), min(_COLS, next_power_of_2(width))
     blocks = embedding_blocks.configure(2, WIDTH=width, COLS=narrow, RUN=_RUN)
-    blocks(tokens // _RUN * ceil_div(width, narrow), grad, ids, order, parts, stride, options.padding)
+    blocks(tokens // _RUN * ceil_div(width, narrow), grad, ids, order, parts, stride, padding)
     launch = embedding_rows.configure(_WARPS if wide > 1024 else 2, WIDTH=width, COLS=wide, RUN=_RUN)
-    launch(rows * ceil_div(width, wide), grad, starts, order, parts, out, stride, options.padding)
-    return None, out
+    launch(rows * ceil_div(width, wide), grad, starts, order, parts, out, stride, padding)
+    return out
+
+
+def table_gradient(options: EmbeddingOptions, grad: Tensor, ids: Tensor) -> Tensor:
+    ids, order = sorted_ids(options, ids)
+    starts = torch.searchsorted(ids, torch.arange(options.rows + 1, dtype=ids.dtype, device=ids.device))
+    return row_sums(grad, ids, order, starts, options.padding)
+
+
+def _backward(
+    options: EmbeddingOptions, grads: Sequence[Tensor], saved: Sequence[Any], needs: Sequence[bool], dry: bool
+) -> Tensors:
+    if dry or not grads[0].numel():
+        return None, grads[0].new_zeros(options.rows, grads[0].shape[1])
+    return None, table_gradient(options, grads[0], saved[0])
 
 
 embedding = differentiable(
