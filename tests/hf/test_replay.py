@@ -17,7 +17,7 @@ import torch
 import fusewright as fw
 from fusewright.hf.sublayers import replay as policy
 from fusewright.hf.sublayers import uncompiled
-from fusewright.runtime import graphs, late_products, replay
+from fusewright.runtime import carried, graphs, late_products, replay
 from fusewright.runtime.device import synchronize
 from fusewright.runtime.memory import held_bytes
 from tests.support import taped_graphs
@@ -134,6 +134,31 @@ def test_bfloat16_at_the_sizes_of_the_native_kernels(model_type, device):
     for replays in (0, 0, LAYERS, LAYERS, LAYERS):
         ids = torch.randint(250, (2, 1024), device=device)
         assert pair.step(input_ids=ids, labels=ids, tolerance=0.01) == replays
+
+
+def test_stacked_weights_are_carried_to_the_backward_graph_alone(device):
+    class Project(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, *weights):
+            ctx.save_for_backward(*weights)
+            return x @ carried.keep(stack, weights).T
+
+        @staticmethod
+        def backward(ctx, dy):
+            return dy @ carried.reuse(stack, ctx.saved_tensors), None, None
+
+    def function(inputs, weights):
+        return Project.apply(Project.apply(inputs[0], *weights), *weights[::-1])
+
+    stack, x = mock.Mock(side_effect=torch.cat), torch.randn(8, 8, device=device, requires_grad=True)
+    weights = [torch.randn(4, 8, device=device) for _ in range(2)]
+    recording = replay.Recording(function, [x], weights, replay.Pools())
+    assert stack.call_count == 2
+    for _ in range(2):
+        weights[0].normal_()
+        results = recording.run(function, [x], weights), function([x], weights)
+        torch.testing.assert_close(*[torch.autograd.grad(y.sum(), x) for y in results], rtol=1e-4, atol=1e-4)
+    assert stack.call_count == 2 + 2 * 4
 
 
 def test_what_custom_functions_save_is_kept(device):

@@ -124,7 +124,10 @@ def _head_frozen(model, batch):
 USES = {
     "the loss": (lambda model, batch: model(**batch).loss, 1),
     "the logits": (lambda model, batch: model(**batch).logits.sin().sum(), 1),
-    "detached logits": (lambda m, b: (o := m(**b, output_hidden_states=True)).hidden_states[1].sum() * o.loss.item(), 0),
+    "detached logits": (
+        lambda m, b: (o := m(**b, output_hidden_states=True)).hidden_states[1].sum() * o.loss.item(),
+        0,
+    ),
     "no head": (lambda model, batch: model.model(batch["input_ids"])[0].sin().sum(), 0),
     "two passes back": (_twice, 2),
     "the head in an earlier pass": (_hidden_after_the_loss, 1),

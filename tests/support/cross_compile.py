@@ -38,6 +38,7 @@ from fusewright.ops.moe import cases as moe
 from fusewright.ops.sublayer import cases as sublayers
 from fusewright.ops.sublayer import product_kernel
 from fusewright.runtime import device, launch, triton_support
+from fusewright.runtime.copies import Copies
 from fusewright.runtime.dispatch import OPS
 from fusewright.testing.oracle import evaluate, outputs_of
 
@@ -157,6 +158,8 @@ def main(name, use="test"):
                 torch.no_grad()(case.function)(**inputs, **case.options)
         for dtype in (torch.float32, torch.bfloat16):
             compile_caches(dtype)
+        for inward in (False, True):
+            Copies([torch.empty(8)], inward).copy([torch.empty(8)])
         plans = {row[2] for row in (tuning_table.HOPPER if name == "sm_90" else tuning.ELSEWHERE)}
         plans.add(Plan("triton", Native(), Tile(128, 256, 128, 8, 3, "persistent")))
         for plan in plans:

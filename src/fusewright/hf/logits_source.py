@@ -49,7 +49,10 @@ class LogitsSource:
 
         shared = not transient and any(p is not None and p.dtype is dtype for p in (weight, bias))
         # Views, because `model.to()` swaps a parameter's memory, and because a hook must not outlive this step.
-        self.hidden, self.weight = self.hidden.view_as(hidden), self.weight if announces else self.weight.view_as(weight)
+        self.hidden, self.weight = (
+            self.hidden.view_as(hidden),
+            self.weight if announces else self.weight.view_as(weight),
+        )
         self.bias = None if self.bias is None else self.bias.view_as(self.bias)
         self._versions = self._current_versions()
         # Fused optimizers and writes through `.data` leave the version alone. One column has an element of every row.

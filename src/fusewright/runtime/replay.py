@@ -12,8 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.runtime import graphs, late_products
+from fusewright.runtime import carried, graphs, late_products
 from fusewright.runtime.autograd import direct_apply, forbid_second_derivative, keeps_graph
+from fusewright.runtime.copies import Copies
 
 Function = Callable[[Sequence[Tensor], Sequence[Tensor]], Tensor]
 """Of its inputs and its parameters."""
@@ -103,12 +104,11 @@ class Recording:
             with late_products.collected(leaves) as products:
                 return dy, _backward(y, leaves, dy), products
 
-        self.forward, (self.inputs, y, leaves) = graphs.record(forward, pools.forward, device)
-        self.backward, (dy, grads, products) = graphs.record(backward, pools.backward, device)
+        with carried.between_graphs() as self.carried:
+            self.forward, (self.inputs, y, leaves) = graphs.record(forward, pools.forward, device)
+            self.backward, (dy, grads, products) = graphs.record(backward, pools.backward, device)
         self.y, self.dy, *self.grads = [graphs.unowned(t) for t in (y, dy, *grads) if t is not None]
-        groups = {t.dtype: [place for place, u in enumerate(inputs) if u.dtype is t.dtype] for t in inputs}
-        self.slots = [(group, [self.inputs[place].data for place in group]) for group in groups.values()]
-        """The inputs again, by dtype, so that one launch fills each group. Autograd does not see a write to these."""
+        self.to_inputs, self.from_grads = Copies(self.inputs, inward=True), Copies(self.grads, inward=False)
         self.in_graph = [grad is not None for grad in grads]
         self.products = [p._replace(left=graphs.unowned(p.left), right=graphs.unowned(p.right)) for p in products]
         self.saved = y.view_as(y).grad_fn
@@ -130,7 +130,7 @@ class Recording:
     def gradients(self, dy: Tensor) -> list[Tensor | None]:
         self.dy.copy_(dy)
         self.backward.replay()
-        copies = iter(torch._foreach_mul(self.grads, 1) if self.grads else ())  # in one launch
+        copies = iter(self.from_grads.clones())
         grads = [next(copies) if found else None for found in self.in_graph]
         for product in self.products:
             product.add_to(grads)
@@ -144,8 +144,7 @@ class Recording:
 class Replayed(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, recording: Recording, function: Function, *tensors: Tensor) -> Tensor:
-        for group, slots in recording.slots:
-            torch._foreach_copy_(slots, [tensors[place] for place in group])
+        recording.to_inputs.copy(tensors)
         recording.forward.replay()
         ctx.lease = recording.pools.lease(recording.index)
         ctx.recording, ctx.function = recording, function

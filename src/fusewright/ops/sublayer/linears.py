@@ -1,24 +1,24 @@
 """The products of linear layers that read one matrix. Their results lie side by side in another."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from fusewright.ops.sublayer.reference import SLOTS, Linear
-from fusewright.runtime import late_products
+from fusewright.runtime import carried, late_products
 
 _LEAST_ROWS, _MOST_BYTES = 1024, 2**24
 """Where copying the weights together costs less than the launches and the part-filled waves that it saves."""
 
 
-def _stacked(x: Tensor, linears: Sequence[Linear]) -> Tensor | None:
+def _stacked(x: Tensor, linears: Sequence[Linear], made: Callable[..., Tensor]) -> Tensor | None:
     if len(linears) == 1:
         return linears[0].weight
     weights = [linear.weight for linear in linears]
     size = sum([weight.numel() for weight in weights]) * x.itemsize
-    return torch.cat(weights) if x.shape[0] >= _LEAST_ROWS and size <= _MOST_BYTES else None
+    return made(torch.cat, weights) if x.shape[0] >= _LEAST_ROWS and size <= _MOST_BYTES else None
 
 
 def _columns(joined: Tensor, linears: Sequence[Linear]) -> Sequence[Tensor]:
@@ -36,7 +36,7 @@ def lower(x: Tensor, linears: Sequence[Linear]) -> list[Tensor]:
 
 def project(x: Tensor, linears: Sequence[Linear], lows: Sequence[Tensor], out: Any = None, adds: bool = False) -> Any:
     """The results, which a given `out` gets or `adds`. The large product comes last, which hides its read of `out`."""
-    if not has_additions(linears) and (weight := _stacked(x, linears)) is not None:
+    if not has_additions(linears) and (weight := _stacked(x, linears, carried.keep)) is not None:
         return torch.mm(x, weight.t()) if out is None else out.addmm_(x, weight.t(), beta=adds)
     if out is None:
         out = x.new_empty((x.shape[0], sum([linear.weight.shape[0] for linear in linears])))
@@ -73,7 +73,7 @@ class Gradients:
         if self.lows:
             adapters = [linear.lora_a for linear in linears if linear.lora_a is not None]
             dx = torch.mm(torch.cat(self.dlows, 1), torch.cat(adapters))
-        if (weight := _stacked(grad, linears)) is not None:
+        if (weight := _stacked(grad, linears, carried.reuse)) is not None:
             return torch.mm(grad, weight) if dx is None else dx.addmm_(grad, weight)
         for linear, part in zip(linears, _columns(grad, linears), strict=True):
             dx = torch.mm(part, linear.weight) if dx is None else dx.addmm_(part, linear.weight)
