@@ -56,7 +56,7 @@ def test_report_and_switches():
     model = tiny(num_hidden_layers=3)
     assert set(fw.patch(model, norms=False, mlps=False, rope=False, attention=False).patched) == {"lm_head"}
     lines = [" ".join(line.split()) for line in str(fw.patch(model)).splitlines()]
-    assert lines[0] == "fusewright patched 17 modules and skipped 0"
+    assert lines[0] == "fusewright patched 19 modules and skipped 0"
     assert "patched model.layers.*.mlp 3 swiglu" in lines
     assert str(fw.patch(nn.Linear(2, 2))) == "fusewright patched 0 modules and skipped 0"
     with pytest.raises(TypeError, match="model is a str"):

@@ -5,7 +5,8 @@ from fusewright.runtime.copies import Copies
 
 KINDS = [
     ((3, 4104), torch.float16), ((1,), torch.int64), ((2048,), torch.float32), ((0, 4), torch.float32),
-    ((4,), torch.float32), ((2, 7), torch.int64), ((5,), torch.float16), *[((8 * n,), torch.bfloat16) for n in range(1, 8)],
+    ((4,), torch.float32), ((2, 7), torch.int64), ((5,), torch.float16),
+    *[((8 * n,), torch.bfloat16) for n in range(1, 8)],
 ]  # fmt: skip
 
 

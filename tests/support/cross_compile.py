@@ -35,6 +35,7 @@ from fusewright.ops.kda.kernels import tuning as delta_tuning
 from fusewright.ops.log_probs import cases as log_probs
 from fusewright.ops.log_probs import product_kernels
 from fusewright.ops.moe import cases as moe
+from fusewright.ops.rope.table_kernel import tables
 from fusewright.ops.sublayer import cases as sublayers
 from fusewright.ops.sublayer import product_kernel
 from fusewright.runtime import device, launch, triton_support
@@ -158,6 +159,7 @@ def main(name, use="test"):
                 torch.no_grad()(case.function)(**inputs, **case.options)
         for dtype in (torch.float32, torch.bfloat16):
             compile_caches(dtype)
+        tables(torch.empty(1, 4, dtype=torch.int64), torch.empty(32), 1.0, torch.bfloat16)
         for inward in (False, True):
             Copies([torch.empty(8)], inward).copy([torch.empty(8)])
         plans = {row[2] for row in (tuning_table.HOPPER if name == "sm_90" else tuning.ELSEWHERE)}

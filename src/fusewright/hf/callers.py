@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from torch import nn
 
-_SEARCH_DEPTH = 24
+_SEARCH_DEPTH = 25
 
 
 def _frames() -> Iterator[FrameType]:
@@ -38,12 +38,17 @@ class LabelledCall(NamedTuple):
         return self.code.co_name == "forward" and any((id(f), f.f_code) == identity for f in _frames())
 
 
-def labelled_call() -> LabelledCall | None:
+def labelled_frame() -> FrameType | None:
     """The nearest calling function that has a `labels` argument, if it was given some."""
     for frame in _frames():
         code = frame.f_code
         if "labels" in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]:
-            names = frame.f_locals
-            model = weakref.ref(owner) if isinstance(owner := names.get("self"), nn.Module) else None
-            return None if names.get("labels") is None else LabelledCall(id(frame), code, model)
+            return None if frame.f_locals.get("labels") is None else frame
     return None
+
+
+def labelled_call() -> LabelledCall | None:
+    if (frame := labelled_frame()) is None:
+        return None
+    model = weakref.ref(owner) if isinstance(owner := frame.f_locals.get("self"), nn.Module) else None
+    return LabelledCall(id(frame), frame.f_code, model)

@@ -18,10 +18,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fusewright.hf import logits_steps
+from fusewright.hf import early_labels, logits_steps
 from fusewright.hf.logits_source import LogitsSource
 from fusewright.hf.logits_steps import Folded, Step
 from fusewright.ops.cross_entropy.api import cross_entropy, linear_cross_entropy
+from fusewright.ops.head.chunks import expecting
 from fusewright.runtime.autograd import forbid_second_derivative, keeps_graph
 from fusewright.runtime.device import autocast_dtype
 
@@ -199,6 +200,7 @@ class LazyLogits(Tensor):
         with (
             torch.set_grad_enabled(self.requires_grad and torch.is_grad_enabled()),
             torch.autocast(self.device.type, enabled=False),
+            expecting(early_labels.counted_share(source.caller, options.get("ignore_index", -100))),
         ):
             folded = logits_steps.fold_all(Folded(*source.tensors()), (link._step for link in chain))
             if folded is None:

@@ -31,7 +31,7 @@ class LogitsSource:
     def __init__(
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, transient: bool, caller: LabelledCall | None
     ) -> None:
-        self._caller = caller
+        self.caller = caller
         dtype = autocast_dtype(hidden) or hidden.dtype
         self.hidden = hidden.to(dtype)
         announces = not transient and weight.requires_grad and torch.is_grad_enabled()  # to a tied embedding
@@ -86,7 +86,7 @@ class LogitsSource:
     def is_current(self) -> bool:
         if self._versions != self._current_versions():
             return False
-        if self._sample is None or is_capturing(self.weight) or (self._caller and self._caller.is_running_forward()):
+        if self._sample is None or is_capturing(self.weight) or (self.caller and self.caller.is_running_forward()):
             return True  # comparing would make the host wait for the device
         return torch.equal(self._sample, self._current_sample())
 

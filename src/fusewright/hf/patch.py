@@ -60,7 +60,7 @@ def patch(
         verdict, slot = recognise(module, id(module) in heads), free_slot(module)
         if isinstance(verdict, str):
             report.skipped[path] = verdict
-        elif verdict is not None and slot is None:
+        elif verdict is not None and slot is None and not verdict.is_minor:
             report.skipped[path] = "other code has already replaced this instance's forward"
         elif verdict is not None and slot is not None:
             report.patched[path] = str(verdict)

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import MethodType
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +19,9 @@ class Declined(Exception):
 
 class Recipe(ABC):
     """How to run a recognised module. It holds no module, so equal modules and copies share one."""
+
+    is_minor: ClassVar[bool] = False
+    """Whether it saves so little that a module which cannot get it is not reported."""
 
     @property
     def projections(self) -> tuple[str, ...]:

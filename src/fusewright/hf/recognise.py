@@ -5,7 +5,7 @@ from functools import partial
 
 from torch import nn
 
-from fusewright.hf import experts, heads, mlps, norms, probe, rotary, stock_layers
+from fusewright.hf import experts, heads, mlps, norms, probe, prologue, rotary, rotary_tables, stock_layers
 from fusewright.hf.attention import seam
 from fusewright.hf.delta import backbone, gate, layer
 from fusewright.hf.recipe import Declined, Recipe
@@ -17,6 +17,7 @@ _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
     ("delta", layer.decline_own_functions),
     ("norms", stock_layers.recognise_group_norm),
     ("embeddings", stock_layers.recognise_embedding),
+    ("rope", rotary_tables.recognise),
     ("norms", norms.recognise),
     ("mlps", mlps.recognise),
     ("experts", experts.recognise),
@@ -47,6 +48,9 @@ class Recogniser:
         for kind, recognise in _BY_BEHAVIOUR:
             if kind in self._kinds and (verdict := self._ask(recognise, module, key)):
                 return verdict
+        start = partial(prologue.recognise, "loss" in self._kinds)
+        if "attention" in self._kinds and (verdict := self._ask(start, module, id(module))):
+            return verdict
         if "norms" not in self._kinds:
             return None
         whole = partial(sublayers.recognise, partial(self, is_head=False), "graphs" in self._kinds)

@@ -36,8 +36,8 @@ class Copies:
             else:
                 group.copy(addresses)
         if others:
-            pair = [self.fixed[place] for place in others], [loose[place] for place in others]
-            torch._foreach_copy_(*pair[:: 1 if self.inward else -1])
+            targets, sources = (self.fixed, loose) if self.inward else (loose, self.fixed)
+            torch._foreach_copy_([targets[place] for place in others], [sources[place] for place in others])
 
     def clones(self) -> list[Tensor]:
         tensors = [torch.empty_like(tensor) for tensor in self.fixed]

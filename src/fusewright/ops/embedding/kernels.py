@@ -70,11 +70,6 @@ def _forward(options: EmbeddingOptions, ids: Tensor, weight: Tensor, dry: bool) 
     return [weight.index_select(0, ids)], []
 
 
-def sorted_ids(options: EmbeddingOptions, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """And the token that each came from."""
-    return (ids.int() if options.rows < 2**31 else ids).sort(stable=True)
-
-
 def row_sums(grad: Tensor, ids: Tensor, order: Tensor, starts: Tensor, padding: int) -> Tensor:
     """Row r sums the sorted tokens from `starts[r]` to `starts[r + 1]`, which have one id. Row `padding` is zeros."""
     (tokens, width), rows, (grad, stride) = grad.shape, starts.shape[0] - 1, as_rows(grad)
@@ -88,7 +83,7 @@ def row_sums(grad: Tensor, ids: Tensor, order: Tensor, starts: Tensor, padding: 
 
 
 def table_gradient(options: EmbeddingOptions, grad: Tensor, ids: Tensor) -> Tensor:
-    ids, order = sorted_ids(options, ids)
+    ids, order = (ids.int() if options.rows < 2**31 else ids).sort(stable=True)
     starts = torch.searchsorted(ids, torch.arange(options.rows + 1, dtype=ids.dtype, device=ids.device))
     return row_sums(grad, ids, order, starts, options.padding)
 

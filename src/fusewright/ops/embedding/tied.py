@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.embedding.kernels import row_sums, sorted_ids, table_gradient
+from fusewright.ops.embedding.kernels import row_sums, table_gradient
 from fusewright.ops.embedding.reference import EmbeddingOptions
 from fusewright.runtime import dense_gradients
 from fusewright.runtime.autograd import direct_apply, forbid_second_derivative
@@ -18,18 +18,16 @@ from fusewright.runtime.autograd import direct_apply, forbid_second_derivative
 def _sparse(options: EmbeddingOptions, grad: Tensor, ids: Tensor) -> Tensor:
     """An entry for each token, since counting the distinct ids would wait for the GPU.
 
-    An id's first entry has its whole sum, so the order of the additions does not matter. The others are zeros, spread
-    over the table so that their additions do not queue.
+    An id's first entry has its whole sum and the others zeros, so the order of the additions does not matter.
     """
-    ids, order = sorted_ids(options, ids)
+    ids, order = ids.long().sort(stable=True)
     starts = F.pad(torch.searchsorted(ids, ids, right=True), (1, 0))
     values = row_sums(grad, ids, order, starts, -1)
     if options.padding >= 0:
         values.masked_fill_((ids == options.padding)[:, None], 0)
-    rows = torch.where(starts.diff() > 0, ids, order % options.rows)
     # In PyTorch 2.11 the public constructor warns that it checks nothing, even when it is told not to.
     return torch.ops.aten._sparse_coo_tensor_with_dims_and_tensors.default(  # type: ignore[no-any-return]
-        1, 1, (options.rows, grad.shape[1]), rows[None], values,
+        1, 1, (options.rows, grad.shape[1]), ids[None], values,
         dtype=values.dtype, layout=torch.sparse_coo, device=values.device,
     )  # fmt: skip
 

@@ -1,6 +1,9 @@
 """How a head's logits are cut up to fit a budget, and how the pieces' gradients are summed."""
 
 import math
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
@@ -9,6 +12,7 @@ from fusewright.runtime.device import may_wait, read_facts
 
 _MIB = 2**20
 _ALIGNMENT = 16
+_NEARLY_ALL = 0.97
 _CPU_BUDGET, _GPU_TILE_BUDGET = 16 * _MIB, 272 * _MIB
 
 
@@ -50,9 +54,32 @@ def tile_shape(tokens: int, weight: Tensor, bytes_per_logit: int, budget: int) -
     return rows, columns - columns % step
 
 
-def counted_rows(counted: Tensor, below: float = 0.97) -> Tensor | None:
+class _Local(threading.local):
+    share: float | None = None
+
+
+_local = _Local()
+
+
+@contextmanager
+def expecting(share: float | None) -> Iterator[None]:
+    """Where the caller knows about what share of the rows count, a high one spares `rows_worth_gathering` a wait."""
+    outer = _local.share
+    try:
+        _local.share = share
+        yield
+    finally:
+        _local.share = outer
+
+
+def counted_rows(counted: Tensor, below: float) -> Tensor | None:
     """The rows to compute if their share is `below` that, or None for all. A trace or a graph cannot wait to see."""
     return counted.nonzero()[:, 0] if may_wait(counted) and int(counted.sum()) < below * counted.shape[0] else None
+
+
+def rows_worth_gathering(counted: Tensor) -> Tensor | None:
+    """For a loop that masks the other rows in any case, so that a wrong expectation costs only time."""
+    return None if (_local.share or 0) >= _NEARLY_ALL else counted_rows(counted, _NEARLY_ALL)
 
 
 def project(x: Tensor, weight: Tensor, bias: Tensor | None, logits: Tensor) -> None:

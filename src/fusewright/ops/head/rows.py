@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusewright.ops.common import compute_dtype
 from fusewright.ops.head.checks import SECOND_DERIVATIVE, refuse_transforms
-from fusewright.ops.head.chunks import accumulate, chunk_tokens, counted_rows, padded, project
+from fusewright.ops.head.chunks import accumulate, chunk_tokens, padded, project, rows_worth_gathering
 from fusewright.runtime.autograd import Tensors, differentiable, keeps_graph
 
 
@@ -95,7 +95,7 @@ def _sweep(
     """The per-token results, and the gradients of input, weight and bias, the last two perhaps still wide."""
     x, weight, bias, counted, target, *shared = tensors
     wide, dry = compute_dtype(x.dtype), dry or x.is_meta
-    live = None if dry or options.traced else counted_rows(counted)
+    live = None if dry or options.traced else rows_worth_gathering(counted)
     tokens = x.shape[0] if live is None else live.shape[0]
     bytes_per_logit = x.element_size() + steps.scratch(options, x.dtype)
     size = 0 if dry else chunk_tokens(tokens, weight, bytes_per_logit, options.budget)

@@ -1,0 +1,42 @@
+"""Copies a call's labels to the host before its layers run, so that the loss need not wait for those to count them.
+
+The count only chooses whether to gather the counted rows. So if the loss gets other labels, it costs time alone.
+"""
+
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.hf.callers import LabelledCall, labelled_frame
+from fusewright.runtime.device import may_wait
+from fusewright.runtime.dispatch import under_transform
+
+
+class _Local(threading.local):
+    fetched: tuple[tuple[Any, ...], Tensor, Any] | None = None
+    """The calling frame, the labels on the host, and the event after their copy."""
+
+
+_local = _Local()
+
+
+def fetch() -> None:
+    _local.fetched = None
+    if (frame := labelled_frame()) is None or type(labels := frame.f_locals["labels"]) is not Tensor:
+        return
+    watched = under_transform() or torch._C._len_torch_dispatch_stack()
+    if labels.is_cuda and labels.dtype is torch.int64 and may_wait(labels) and not watched:
+        copy, event = labels.to("cpu", non_blocking=True), torch.cuda.Event()
+        event.record(torch.cuda.current_stream(labels.device))
+        _local.fetched = (id(frame), frame.f_code), copy, event
+
+
+def counted_share(caller: LabelledCall | None, ignore_index: int) -> float | None:
+    """Of that call's labels, if they were fetched. It answers once."""
+    fetched, _local.fetched = _local.fetched, None
+    if fetched is None or caller is None or fetched[0] != caller[:2] or not fetched[1].numel():
+        return None
+    fetched[2].synchronize()
+    return float((fetched[1].numpy() != ignore_index).mean())
