@@ -1,6 +1,7 @@
 """What runs before the first layer: the rotary tables, the search for packed documents, and the labels' copy."""
 
 import copy
+import inspect
 import sys
 from contextlib import nullcontext
 from unittest import mock
@@ -72,7 +73,7 @@ OTHER_TABLES = {
 }
 
 
-@pytest.mark.parametrize("how", [*OTHER_TABLES, "the same"])
+@pytest.mark.parametrize("how", [*OTHER_TABLES, "the same", "foreign code", "a setting with a default"])
 def test_other_tables_are_left_without_a_word(how):
     class Other(LlamaRotaryEmbedding):
         def forward(self, x, position_ids):
@@ -82,6 +83,12 @@ def test_other_tables_are_left_without_a_word(how):
 
             return OTHER_TABLES[how](self, stock, x, position_ids) if how in OTHER_TABLES else stock(x, position_ids)
 
+    def by_setting(self, x, position_ids):
+        return inspect.unwrap(LlamaRotaryEmbedding.forward)(self, x, position_ids * getattr(self, "stretch", 1))
+
+    Other.forward = by_setting if how == "a setting with a default" else Other.forward
+    if how != "foreign code":
+        Other.forward.__module__ = LlamaRotaryEmbedding.__module__
     assert bool(fw.patch(rotary(kind=Other), strict=True).patched) == (how == "the same")
 
 
@@ -110,6 +117,18 @@ def test_what_other_code_replaces_later_is_called(name, device):
     with mock.patch.object(home, name, autospec=True, side_effect=getattr(home, name)) as spy:
         step(patched, make_batch(device))
     assert spy.call_count == 1
+
+
+@pytest.mark.parametrize("hooked", [False, True])
+def test_a_shallow_copy_runs_its_own_layers(hooked, device):
+    def draft(model):
+        twin = copy.copy(model.model)
+        twin._modules = twin._modules | {"layers": twin.layers[:1]}
+        if hooked:
+            twin.register_forward_pre_hook(lambda *args: None)
+        return twin(make_batch(device)["input_ids"], use_cache=False)[0]
+
+    torch.testing.assert_close(*map(draft, twins("llama", device)), rtol=1e-4, atol=1e-4)
 
 
 @pytest.mark.parametrize(("share", "gathers"), [(None, True), (0.5, True), (1.0, False)])

@@ -9,6 +9,7 @@ from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
 from fusewright.hf import stock_layers
+from fusewright.hf.probe import Trace
 from fusewright.ops.case import Draw
 from fusewright.runtime.dense_gradients import announced
 from tests.support.models import assert_same_step, make_batch, step, twins
@@ -147,6 +148,16 @@ def test_the_tables_gradient_is_dense_and_whole(use, device):
         for model in models:
             loss_of(model, make_batch(device)).backward()
     torch.testing.assert_close(table(models[1]).grad, table(models[0]).grad, rtol=1e-3, atol=1e-4)
+
+
+def test_a_dispatch_mode_sees_no_sparse_gradient(device):
+    (stock, patched), batch = pair(device), make_batch(device)
+    loss = patched(**batch).loss
+    with sparse_gradients(0), Trace():
+        loss.backward()
+    torch.testing.assert_close(
+        table(patched).grad, step(stock, batch)["model.embed_tokens.weight"], rtol=1e-3, atol=1e-4
+    )
 
 
 def test_autograd_grad_and_autocast(device):

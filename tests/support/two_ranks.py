@@ -1,6 +1,7 @@
 """Trains patched models on two gloo ranks, and checks each against one stock process that sees both batches."""
 
 import tempfile
+from unittest import mock
 
 import torch
 import torch.distributed as dist
@@ -10,6 +11,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 import fusewright as fw
+from fusewright.hf import stock_layers
+from fusewright.runtime.toolchain import triton_version
 from tests.support.models import assert_same_step, make_batch, step, tiny, watch_logits
 
 
@@ -44,8 +47,8 @@ def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def check(rank, wrap, loss_of, model_type, patch_first):
-    stock, model = (tiny(model_type, num_hidden_layers=2, tie_word_embeddings=False) for _ in range(2))
+def check(rank, wrap, loss_of, model_type, patch_first, tied=False):
+    stock, model = (tiny(model_type, num_hidden_layers=2, tie_word_embeddings=tied) for _ in range(2))
     if patch_first:
         fw.patch(model)
     wrapped = wrap(model)
@@ -72,6 +75,17 @@ def check(rank, wrap, loss_of, model_type, patch_first):
         torch.testing.assert_close(outputs.logits, wanted_logits, rtol=1e-4, atol=1e-4)
 
 
+def check_tied(rank, wrap):
+    from fusewright.ops.embedding import tied
+
+    with (
+        mock.patch.multiple(stock_layers, _LEAST_ROWS=0, _suits_tied=lambda weight: True),
+        mock.patch.object(tied, "_sparse", side_effect=tied._sparse) as sparse,
+    ):
+        check(rank, wrap, LOSSES["the model's loss"], "llama", patch_first=True, tied=True)
+    assert sparse.call_count == 2
+
+
 def run(rank, rendezvous):
     torch.set_num_threads(1)
     dist.init_process_group("gloo", init_method=f"file://{rendezvous}/store", rank=rank, world_size=2)
@@ -83,6 +97,8 @@ def run(rank, rendezvous):
                 except Exception as error:
                     error.add_note(f"under {name}, with {loss_name}, on {model_type}")
                     raise
+        if name.startswith("ddp") and triton_version():
+            check_tied(rank, wrap)
         if rank == 0:
             print("ok:", name, flush=True)
     dist.destroy_process_group()

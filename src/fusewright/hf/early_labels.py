@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fusewright.hf.callers import LabelledCall, labelled_frame
 from fusewright.runtime.device import may_wait
-from fusewright.runtime.dispatch import under_transform
+from fusewright.runtime.dispatch import is_watched
 
 
 class _Local(threading.local):
@@ -26,8 +26,7 @@ def fetch() -> None:
     _local.fetched = None
     if (frame := labelled_frame()) is None or type(labels := frame.f_locals["labels"]) is not Tensor:
         return
-    watched = under_transform() or torch._C._len_torch_dispatch_stack()
-    if labels.is_cuda and labels.dtype is torch.int64 and may_wait(labels) and not watched:
+    if labels.is_cuda and labels.dtype is torch.int64 and may_wait(labels) and not is_watched():
         copy, event = labels.to("cpu", non_blocking=True), torch.cuda.Event()
         event.record(torch.cuda.current_stream(labels.device))
         _local.fetched = (id(frame), frame.f_code), copy, event

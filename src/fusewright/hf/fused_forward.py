@@ -44,6 +44,7 @@ def _forward_function(stock: Callable[..., Any]) -> Callable[..., Any]:
         return stock(self, *args, **kwargs) if fused is None else fused.run(args, kwargs)
 
     forward.__wrapped__ = stock  # type: ignore[attr-defined]  # for `inspect.signature`
+    forward.__doc__ = stock.__doc__
     return forward
 
 

@@ -3,6 +3,7 @@
 transformers looks for packed documents with ten launches and a wait. Most batches have none, which one copy shows.
 """
 
+import sys
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from fusewright.hf import early_labels, rebind
 from fusewright.hf.recipe import Declined, Recipe, stock_forward
 from fusewright.runtime.device import may_wait
-from fusewright.runtime.dispatch import under_transform
+from fusewright.runtime.dispatch import is_watched
 
 _MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 _PREPARE, _FIND = "_preprocess_mask_arguments", "find_packed_sequence_indices"
@@ -35,15 +36,24 @@ class PrologueRecipe(Recipe):
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self.reads_labels and torch.is_grad_enabled():
             early_labels.fetch()
+        module = _called(module)
         return (self.forward if type(module).forward is self.stock else stock_forward)(module, *args, **kwargs)
+
+
+def _called(module: nn.Module) -> nn.Module:
+    """The module, or a shallow copy that was called through its forward, such as a draft model with fewer layers."""
+    frame: Any = sys._getframe(1)
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("fusewright.hf."):
+        frame = frame.f_back
+    caller = None if frame is None else frame.f_locals.get("self")
+    is_copy = type(caller) is type(module) and vars(caller).get("forward") is vars(module).get("forward")
+    return caller if is_copy else module  # type: ignore[return-value]
 
 
 def _is_one_document_a_row(positions: Any) -> bool:
     if type(positions) is not Tensor or positions.ndim != 2 or positions.dtype is not torch.int64:
         return False
-    if positions.numel() > _MOST_POSITIONS or under_transform() or torch._C._len_torch_dispatch_stack():
-        return False
-    if not may_wait(positions):
+    if positions.numel() > _MOST_POSITIONS or is_watched() or not may_wait(positions):
         return False
     rows = positions.cpu().numpy()
     return bool((rows[:, 1:] - rows[:, :-1] == 1).all())

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fusewright.hf import probe, rebind
 from fusewright.hf.recipe import Recipe, is_plain, stock_forward
-from fusewright.runtime.dispatch import forced_backend
+from fusewright.runtime.dispatch import forced_backend, is_watched
 from fusewright.runtime.triton_support import triton_refusal
 
 
@@ -34,7 +34,7 @@ def _fits(x: Any, positions: Any, frequencies: Any, scale: Any) -> bool:
         return False
     if positions.dtype is not torch.int64 or positions.ndim != 2 or frequencies.ndim != 1 or frequencies.requires_grad:
         return False
-    if not x.device == positions.device == frequencies.device or torch._C._len_torch_dispatch_stack():
+    if not x.device == positions.device == frequencies.device or is_watched():
         return False
     return forced_backend() != "torch" and triton_refusal(x, frequencies) is None
 
@@ -63,12 +63,17 @@ def _agrees(code: Callable[..., Any], kind: type[nn.Module], dtype: torch.dtype,
 
 
 def recognise(module: nn.Module) -> TablesRecipe | None:
-    """It never declines, since other tables cost little."""
+    """It never declines, since other tables cost little.
+
+    A probe cannot see a branch on the length, which long-context code often has. So only transformers' code is taken.
+    """
     kind = type(module)
     if "inv_freq" not in module._buffers or not hasattr(module, "attention_scaling"):
         return None
     code = inspect.unwrap(kind.forward)
     try:
+        if not code.__module__.startswith("transformers.") or {"getattr", "hasattr"} & set(code.__code__.co_names):
+            return None
         if list(inspect.signature(code).parameters)[1:] != ["x", "position_ids"]:
             return None
         if not (_agrees(code, kind, torch.float32, 1.25) and _agrees(code, kind, torch.bfloat16, 0.7)):

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.runtime.dispatch import is_watched
+
 _WANTED, _COMING, _CLAIMED = "fusewright.wanted", "fusewright.coming", "fusewright.claimed"
 """Keys in the metadata of the node that receives the sum."""
 
@@ -40,7 +42,7 @@ def claim(node: Any, place: int) -> bool:
     """Whether one is coming in this backward pass. It says so once, since sparse gradients add up in no fixed order."""
     (target, slot), task = node.next_functions[place], torch._C._current_graph_task_id()
     notes = target.metadata
-    if task < 0 or notes.get(_COMING) != (task, slot) or notes.get(_CLAIMED) == task:
+    if task < 0 or is_watched() or notes.get(_COMING) != (task, slot) or notes.get(_CLAIMED) == task:
         return False
     notes[_CLAIMED] = task
     return True

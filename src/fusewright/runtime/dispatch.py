@@ -31,6 +31,11 @@ def under_transform() -> bool:
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0 or torch.jit.is_tracing()
 
 
+def is_watched() -> bool:
+    """Under a transform, or a dispatch mode such as a tracer or a memory tracker."""
+    return under_transform() or torch._C._len_torch_dispatch_stack() > 0
+
+
 def accept_all(*args: Any) -> None:
     return None
 
