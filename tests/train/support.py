@@ -24,10 +24,10 @@ REPEAT = 5e-3 if GPU else 0
 """Between runs that do the same. Some GPU kernels add with atomics."""
 
 
-def invoke(*args, code=0):
+def invoke(*args, code=0, notices=True):
     result = CliRunner().invoke(app, [str(arg) for arg in args], catch_exceptions=False)
     assert result.exit_code == code, result.output
-    return result.output
+    return result.output if notices else result.stdout
 
 
 def train(*args, code=0):

@@ -133,7 +133,7 @@ def test_a_pretrained_preset_continues_text_and_then_learns_to_chat(tmp_path):
         3e-3,
     )
     assert "no chat template" in output and "not packed" not in output
-    assert invoke("generate", tuned, "--prompt", "two?", *greedy).splitlines()[0] == "five"
+    assert invoke("generate", tuned, "--prompt", "two?", *greedy, notices=False).splitlines()[0] == "five"
 
 
 def test_sft_teaches_smollm2_an_answer_that_it_did_not_know(tmp_path):
