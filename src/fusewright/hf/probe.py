@@ -57,6 +57,8 @@ def shell(module: nn.Module) -> nn.Module:
     copy = object.__new__(type(module))
     nn.Module.__init__(copy)
     copy.__dict__.update(_settings(module))
+    if copy.__dict__.get("gradient_checkpointing") is True:  # a probe would see each call twice
+        copy.__dict__["gradient_checkpointing"] = False
     return copy
 
 
