@@ -79,6 +79,32 @@ def test_recognition_ignores_the_callers_modes(context):
     assert fused_losses(model) == 1
 
 
+@pytest.mark.parametrize("tied", [False, True])
+def test_gradients_switched_on_inside_inference_mode(tied, backend, device):
+    stock, patched = twins("qwen3", device, tie_word_embeddings=tied)
+    with torch.inference_mode(), torch.enable_grad():
+        found, wanted = patched(**make_batch(device)), stock(**make_batch(device))
+        torch.testing.assert_close((found.loss, found.logits + 0), (wanted.loss, wanted.logits), rtol=1e-4, atol=1e-4)
+        assert torch.is_grad_enabled() and not found.loss.requires_grad
+
+
+@pytest.mark.parametrize("original", ["patched", "unpatched", "deleted"])
+def test_unpatching_a_shallow_copy_gives_it_its_own_forward(original):
+    stock, patched = (model.model.layers[0].input_layernorm for model in twins())
+    twin, x = copy.copy(patched), 0.01 * torch.randn(2, 3, len(stock.weight))
+    twin.variance_epsilon = stock.variance_epsilon = 1e-4
+    if original == "unpatched":
+        fw.unpatch(patched)
+    if original == "deleted":
+        del patched
+        gc.collect()
+    fw.unpatch(twin)
+    assert attributes(twin) == attributes(stock) and torch.equal(twin(x), stock(x))
+    assert original != "patched" or installed(patched).recipe
+    assert fw.patch(twin).patched
+    torch.testing.assert_close(twin(x), stock(x))
+
+
 def test_model_on_the_meta_device():
     model = tiny().to("meta")
     assert fw.patch(model) == fw.patch(tiny())

@@ -83,6 +83,9 @@ class FusedForward:
             return stock_forward(module, *args, **kwargs)
         if torch.compiler.is_compiling():
             return self.recipe.trace(module, *args, **kwargs)
+        if torch.is_inference_mode_enabled() and torch.is_grad_enabled():
+            with torch.no_grad():  # PyTorch's own operators record nothing here, and ours would try to
+                return self.recipe.run(module, *args, **kwargs)
         return self.recipe.run(module, *args, **kwargs)
 
     def recognise_again(self) -> None:
@@ -96,15 +99,16 @@ class FusedForward:
         self.shadowed = slot in state
         state[slot], state[_HANDLE] = self.forward, self.replicate
 
-    def _slots(self) -> list[str]:
-        return [slot for slot in _SLOTS if getattr(self.module.__dict__.get(slot), "__self__", None) is self]
+    def _slots(self, module: nn.Module) -> list[str]:
+        return [slot for slot in _SLOTS if getattr(module.__dict__.get(slot), "__self__", None) is self]
 
-    def remove(self) -> None:
-        module = self.module
-        self.recipe, self.unpickled = None, False  # in case a later wrapper still calls this object
-        self.replayer = None
+    def remove(self, module: nn.Module) -> None:
+        """From its own module, or from a shallow copy of that."""
+        if module is self._module():
+            self.recipe, self.unpickled = None, False  # in case a later wrapper still calls this object
+            self.replayer = None
         del module.__dict__[_HANDLE]
-        for slot in self._slots():
+        for slot in self._slots(module):
             if self.shadowed or slot != "forward":
                 module.__dict__[slot] = MethodType(type(module).forward, module)
             else:
@@ -113,7 +117,7 @@ class FusedForward:
     def replicate(self) -> nn.Module:
         """Gives an `nn.DataParallel` replica a forward of its own, where it would inherit the original's."""
         replica = type(self.module)._replicate_for_data_parallel(self.module)
-        for slot in self._slots():
+        for slot in self._slots(self.module):
             self._for_module(replica).install(slot)
         return replica
 

@@ -79,4 +79,4 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         compiled_loss.restore(module)
         if fused := installed(module):
-            fused.remove()
+            fused.remove(module)
