@@ -88,13 +88,15 @@ def test_gradients_switched_on_inside_inference_mode(tied, backend, device):
         assert torch.is_grad_enabled() and not found.loss.requires_grad
 
 
-@pytest.mark.parametrize("original", ["patched", "unpatched", "deleted"])
+@pytest.mark.parametrize("original", ["patched", "unpatched", "deleted", "copied"])
 def test_unpatching_a_shallow_copy_gives_it_its_own_forward(original):
     stock, patched = (model.model.layers[0].input_layernorm for model in twins())
     twin, x = copy.copy(patched), 0.01 * torch.randn(2, 3, len(stock.weight))
     twin.variance_epsilon = stock.variance_epsilon = 1e-4
     if original == "unpatched":
         fw.unpatch(patched)
+    if original == "copied":
+        twin = copy.deepcopy(twin)
     if original == "deleted":
         del patched
         gc.collect()

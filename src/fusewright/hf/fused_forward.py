@@ -127,7 +127,8 @@ class FusedForward:
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FusedForward":
-        return self._for_module(copy.deepcopy(self.module, memo))
+        module = copy.deepcopy(self.module, memo)  # reached from a shallow copy, this copies `self` on its way
+        return memo.get(id(self)) or self._for_module(module)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return load_pickled, (PICKLE_VERSION, self.module, self.is_head, self.shadowed, sorted(KINDS - self.kinds))
