@@ -120,6 +120,12 @@ def _whole_run_blocks() -> dict[str, str]:
         120,
         break_on_hyphens=False,
     )
+    found["hybrid_headline"] = textwrap.fill(
+        "A Kimi-style hybrid of 0.5 billion parameters [trains](docs/benchmarks.md#the-hybrid-model) "
+        f"{span('hybrid', 'train', 'fla')} times as fast as on FLA's kernel and stock ops.",
+        120,
+        break_on_hyphens=False,
+    )
     return found
 
 
