@@ -26,10 +26,12 @@ _TRITON_DISTRIBUTIONS = (
 
 
 def is_installed(module: str) -> bool:
+    """A bare folder of that name is not the module. flash-attn-4 makes one, to hold `flash_attn.cute`."""
     try:
-        return importlib.util.find_spec(module) is not None
+        spec = importlib.util.find_spec(module)
     except (ImportError, ValueError):
         return False
+    return spec is not None and spec.origin is not None
 
 
 def package_version(distribution: str) -> str | None:

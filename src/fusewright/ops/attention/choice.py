@@ -60,7 +60,7 @@ def _slower_than_sdpa(pattern: Pattern, q: Tensor) -> str | None:
 
 def flash_attn(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> str | None:
     if not _is_installed("flash_attn"):
-        return "flash-attn is not installed"
+        return "flash-attn 2 is not installed"
     return flash_refusal(pattern, q, k, v) or (
         None if forced_backend() == "flash_attn" else _slower_than_sdpa(pattern, q)
     )

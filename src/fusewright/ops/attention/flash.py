@@ -2,7 +2,7 @@
 
 from typing import Any
 
-import flash_attn
+from flash_attn import flash_attn_func, flash_attn_varlen_func
 from torch import Tensor
 
 from fusewright.ops.attention import varlen
@@ -12,14 +12,12 @@ from fusewright.ops.attention.pattern import Pattern
 
 def _kernel(*args: Any) -> Any:
     *leading, dropout, causal, scale = args
-    return flash_attn.flash_attn_varlen_func(*leading, dropout_p=dropout, softmax_scale=scale, causal=causal)
+    return flash_attn_varlen_func(*leading, dropout_p=dropout, softmax_scale=scale, causal=causal)
 
 
 def attention(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     if pattern.is_ragged:
         return varlen.run(_kernel, options, pattern, q, k, v)
     heads = (x.transpose(1, 2) for x in (q, k, v))
-    y = flash_attn.flash_attn_func(
-        *heads, dropout_p=options.dropout, softmax_scale=options.scale, causal=pattern.causal
-    )
+    y = flash_attn_func(*heads, dropout_p=options.dropout, softmax_scale=options.scale, causal=pattern.causal)
     return y.transpose(1, 2)  # type: ignore[no-any-return]
