@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING, Any
 
 from fusewright import extensions, nn
+from fusewright.hf.explain import explain
 from fusewright.hf.patch import patch, unpatch
 from fusewright.hf.registration import register_with_transformers
 from fusewright.hf.report import PatchReport
@@ -39,7 +40,7 @@ from fusewright.quant.api import quantize
 from fusewright.quant.checkpoint.load import load_quantized
 from fusewright.quant.report import QuantizeReport
 from fusewright.runtime.device import DeviceFacts, device_facts
-from fusewright.runtime.dispatch import Explanation, explain, use_backend
+from fusewright.runtime.dispatch import Explanation, use_backend
 from fusewright.runtime.errors import BackendError, ExtensionError, FusewrightError, PatchError, StaleLogitsError
 
 if TYPE_CHECKING:

@@ -90,7 +90,12 @@ def load_model(name: str, device: torch.device, dtype_name: str | None) -> Any:
         return model
     try:
         model, notes = AutoModelForCausalLM.from_pretrained(
-            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, output_loading_info=True
+            name,
+            dtype=dtype,
+            use_safetensors=True,
+            trust_remote_code=False,
+            use_kernels=False,
+            output_loading_info=True,
         )
     except Exception as error:
         raise ValueError(f"cannot load {name}: {first_line(error)}") from error

@@ -4,11 +4,12 @@ Looking up the stack leaves the model's own `forward` alone. Wrapping it would c
 Accelerate, which rebinds it; and PEFT calls it directly, past any hook.
 """
 
+import inspect
 import sys
 import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import nn
 
@@ -22,6 +23,19 @@ def _frames() -> Iterator[FrameType]:
             return
         yield frame
         frame = frame.f_back
+
+
+def outer_arguments() -> dict[str, Any]:
+    """The arguments of the outermost `forward` of a transformers model that is running: those that the user gave."""
+    found = None
+    for frame in _frames():
+        if frame.f_code.co_name == "forward" and frame.f_globals.get("__name__", "").startswith("transformers.models."):
+            found = frame
+    if found is None:
+        return {}
+    code, values = found.f_code, found.f_locals
+    arguments = {name: values.get(name) for name in code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]}
+    return arguments | (values.get(inspect.getargs(code).varkw or "") or {})
 
 
 class LabelledCall(NamedTuple):

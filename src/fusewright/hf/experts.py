@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import probe
-from fusewright.hf.recipe import Declined, Recipe, has_hooks, is_exporting, is_plain, stock_forward
+from fusewright.hf.recipe import UNUSUAL, Declined, Recipe, has_hooks, is_exporting, is_plain, stock_forward, unfused
 from fusewright.ops.clamped.gating import Gating, gated
 from fusewright.ops.moe.api import ACTIVATIONS, routed_experts
 from fusewright.runtime.device import autocast_dtype
@@ -62,13 +62,13 @@ class ExpertsRecipe(Recipe):
             or not all(map(is_plain, [given[0], given[2], *parameters]))
             or under_transform()
         ):
-            return stock_forward(module, *args, **kwargs)
+            return unfused(UNUSUAL, module, *args, **kwargs)
         x, indices, weights = given
         if any(has_hooks(child) for child in module.children()):
-            return stock_forward(module, *args, **kwargs)
+            return unfused("its activation has a hook", module, *args, **kwargs)
         one_dtype = autocast_dtype(x) or all(parameter.dtype is x.dtype for parameter in parameters)
         if not one_dtype or type(indices) is not Tensor or x.dim() != 2 or indices.shape != weights.shape:
-            return stock_forward(module, *args, **kwargs)
+            return unfused(UNUSUAL, module, *args, **kwargs)
         return self.apply(x, indices, weights, parameters)
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:

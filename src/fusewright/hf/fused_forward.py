@@ -1,4 +1,4 @@
-"""The object that replaces one module instance's `forward`. Classes and globals are never touched."""
+"""The object that replaces one module instance's `forward`. Its class is never touched."""
 
 import copy
 import weakref
@@ -10,28 +10,33 @@ from typing import Any
 import torch
 from torch import nn
 
+from fusewright.hf import hub, sharded
 from fusewright.hf.heads import HeadRecipe
-from fusewright.hf.recipe import Recipe, stock_forward
+from fusewright.hf.recipe import HANDLE, OWN_CODE, SLOTS, Recipe, Waiting, free_slot, patch_of, stock_forward
 from fusewright.hf.recognise import KINDS, Recogniser
+from fusewright.runtime.decisions import Record, recorded
 from fusewright.runtime.errors import FusewrightError
 
 PICKLE_VERSION = 1
-_SLOTS = ("forward", "_old_forward")
-"""Accelerate's device hooks take `forward`, and call what was there through `_old_forward`."""
-_HANDLE = "_replicate_for_data_parallel"
-
-
-def free_slot(module: nn.Module) -> str | None:
-    """The attribute through which the class's own forward is reached, or None if other code has replaced it."""
-    if "forward" not in module.__dict__:
-        return "forward"
-    stock = MethodType(type(module).forward, module)
-    return next((slot for slot in _SLOTS if module.__dict__.get(slot) == stock), None)
 
 
 def installed(module: nn.Module) -> "FusedForward | None":
-    fused = getattr(module.__dict__.get(_HANDLE), "__self__", None)
+    fused = patch_of(module)
     return fused if isinstance(fused, FusedForward) else None
+
+
+def _pass_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+    old = parent._modules.get(name)
+    fused = None if old is None else installed(old)
+    if fused and fused.is_head and fused.recipe and new is not None and type(new).forward is nn.Linear.forward:
+        if not installed(new) and (slot := free_slot(new)):
+            FusedForward(new, HeadRecipe(), fused.kinds).install(slot)
+
+
+@cache
+def _follow_heads() -> None:
+    """A linear layer that takes a patched head's place, as in `resize_token_embeddings`, is patched in its turn."""
+    nn.modules.module.register_module_module_registration_hook(_pass_on)
 
 
 @cache
@@ -60,9 +65,14 @@ class FusedForward:
         """Those of `patch`'s options that were on."""
         self.shadowed = False
         """Whether the slot held the stock forward as an instance attribute, which `remove` puts back."""
-        self.unpickled = False
+        self.hub_kernel: Callable[..., Any] | None = None
+        """The hub's kernel that the module would have without the patch, which `remove` gives it."""
+        self.record: Record | None = None
+        """What its last call ran."""
         self.replayer: Any = None
         """A layer's CUDA graphs. No copy or pickle has them."""
+        if hub.is_eligible(module):
+            hub.spare(installed)
 
     @property
     def module(self) -> nn.Module:
@@ -77,40 +87,52 @@ class FusedForward:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.module
-        if self.unpickled:
+        if type(self.recipe) is Waiting:
             self.recognise_again()
         if self.recipe is None:
             return stock_forward(module, *args, **kwargs)
         if torch.compiler.is_compiling():
             return self.recipe.trace(module, *args, **kwargs)
+        return self.run_recipe(module, args, kwargs)
+
+    def run_recipe(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        assert self.recipe is not None
+        # A checkpoint's second run adds to the record, since it may stop early.
+        if self.record is None or torch._C._current_graph_task_id() < 0:
+            self.record = {}
         if torch.is_inference_mode_enabled() and torch.is_grad_enabled():
             with torch.no_grad():  # PyTorch's own operators record nothing here, and ours would try to
-                return self.recipe.run(module, *args, **kwargs)
-        return self.recipe.run(module, *args, **kwargs)
+                return recorded(self.record, self.recipe.run, module, *args, **kwargs)
+        return recorded(self.record, self.recipe.run, module, *args, **kwargs)
 
     def recognise_again(self) -> None:
-        """A pickle holds no recipe, since the model's code may differ where it is loaded."""
-        if self.unpickled and not torch.compiler.is_compiling():
-            verdict = Recogniser(self.kinds)(self.module, self.is_head)
-            self.recipe, self.unpickled = verdict if isinstance(verdict, Recipe) else None, False
+        if type(self.recipe) is Waiting and not torch.compiler.is_compiling():
+            with sharded.whole_shapes(self.module):
+                verdict = Recogniser(self.kinds)(self.module, self.is_head)
+            self.recipe = verdict if isinstance(verdict, Recipe) else None
+            if isinstance(verdict, str):
+                self.record = {OWN_CODE: verdict}
 
     def install(self, slot: str) -> None:
         state = self.module.__dict__
-        self.shadowed = slot in state
-        state[slot], state[_HANDLE] = self.forward, self.replicate
+        self.hub_kernel = hub.kernel_in(self.module, state.get(slot))
+        self.shadowed = slot in state and self.hub_kernel is None
+        state[slot], state[HANDLE] = self.forward, self.replicate
+        if self.is_head:
+            _follow_heads()
 
     def _slots(self, module: nn.Module) -> list[str]:
-        return [slot for slot in _SLOTS if getattr(module.__dict__.get(slot), "__self__", None) is self]
+        return [slot for slot in SLOTS if getattr(module.__dict__.get(slot), "__self__", None) is self]
 
     def remove(self, module: nn.Module) -> None:
         """From its own module, or from a shallow copy of that."""
         if module is self._module():
-            self.recipe, self.unpickled = None, False  # in case a later wrapper still calls this object
+            self.recipe = None  # in case a later wrapper still calls this object
             self.replayer = None
-        del module.__dict__[_HANDLE]
+        del module.__dict__[HANDLE]
         for slot in self._slots(module):
-            if self.shadowed or slot != "forward":
-                module.__dict__[slot] = MethodType(type(module).forward, module)
+            if self.hub_kernel or self.shadowed or slot != "forward":
+                module.__dict__[slot] = MethodType(self.hub_kernel or type(module).forward, module)
             else:
                 del module.__dict__[slot]
 
@@ -123,7 +145,7 @@ class FusedForward:
 
     def _for_module(self, module: nn.Module) -> "FusedForward":
         twin = FusedForward(module, self.recipe, self.kinds)
-        twin.is_head, twin.shadowed, twin.unpickled = self.is_head, self.shadowed, self.unpickled
+        twin.is_head, twin.shadowed, twin.hub_kernel = self.is_head, self.shadowed, self.hub_kernel
         return twin
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "FusedForward":
@@ -139,6 +161,9 @@ def load_pickled(version: int, *fields: Any) -> FusedForward:
     if version != PICKLE_VERSION:
         raise FusewrightError(f"this model was pickled in patch format {version}; upgrade fusewright to load it")
     module, is_head, shadowed, switched_off = fields
-    fused = FusedForward(module, None, KINDS.difference(switched_off))
-    fused.is_head, fused.shadowed, fused.unpickled = is_head, shadowed, True
+    # A pickle holds no recipe, since the model's code may differ where it is loaded.
+    fused = FusedForward(module, Waiting(), KINDS.difference(switched_off))
+    fused.is_head, fused.shadowed = is_head, shadowed
+    if is_head:
+        _follow_heads()
     return fused

@@ -6,11 +6,20 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusewright.hf import compiled_loss
+from fusewright.hf import compiled_loss, sharded
 from fusewright.hf.callers import labelled_call
 from fusewright.hf.lazy_logits import LazyLogits
 from fusewright.hf.logits_source import LogitsSource, saved_tensor_hooks
-from fusewright.hf.recipe import Declined, Recipe, is_plain, may_break_graph, run_eagerly, stock_forward
+from fusewright.hf.recipe import (
+    UNUSUAL,
+    Declined,
+    Recipe,
+    is_plain,
+    may_break_graph,
+    run_eagerly,
+    stock_forward,
+    unfused,
+)
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import under_transform
 
@@ -37,23 +46,24 @@ class HeadRecipe(Recipe):
         weight: Any = module.weight
         bias: Any = module.bias
         if kwargs or len(args) != 1 or not all(is_plain(t) for t in (args[0], weight, bias) if t is not None):
-            return stock_forward(module, *args, **kwargs)
+            return unfused(UNUSUAL, module, *args, **kwargs)
         hidden = args[0]
         fits = hidden.dim() > 1 and hidden.numel() and weight.shape[1:] == hidden.shape[-1:]
         one_dtype = autocast_dtype(hidden) or all(t is None or t.dtype is hidden.dtype for t in (weight, bias))
         tracing = hidden.is_meta or under_transform()
         if not fits or not one_dtype or tracing or weight.device != hidden.device:
-            return stock_forward(module, hidden)
+            return unfused(UNUSUAL, module, hidden)
         learning = torch.is_grad_enabled() and (hidden.requires_grad or weight.requires_grad)
         # A checkpoint's second run has other callers, and must choose as its first did.
         caller = None if learning and not module.training and saved_tensor_hooks() else labelled_call()
         if caller is None and not (learning and module.training):
-            return stock_forward(module, hidden)
+            return unfused(
+                "the model is not training and was given no labels, so the logits are wanted", module, hidden
+            )
 
         if caller and caller.model and (model := caller.model()) is not None:
             compiled_loss.bypass(model)
-        sharded = getattr(module, "_is_fsdp_managed_module", False) or hasattr(weight, "ds_id")
-        source = LogitsSource(hidden, weight, bias, sharded, caller)
+        source = LogitsSource(hidden, weight, bias, sharded.frees_after_call(module, weight), caller)
         if learning:
             # The last step's logits may still be held. Free their copy of the weight before this loss needs the room.
             if module in _last_trained and (previous := _last_trained[module]()):
@@ -64,7 +74,7 @@ class HeadRecipe(Recipe):
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """Lazy logits cannot enter a graph, so the graph ends at the head, unless the caller has forbidden that."""
         if module.training and torch.is_grad_enabled() and may_break_graph():
-            return run_eagerly(self, module, *args, **kwargs)
+            return run_eagerly(module, *args, **kwargs)
         return stock_forward(module, *args, **kwargs)
 
 

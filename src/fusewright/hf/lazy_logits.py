@@ -8,6 +8,7 @@ Each lazy tensor has a real autograd node. The fused loss's gradient goes around
 `autograd.Function` is waiting for it there.
 """
 
+import sys
 import weakref
 from collections.abc import Callable
 from functools import partial
@@ -18,12 +19,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from fusewright.hf import early_labels, logits_steps
+from fusewright.hf import early_labels, logits_steps, sharded
 from fusewright.hf.logits_source import LogitsSource
 from fusewright.hf.logits_steps import Folded, Step
 from fusewright.ops.cross_entropy.api import cross_entropy, linear_cross_entropy
 from fusewright.ops.head.chunks import expecting
 from fusewright.runtime.autograd import forbid_second_derivative, keeps_graph
+from fusewright.runtime.decisions import recorded
 from fusewright.runtime.device import autocast_dtype
 
 _GPU_BUDGET = 2**30
@@ -39,6 +41,7 @@ _GRAPH = frozenset(
     "_backward_hooks _base _version grad grad_fn is_leaf output_nr register_hook retain_grad retains_grad".split()
 )
 _share_memory = torch._C._is_alias_of  # type: ignore[attr-defined]
+_ZERO3 = object()
 _DIFFERENTIATE = (torch.autograd.grad, torch.autograd.backward)
 
 
@@ -51,9 +54,14 @@ def _name(func: Any) -> str:
     return attribute if name == "__get__" or attribute == "_backward_hooks" else ""
 
 
-def _is_sharding_hook(hook: Any) -> bool:
-    """FSDP's hook gathers parameters before the backward pass. It must run, but it needs no gradient."""
-    return (getattr(hook, "__module__", None) or "").startswith("torch.distributed")
+def _is_zero3_marking() -> bool:
+    """ZeRO-3 marks a module's result for the backward pass with an `autograd.Function` whose forward is `detach`."""
+    frame: Any = sys._getframe(1)
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("fusewright.", "torch.")):
+        frame = frame.f_back
+    return frame.f_code.co_name == "forward" and frame.f_globals.get("__name__", "").startswith(
+        "deepspeed.runtime.zero."
+    )
 
 
 def _run_hooks(hooks: dict[int, Any], grad: Tensor) -> Tensor:
@@ -69,7 +77,7 @@ class LazyLogits(Tensor):
     _parent: "LazyLogits | None"
     _step: Step
     _node: Any
-    """The `grad_fn` it was born with."""
+    """The `grad_fn` it was born with, or `_ZERO3` if it gets that from ZeRO-3 afterwards."""
     _dense: Tensor | None
 
     @staticmethod
@@ -94,11 +102,19 @@ class LazyLogits(Tensor):
                 args, kwargs = tree_map_only(LazyLogits, LazyLogits._as_endpoint, (args, kwargs))
                 return func(*args, **kwargs)
             if first is not None and first._may_stay_lazy():
+                if name == "detach" and not torch.is_grad_enabled() and _is_zero3_marking():
+                    marked = _wrap(first._source, first, logits_steps.copied(first._step.layout))
+                    return _born(marked, _ZERO3)
                 if func is F.cross_entropy or func is cross_entropy:
                     if (loss := first._fused_loss(func, *args[1:], **kwargs)) is not None:
                         return loss
                 elif step := logits_steps.record(func, first._step.layout, first.device, args[1:], kwargs):
                     return first if step.layout is first._step.layout else _born(_Next.apply(step, first))
+            if first is not None:
+                hooked = first._source.watched
+                first._source.note_reader(
+                    "they have a hook" if hooked else f"{name or 'other code'} needs their values"
+                )
             args, kwargs = tree_map_only(LazyLogits, LazyLogits._materialise, (args, kwargs))
             before = 0 if first is None or args[0].is_inference() else args[0]._version
         result = func(*args, **kwargs)
@@ -129,7 +145,8 @@ class LazyLogits(Tensor):
     def _ask_graph(self, name: str, func: Any, args: Any, kwargs: Any) -> Any:
         if self._dense is not None and not self.requires_grad:  # the caller may have made the values a leaf
             return func(self._dense, *args, **kwargs)
-        if name == "retain_grad" or (name == "register_hook" and not _is_sharding_hook(*args, **kwargs)):
+        # The hooks of FSDP and DeepSpeed prepare the backward pass. They must run, but they need no gradient.
+        if name == "retain_grad" or (name == "register_hook" and not sharded.engine_of(*args, *kwargs.values())):
             self._source.watched = True
         result = func(self, *args, **kwargs)
         if self._dense is None or not self._dense._is_view():
@@ -150,6 +167,10 @@ class LazyLogits(Tensor):
         """What stands for it among the outputs or inputs of `autograd.grad` and `backward`."""
         self._source.watched = True
         return self._dense if self._dense is not None and (self._dense._is_view() or not self.requires_grad) else self
+
+    def _chain(self) -> list["LazyLogits"]:
+        """From the head's output to this one."""
+        return [self] if self._parent is None else [*self._parent._chain(), self]
 
     def _may_stay_lazy(self) -> bool:
         return not self._computed() and not self._source.watched and self._source.is_in_its_region()
@@ -186,10 +207,12 @@ class LazyLogits(Tensor):
         legacy = options.pop("size_average", None), options.pop("reduce", None)
         if legacy != (None, None) or self.dim() != 2 or type(target) is not Tensor or target.is_floating_point():
             return None
-        chain = [self]
-        while chain[0]._parent is not None:
-            chain.insert(0, chain[0]._parent)
-        source = self._source
+        chain, source = self._chain(), self._source
+        for link in chain:
+            if link._node is _ZERO3:
+                link._node = link.grad_fn
+                if link._node is not None:  # or it would turn the absent gradient into zeros of the logits' size
+                    link._node.set_materialize_grads(False)
         if any(link.grad_fn is not link._node for link in chain) or not source.is_current():
             return None
 
@@ -208,7 +231,10 @@ class LazyLogits(Tensor):
             outer = folded.outer * options.pop("logit_scale", 1.0)
             if folded.capped and (options.get("softcap") is not None or outer == 0):
                 return None
-            result = linear_cross_entropy(
+            source.note("the loss, a chunk of logits at a time")
+            result = recorded(
+                source.record,
+                linear_cross_entropy,
                 folded.hidden,
                 folded.weight,
                 target,
@@ -232,9 +258,9 @@ def _wrap(source: LogitsSource, parent: LazyLogits | None, step: Step) -> LazyLo
     return lazy
 
 
-def _born(lazy: LazyLogits) -> LazyLogits:
+def _born(lazy: LazyLogits, node: Any = None) -> LazyLogits:
     with torch._C.DisableTorchFunctionSubclass():
-        lazy._node = lazy.grad_fn
+        lazy._node = node or lazy.grad_fn
     lazy._source.family.append(weakref.ref(lazy))
     return lazy
 
@@ -299,7 +325,12 @@ class _Route(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None, None]:  # type: ignore[override]
         lazy = _release(ctx, grad)
         if not lazy._source.watched:
-            return grad, None, None
+            with torch._C.DisableTorchFunctionSubclass():
+                hooks = [hook for link in lazy._chain() for hook in (link._backward_hooks or {}).values()]
+            # DeepSpeed's hook may also divide by the steps of accumulation, which it can as well do here.
+            scaling = {place: hook for place, hook in enumerate(hooks) if sharded.engine_of(hook) == "deepspeed"}
+            return _run_hooks(scaling, grad), None, None
+        lazy._source.note_reader("they have a hook")
         forbid_second_derivative("linear_cross_entropy")
         with torch._C.DisableTorchFunctionSubclass(), torch.enable_grad():
             values = lazy._values().detach().requires_grad_()

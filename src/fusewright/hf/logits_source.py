@@ -8,9 +8,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.hf.callers import LabelledCall
+from fusewright.runtime import decisions
 from fusewright.runtime.dense_gradients import announced
 from fusewright.runtime.device import autocast_dtype, is_capturing
 from fusewright.runtime.errors import StaleLogitsError
+
+_UNREAD = "nothing, since its logits were not used"
 
 
 def saved_tensor_hooks() -> Any:
@@ -32,6 +35,9 @@ class LogitsSource:
         self, hidden: Tensor, weight: Tensor, bias: Tensor | None, transient: bool, caller: LabelledCall | None
     ) -> None:
         self.caller = caller
+        self.record = decisions.current()
+        """The head's, since the loss is taken after its call."""
+        decisions.note(_UNREAD)
         dtype = autocast_dtype(hidden) or hidden.dtype
         self.hidden = hidden.to(dtype)
         announces = not transient and weight.requires_grad and torch.is_grad_enabled()  # to a tied embedding
@@ -101,6 +107,14 @@ class LogitsSource:
             "Read them sooner: `logits = outputs.logits.detach()` computes and keeps them."
         )
 
+    def note(self, ran: str, why: str = "") -> None:
+        """The first reason stays."""
+        decisions.correct(self.record, _UNREAD, ran, why)
+
+    def note_reader(self, why: str) -> None:
+        self.note("the whole logits", why)
+
     def logits(self) -> Tensor:
+        self.note_reader("other code reads them")
         with torch.no_grad(), torch.autocast(self.hidden.device.type, enabled=False):
             return F.linear(self.hidden, *self.parameters())

@@ -43,6 +43,10 @@ def _dense_like(layout: Tensor) -> Tensor:
     return torch.empty(layout.shape, dtype=layout.dtype, device="meta")
 
 
+def copied(layout: Tensor) -> Step:
+    return Step(lambda x: x, lambda f: f, _dense_like(layout))
+
+
 def _scale(layout: Tensor, apply: Any, factor: float) -> Step | None:
     if factor == 0 or not math.isfinite(factor):
         return None

@@ -9,13 +9,14 @@ from torch import Tensor, nn
 
 from fusewright.hf import deferred_norm, probe
 from fusewright.hf.deferred_norm import DeferredNorm
-from fusewright.hf.recipe import Declined, Recipe, has_hooks, is_plain, is_replaced, stock_forward
+from fusewright.hf.recipe import UNUSUAL, Declined, Recipe, has_hooks, is_plain, is_replaced, unfused
 from fusewright.hf.sublayers.branch import Branch
-from fusewright.hf.sublayers.linears import linears_for, pays
+from fusewright.hf.sublayers.linears import ONE_BY_ONE, linears_for, refusal
 from fusewright.ops.activation import reference
 from fusewright.ops.activation.api import geglu, swiglu
 from fusewright.ops.sublayer.api import gated_mlp
 from fusewright.ops.sublayer.reference import Scaling
+from fusewright.runtime import decisions
 from fusewright.runtime.device import autocast_dtype
 
 _ALLOWED_OPS = "silu gelu sigmoid tanh erf"
@@ -46,31 +47,37 @@ class MlpRecipe(Recipe):
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         children: dict[str, Any] = module._modules
-        fits = not kwargs and len(args) == 1 and self.fits(children)
-        if fits and (result := self._whole(children, args[0])) is not None:
+        usual = not kwargs and len(args) == 1
+        if (fits := usual and self.fits(children)) and type(result := self._whole(children, args[0])) is not str:
             return result
         args, kwargs = deferred_norm.resolved(args, kwargs)
+        if usual and not fits:
+            return unfused("its activation has a hook, or has been replaced", module, *args)
         if not fits or not is_plain(args[0]) or args[0].dim() < 2:
-            return stock_forward(module, *args, **kwargs)
+            return unfused(UNUSUAL, module, *args, **kwargs)
+        decisions.note(ONE_BY_ONE, result)
         x = self.gated(self.project(children, args[0]))
         for name in self.tail:
             x = children[name](x)
         return x
 
     def _whole(self, children: dict[str, Any], x: Any) -> Any:
-        """The result from one op, with the norm before it if that has waited. None if the children must be called."""
+        """The result from one op, with the norm before it if that has waited. Or why the children must be called."""
         waited = type(x) is DeferredNorm
-        if not (x.is_pending() if waited else pays(x)):
-            return None
+        if waited and not x.is_pending():
+            return "other code has read its input"
+        if not waited and (reason := refusal(x)):
+            return reason
         dtype, source = (x.settings[3], x.x) if waited else (x.dtype, x)
         linears = linears_for([children[name] for name in self.projections], dtype, autocast_dtype(source))
-        if not linears:
-            return None
+        if isinstance(linears, str) or not linears:
+            return linears or "the fused products do not take an MLP of this form"
         gate, up, down = linears[0], linears[1] if len(linears) == 3 else None, linears[-1]
         run = partial(gated_mlp, source, gate, up, down, activation=self.activation)
         if not waited:
             return run()
         run = partial(run, norm_weight=x.weight, scaling=Scaling(*x.settings[:3]))
+        run = partial(decisions.recorded, decisions.current(), run)  # it may run after this call
         return Branch(run, source, partial(run, adds=True)) if x.adds else run()
 
     def fits(self, children: dict[str, Any]) -> bool:

@@ -1,7 +1,7 @@
 """Recognises RMSNorm and LayerNorm, in all their forms, by what a module computes."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -10,11 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import deferred_norm, probe
-from fusewright.hf.recipe import Declined, DtypeMemo, Recipe, is_plain, stock_forward
+from fusewright.hf.recipe import UNUSUAL, Declined, DtypeMemo, Recipe, is_plain, stock_forward, unfused
 from fusewright.hf.sublayers.projected import Projected
 from fusewright.ops.norm import reference
 from fusewright.ops.norm.api import layer_norm, rms_norm
 from fusewright.ops.sublayer.reference import Scaling
+from fusewright.runtime import decisions
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import forced_backend
 
@@ -22,6 +23,7 @@ _STATISTICS_OPS = frozenset("mean sum var var_mean std linalg_vector_norm native
 _ALLOWED_OPS = "mean sum var var_mean rsqrt sqrt silu sigmoid native_layer_norm _fused_rms_norm"
 _SMALL = 2**23
 """Under this many elements a norm waits on the host, not the GPU, and PyTorch's one-kernel norms need no Python."""
+_INSIDE = "inside the kernels of the module that reads it"
 _LEADING_SHAPES = {2: (5,), 3: (2, 3), 4: (2, 3, 2)}
 
 
@@ -84,25 +86,26 @@ class NormRecipe(Recipe):
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if len(args) == 1 and type(args[0]) is Projected and not kwargs:
+            decisions.note(_INSIDE)
             return args[0].normed_by(module)
         if kwargs and list(kwargs) == self.names[len(args) : len(args) + len(kwargs)]:
             args, kwargs = (*args, *kwargs.values()), {}
         if kwargs or not 0 < len(args) <= len(self.names):
-            return stock_forward(module, *args, **kwargs)
+            return unfused(UNUSUAL, module, *args, **kwargs)
         x, gate = args[0], args[1] if len(args) > 1 else None
         formula = self.plain if gate is None else self.gated
         if formula is None or not is_plain(x) or x.dim() not in self.ranks:
-            return stock_forward(module, *args)
+            return unfused(UNUSUAL, module, *args)
         weight = getattr(module, formula.weight) if formula.weight else None
         bias = getattr(module, formula.bias) if formula.bias else None
         width = x.shape[-1]
         fits = width == (self.width or width) and (gate is None or (is_plain(gate) and gate.shape == x.shape))
         if not fits or (formula.weight and not (is_plain(weight) and weight.shape == (width,))):  # type: ignore[union-attr]
-            return stock_forward(module, *args)
+            return unfused(UNUSUAL, module, *args)
         small = x.numel() < _SMALL and forced_backend() is None
         adds = deferred_norm.local.entries.get(module)
         if self.native and adds is None and (small or (not x.is_cuda and forced_backend() is None)):
-            return stock_forward(module, *args)
+            return unfused("PyTorch's own norm is as fast, except for large inputs on a GPU", module, *args)
 
         autocast = autocast_dtype(x)
         key = (x.dtype, x.is_cpu, autocast, *[t.dtype for t in (gate, weight, bias) if t is not None])
@@ -113,10 +116,13 @@ class NormRecipe(Recipe):
             finish = partial(
                 rms_norm, x, weight, eps=formula.eps, offset=formula.offset, cast=formula.cast, out_dtype=dtype
             )
+            decisions.note(_INSIDE)
+            finish = partial(_on_its_own, decisions.current(), finish)
             return deferred_norm.DeferredNorm(x, weight, settings, finish, adds=bool(adds))
         if small and x.is_cuda and gate is None and not formula.center and not formula.offset:
             one_dtype = dtype is x.dtype and (weight is None or weight.dtype is dtype)
             if one_dtype and (autocast is None or dtype is torch.float32):
+                decisions.note("rms_norm, in PyTorch's own kernel", "ours is faster only for larger inputs")
                 return torch.rms_norm(x, (width,), weight, formula.eps)
         if formula.center:
             weight = weight + formula.offset if weight is not None and formula.offset else weight
@@ -132,6 +138,12 @@ class NormRecipe(Recipe):
             gate_position=formula.gate_position,
             out_dtype=dtype,
         )
+
+
+def _on_its_own(record: decisions.Record | None, norm: Callable[[], Tensor]) -> Tensor:
+    if record is not None:
+        record.pop(_INSIDE, None)
+    return decisions.recorded(record, norm)  # type: ignore[no-any-return]
 
 
 def _one_row(x: Tensor | None) -> Tensor | None:

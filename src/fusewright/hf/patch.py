@@ -2,10 +2,10 @@
 
 from torch import nn
 
-from fusewright.hf import compiled_loss
-from fusewright.hf.fused_forward import FusedForward, free_slot, installed
+from fusewright.hf import compiled_loss, sharded, trl_head
+from fusewright.hf.fused_forward import FusedForward, installed
 from fusewright.hf.heads import find_heads
-from fusewright.hf.recipe import Recipe
+from fusewright.hf.recipe import Recipe, free_slot
 from fusewright.hf.recognise import Recogniser
 from fusewright.hf.report import PatchReport
 from fusewright.runtime.errors import PatchError
@@ -16,6 +16,26 @@ def check_model(model: object) -> None:
         raise TypeError(
             f"model is a {type(model).__name__}; pass a torch.nn.Module, such as a loaded transformers model"
         )
+
+
+def survey(model: nn.Module, kinds: frozenset[str]) -> tuple[PatchReport, dict[str, tuple[nn.Module, Recipe, str]]]:
+    """What `patch` would report, and for each path that it would change the module, its recipe and its slot."""
+    recognise, heads = Recogniser(kinds), {id(head) for head in find_heads(model)}
+    report, plan = PatchReport({}, {}), {}
+    with sharded.whole_shapes(model):
+        for path, module in model.named_modules():
+            if fused := installed(module):
+                fused.recognise_again()
+            verdict, slot = fused.recipe if fused else recognise(module, id(module) in heads), free_slot(module)
+            if isinstance(verdict, str):
+                report.skipped[path] = verdict
+            elif verdict is not None and (slot or fused):
+                report.patched[path] = str(verdict)
+                if slot:  # with `fused`, other code has put the stock forward back
+                    plan[path] = module, verdict, slot
+            elif verdict is not None and not verdict.is_minor:
+                report.skipped[path] = "other code has already replaced this instance's forward"
+    return report, plan
 
 
 def patch(
@@ -47,29 +67,13 @@ def patch(
     options = {"norms": norms, "mlps": mlps, "rope": rope, "delta": delta, "loss": loss}
     options |= {"attention": attention, "experts": experts, "embeddings": embeddings, "graphs": graphs}
     kinds = frozenset(kind for kind, wanted in options.items() if wanted)
-    recognise = Recogniser(kinds)
-    heads = {id(head) for head in find_heads(model)}
-    report = PatchReport({}, {})
-    plan: list[tuple[nn.Module, Recipe, str]] = []
-    for path, module in model.named_modules():
-        if fused := installed(module):
-            fused.recognise_again()
-            if fused.recipe is not None:
-                report.patched[path] = str(fused.recipe)
-            continue
-        verdict, slot = recognise(module, id(module) in heads), free_slot(module)
-        if isinstance(verdict, str):
-            report.skipped[path] = verdict
-        elif verdict is not None and slot is None and not verdict.is_minor:
-            report.skipped[path] = "other code has already replaced this instance's forward"
-        elif verdict is not None and slot is not None:
-            report.patched[path] = str(verdict)
-            plan.append((module, verdict, slot))
-
+    report, plan = survey(model, kinds)
     if strict and report.skipped:
         raise PatchError(f"strict=True, and nothing was changed, because\n{PatchReport({}, report.skipped).table()}")
-    for module, recipe, slot in plan:
-        FusedForward(module, recipe, kinds).install(slot)
+    for module, recipe, slot in plan.values():
+        (installed(module) or FusedForward(module, recipe, kinds)).install(slot)
+    if loss:
+        trl_head.follow()
     return report
 
 

@@ -11,13 +11,17 @@ from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from fusewright.hf.logits_source import saved_tensor_hooks
-from fusewright.hf.recipe import Declined, is_replaced
+from fusewright.hf.recipe import HANDLE, SLOTS, Declined, is_replaced
 
 SCALES = (1.0, 1e-3, 1e-6, 100.0, 1e4)
 """A wrong epsilon shows only at small inputs, and a clamp only at large ones."""
 
 _BASE_STATE = frozenset(nn.Module().__dict__)
-_WRAPPERS = frozenset({"forward", "_old_forward", "_hf_hook", "_compiled_call_impl", "_replicate_for_data_parallel"})
+_WRAPPERS = frozenset({*SLOTS, HANDLE, "_hf_hook", "_compiled_call_impl", "_kernel_repo"}) | frozenset(
+    "ds_id ds_recompute_parameters ds_grads_remaining applied_pre_backward_ref_cnt pre_bwd_fn post_bwd_fn "
+    "_original_parameters _external_params ds_external_parameters".split()
+)
+"""What Accelerate, the compiler, the hub's kernels and DeepSpeed keep on a module. Its own code reads none of it."""
 _LAYOUT_OPS = frozenset(
     "_to_copy _unsafe_view alias cat clone copy detach empty empty_like expand lift_fresh permute reshape "
     "scalar_tensor select slice split split_with_sizes squeeze stack t transpose unbind unsqueeze view".split()
@@ -48,7 +52,7 @@ def random_leaf(*shape: int, scale: float = 1.0, mean: float = 0.0) -> Tensor:
     return ((torch.randn(shape, dtype=torch.float32) + mean) * scale).requires_grad_()
 
 
-def _settings(module: nn.Module) -> dict[str, Any]:
+def settings(module: nn.Module) -> dict[str, Any]:
     return {k: v for k, v in module.__dict__.items() if k not in _BASE_STATE and k not in _WRAPPERS}
 
 
@@ -56,9 +60,11 @@ def shell(module: nn.Module) -> nn.Module:
     """A copy with the same settings, and no parameters, buffers, children or hooks."""
     copy = object.__new__(type(module))
     nn.Module.__init__(copy)
-    copy.__dict__.update(_settings(module))
+    copy.__dict__.update(settings(module))
     if copy.__dict__.get("gradient_checkpointing") is True:  # a probe would see each call twice
         copy.__dict__["gradient_checkpointing"] = False
+    if functions := copy.__dict__.get("_kernel_funcs"):  # new ones run the PyTorch code, and not a GPU's hub kernel
+        copy.__dict__["_kernel_funcs"] = {name: type(function)() for name, function in functions.items()}
     return copy
 
 
@@ -111,7 +117,7 @@ def fingerprint(module: nn.Module) -> Hashable:
     def setting(value: Any) -> Hashable:
         return repr(value) if isinstance(value, (int, float, str, tuple, type(None))) else id(value)
 
-    values = [(k, setting(v)) for k, v in _settings(module).items()]
+    values = [(k, setting(v)) for k, v in settings(module).items()]
     tensors = [(k, None if t is None else t.shape) for k, t in (module._parameters | module._buffers).items()]
     children = [(k, None if child is None else fingerprint(child)) for k, child in module._modules.items()]
     return type(module), is_replaced(module), *values, *tensors, *children
@@ -166,15 +172,16 @@ class Trace(TorchDispatchMode):
 
 
 def close(found: Any, wanted: Tensor, tolerance: float = 2e-5) -> bool:
-    if not isinstance(found, Tensor) or found.shape != wanted.shape:
+    """Empty or infinite results would agree with any formula, so they agree with none."""
+    if not isinstance(found, Tensor) or found.shape != wanted.shape or not wanted.numel():
         return False
     found, wanted = found.detach().double(), wanted.detach().double()
-    return bool((found - wanted).norm() <= tolerance * wanted.norm())
+    return bool((found - wanted).norm() <= tolerance * wanted.norm() < torch.inf)
 
 
 def same_function(found: Any, wanted: Tensor, leaves: Sequence[Tensor]) -> bool:
     """Whether two results agree, and their gradients too."""
-    if not close(found, wanted) or not found.requires_grad:
+    if not close(found, wanted) or not found.requires_grad or not wanted.any():
         return False
     upstream = torch.randn_like(wanted)
     theirs, ours = (

@@ -1,49 +1,62 @@
-"""Shortens what a stack of layers does before its first layer, while the GPU has nothing to do.
+"""Recognises a stack of causal layers, and takes over what it does before the first: looking for packed documents.
 
-transformers looks for packed documents with ten launches and a wait. Most batches have none, which one copy shows.
+The GPU has nothing to do meanwhile. transformers' own search takes ten launches and a wait, and most batches hold no
+packed documents, which one copy shows.
 """
 
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, partial
 from inspect import unwrap
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusewright.hf import early_labels, rebind
-from fusewright.hf.recipe import Declined, Recipe, stock_forward
+from fusewright.hf import early_labels, probe, rebind, trl_head
+from fusewright.hf.delta import backbone
+from fusewright.hf.packing import masks
+from fusewright.hf.packing.stack import Packing
+from fusewright.hf.recipe import Declined, Recipe, is_exporting, stock_forward
 from fusewright.runtime.device import may_wait
 from fusewright.runtime.dispatch import is_watched
 
-_MASKS = ("create_causal_mask", "create_sliding_window_causal_mask")
 _PREPARE, _FIND = "_preprocess_mask_arguments", "find_packed_sequence_indices"
 _MOST_POSITIONS = 2**16
 
 
 @dataclass(frozen=True)
 class PrologueRecipe(Recipe):
-    is_minor = True
     stock: Callable[..., Any]
-    forward: Callable[..., Any]
+    packing: Packing
+    traceable: Callable[..., Any]
+    """`packing.forward`, for `torch.compile`."""
     reads_labels: bool
 
     def __str__(self) -> str:
-        return "looks for packed documents on the host" + ", and for ignored labels" * self.reads_labels
+        return "looks for packed documents" + ", and for ignored labels" * self.reads_labels
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self.reads_labels and torch.is_grad_enabled():
-            early_labels.fetch()
+        if self.reads_labels:
+            trl_head.follow()
+            if torch.is_grad_enabled():
+                early_labels.fetch()
         module = _called(module)
-        return (self.forward if type(module).forward is self.stock else stock_forward)(module, *args, **kwargs)
+        forward = self.packing.forward if type(module).forward is self.stock else stock_forward
+        return self.packing.call(self.packing.forward, module, args, kwargs, plain=forward)
+
+    def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if is_exporting():
+            return stock_forward(module, *args, **kwargs)
+        return self.packing.call(self.traceable, module, args, kwargs, plain=stock_forward)
 
 
 def _called(module: nn.Module) -> nn.Module:
     """The module, or a shallow copy that was called through its forward, such as a draft model with fewer layers."""
     frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("fusewright.hf."):
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("fusewright."):
         frame = frame.f_back
     caller = None if frame is None else frame.f_locals.get("self")
     is_copy = type(caller) is type(module) and vars(caller).get("forward") is vars(module).get("forward")
@@ -78,16 +91,44 @@ def _quick_find(find: Any) -> Any:
 
 @cache
 def _quick_mask(mask: Any) -> Any:
-    return _with(mask, {_PREPARE: lambda prepare: _with(prepare, {_FIND: _quick_find})})
+    with suppress(Declined, KeyError, AttributeError, TypeError):  # another release's or library's masks
+        return _with(mask, {_PREPARE: lambda prepare: _with(prepare, {_FIND: _quick_find})})
+    return mask
 
 
-def recognise(reads_labels: bool, module: nn.Module) -> PrologueRecipe | None:
-    """It never declines, since the stock code costs little."""
-    forward = type(module).forward
-    masks = [name for name in _MASKS if name in rebind.globals_used(forward)]
-    if not masks:
+def _mask_maker(names: dict[str, Any], name: str) -> Callable[..., Any]:
+    """It follows the global, which other code may replace later."""
+    return lambda *args, **kwargs: masks.made_apart(_quick_mask(names[name]), *args, **kwargs)
+
+
+def _is_causal_body(module: Any) -> bool:
+    """Whether it is the layers of one of transformers' causal language models. Those without attention make no mask."""
+    if not hasattr(type(module), "can_generate") or module.can_generate():
+        return False
+    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
+    config, children = module.config, list(module.modules())[1:]
+    if config.model_type not in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES or any(
+        hasattr(type(m), "can_generate") for m in children
+    ):
+        return False
+    # An encoder's positions may start again within one text, as in a pair of sentences.
+    is_encoder = not getattr(config, "is_decoder", True) or config.is_encoder_decoder
+    return not is_encoder and probe.parameter_names(type(module).forward)[0][1:2] == ["input_ids"]
+
+
+def recognise(reads_labels: bool, delta_layers: list[str], module: nn.Module) -> PrologueRecipe | None:
+    """`delta_layers` are the paths of its delta-rule layers."""
+    stock = type(module).forward
+    makers = {name: value for name, value in rebind.globals_used(stock).items() if name in masks.MAKERS}
+    if not (makers or delta_layers or _is_causal_body(module)):
         return None
-    try:
-        return PrologueRecipe(forward, _with(forward, dict.fromkeys(masks, _quick_mask)), reads_labels)
-    except (Declined, KeyError, AttributeError, TypeError):  # another release's or library's masks
-        return None
+    if delta_layers:
+        backbone.check_keywords(delta_layers, module)
+    forward = traceable = stock
+    if makers:
+        forward = rebind.rebind(stock, {name: _mask_maker(unwrap(stock).__globals__, name) for name in makers})
+        traceable = rebind.rebind(stock, {n: partial(masks.made_apart, f) for n, f in makers.items()}, traceable=True)
+    names = tuple(probe.parameter_names(stock)[0][1:])
+    packing = Packing(forward, names, probe.takes_keywords(stock), bool(delta_layers))
+    return PrologueRecipe(stock, packing, traceable, reads_labels)

@@ -3,7 +3,7 @@
 import dis
 import inspect
 from collections.abc import Callable
-from types import CellType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from fusewright.hf.recipe import Declined
@@ -20,12 +20,16 @@ class _Overlay(dict[str, Any]):
         return self.base[key]
 
 
+def _names(code: CodeType) -> list[str]:
+    return [*code.co_names, *(name for inner in code.co_consts if type(inner) is CodeType for name in _names(inner))]
+
+
 def globals_used(function: Callable[..., Any]) -> dict[str, Any]:
-    """The globals that a function names, under any decorators."""
+    """The globals that a function or a lambda in it names, under any decorators."""
     inner = inspect.unwrap(function)
     if not isinstance(inner, FunctionType):
         return {}
-    return {name: inner.__globals__[name] for name in inner.__code__.co_names if name in inner.__globals__}
+    return {name: inner.__globals__[name] for name in _names(inner.__code__) if name in inner.__globals__}
 
 
 def _copy(function: FunctionType, namespace: dict[str, Any], closure: Any) -> FunctionType:

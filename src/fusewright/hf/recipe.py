@@ -10,7 +10,16 @@ from torch import Tensor, nn
 from torch.nn.modules import module as shared
 from torch.utils._python_dispatch import _disable_current_modes
 
+from fusewright.hf import hub
+from fusewright.runtime.decisions import note
 from fusewright.runtime.dispatch import trace_constant
+
+HANDLE = "_replicate_for_data_parallel"
+"""The attribute through which a patched module's `FusedForward` is found."""
+SLOTS = ("forward", "_old_forward")
+"""Accelerate's device hooks take `forward`, and call what was there through `_old_forward`."""
+OWN_CODE = "the model's own code"
+UNUSUAL = "its arguments or weights are not plain 16-bit or 32-bit tensors of the usual shapes"
 
 
 class Declined(Exception):
@@ -45,6 +54,26 @@ def stock_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
 
 
+def unfused(why: str, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    note(OWN_CODE, why)
+    return stock_forward(module, *args, **kwargs)
+
+
+class Waiting(Recipe):
+    """For a module that is still to be probed: it was unpickled, or its weights are not there to give their shapes."""
+
+    def __str__(self) -> str:
+        return "to be recognised in its first call, when its weights are whole"
+
+    def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return unfused("some of its weights are sharded away, so it cannot be probed", module, *args, **kwargs)
+
+
+def patch_of(module: nn.Module) -> Any:
+    """Its `FusedForward` or None, for the code which that class imports."""
+    return getattr(module.__dict__.get(HANDLE), "__self__", None)
+
+
 @trace_constant
 def is_exporting() -> bool:
     """An exported program must run without fusewright. Inside a trace, some releases of Dynamo always say True."""
@@ -64,8 +93,8 @@ def may_break_graph() -> bool:
 
 
 @torch._disable_dynamo
-def run_eagerly(recipe: Recipe, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-    return recipe.run(module, *args, **kwargs)
+def run_eagerly(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    return patch_of(module).run_recipe(module, args, kwargs)
 
 
 _FUSED_DTYPES = (torch.bfloat16, torch.float32, torch.float16)
@@ -91,20 +120,24 @@ def has_hooks(module: nn.Module) -> bool:
 def recipe_of(module: Any) -> Recipe | None:
     """The recipe that a call of the module runs, unless a hook or a wrapper would see its input or its result."""
     fused: Any = getattr(getattr(module, "forward", None), "__self__", None)
-    if fused is module or not hasattr(fused, "unpickled") or has_hooks(module):
+    if fused is module or not hasattr(fused, "recognise_again") or has_hooks(module):
         return None
-    if fused.unpickled:
+    if type(fused.recipe) is Waiting:
         fused.recognise_again()  # now, or a checkpoint's second run would choose differently
     return fused.recipe  # type: ignore[no-any-return]
 
 
-def is_replaced(module: nn.Module) -> bool:
-    """Whether the instance has a forward of its own. Accelerate's device hook around the class's forward is none."""
+def free_slot(module: nn.Module) -> str | None:
+    """The attribute through which the class's forward or a hub kernel is reached, or None if other code is there."""
     state = module.__dict__
-    return "forward" in state and MethodType(type(module).forward, module) not in (
-        state["forward"],
-        state.get("_old_forward"),
-    )
+    if "forward" not in state:
+        return "forward"
+    stock = MethodType(type(module).forward, module)
+    return next((slot for slot in SLOTS if state.get(slot) == stock or hub.kernel_in(module, state.get(slot))), None)
+
+
+def is_replaced(module: nn.Module) -> bool:
+    return free_slot(module) is None
 
 
 def is_bare_linear(module: Any) -> bool:

@@ -1,14 +1,15 @@
 """Asks each recogniser about a module."""
 
 from collections.abc import Callable, Hashable
+from contextvars import Context
 from functools import partial
 
 from torch import nn
 
-from fusewright.hf import experts, heads, mlps, norms, probe, prologue, rotary, rotary_tables, stock_layers
+from fusewright.hf import experts, heads, mlps, norms, probe, prologue, rotary, rotary_tables, sharded, stock_layers
 from fusewright.hf.attention import seam
 from fusewright.hf.delta import backbone, gate, layer
-from fusewright.hf.recipe import Declined, Recipe
+from fusewright.hf.recipe import Declined, Recipe, Waiting
 from fusewright.hf.sublayers import layer as sublayers
 
 KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "embeddings", "delta", "loss", "graphs"})
@@ -25,6 +26,12 @@ _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
 )
 
 
+def _lacks_weights(module: nn.Module) -> bool:
+    """Linear layers and embeddings state their sizes. Other modules' weights tell a probe theirs."""
+    states_sizes = probe.linear_widths(module) or isinstance(module, nn.Embedding)
+    return not states_sizes and any(map(sharded.is_absent, module._parameters.values()))
+
+
 class Recogniser:
     """Remembers its verdicts, so that the layers of one model share a probe."""
 
@@ -38,7 +45,11 @@ class Recogniser:
             return None
         if is_head:
             return self._ask(heads.recognise, module, id(module)) if "loss" in self._kinds else None
-        if "delta" in self._kinds and (verdict := self._delta_layer(module) or self._backbone(module)):
+        if verdict := self._stack(module):
+            return verdict
+        if any(map(_lacks_weights, (module, *module.children()))):
+            return Waiting()
+        if "delta" in self._kinds and (verdict := self._delta_layer(module)):
             return verdict
         if "rope" in self._kinds and (verdict := self._ask(rotary.recognise, module, id(type(module)))):
             if isinstance(verdict, rotary.RotaryRecipe):
@@ -48,9 +59,6 @@ class Recogniser:
         for kind, recognise in _BY_BEHAVIOUR:
             if kind in self._kinds and (verdict := self._ask(recognise, module, key)):
                 return verdict
-        start = partial(prologue.recognise, "loss" in self._kinds)
-        if "attention" in self._kinds and (verdict := self._ask(start, module, id(module))):
-            return verdict
         if "norms" not in self._kinds:
             return None
         whole = partial(sublayers.recognise, partial(self, is_head=False), "graphs" in self._kinds)
@@ -62,9 +70,14 @@ class Recogniser:
             return self._ask(verdict.confirm, module, id(module))
         return verdict
 
-    def _backbone(self, module: nn.Module) -> Recipe | str | None:
-        paths = [path for path, inner in backbone.stacked(module) if isinstance(self._delta_layer(inner), Recipe)]
-        return self._ask(partial(backbone.recognise, paths), module, id(module)) if paths else None
+    def _stack(self, module: nn.Module) -> Recipe | str | None:
+        inner = backbone.stacked(module) if "delta" in self._kinds else ()
+        delta = [
+            path for path, child in inner if isinstance(self._ask(layer.recognise, child, id(type(child))), Recipe)
+        ]
+        if not delta and "attention" not in self._kinds:
+            return None
+        return self._ask(partial(prologue.recognise, "loss" in self._kinds, delta), module, id(module))
 
     def _ask(
         self, recognise: Callable[[nn.Module], Recipe | None], module: nn.Module, key: Hashable
@@ -72,8 +85,8 @@ class Recogniser:
         key = (recognise, key)
         if key not in self._verdicts:
             try:
-                with probe.sandbox():
-                    self._verdicts[key] = recognise(module)
+                with probe.sandbox():  # a new context has none of the hub's kernels that a running call has switched on
+                    self._verdicts[key] = Context().run(recognise, module)
             except Declined as reason:
                 self._verdicts[key] = str(reason)
             except Exception as error:  # the model's own code, on inputs it was not written for

@@ -15,12 +15,13 @@ from fusewright.hf.attention import seam
 from fusewright.hf.deferred_norm import DeferredNorm
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.placeholder import Placeholder, computed
-from fusewright.hf.recipe import Declined, DtypeMemo, Recipe, is_plain, recipe_of
+from fusewright.hf.recipe import UNUSUAL, Declined, DtypeMemo, Recipe, is_plain, recipe_of
 from fusewright.hf.sublayers import attention_probe
 from fusewright.hf.sublayers.attention import TABLES, FusedAttention
 from fusewright.hf.sublayers.projected import Projected
 from fusewright.ops.rope import reference
 from fusewright.ops.rope.api import norm_rope, rope
+from fusewright.runtime.decisions import note
 from fusewright.runtime.device import autocast_dtype
 
 _NAMED_SO = re.compile(r"apply.*(rotary|rope)")
@@ -157,6 +158,10 @@ class FusedRotary:
         except ValueError:  # partial rotation, or tables that broadcast
             return None
 
+    def _unfused(self, *args: Any, **kwargs: Any) -> Any:
+        note("the rotation, in the model's own code", UNUSUAL)
+        return self.stock(*args, **kwargs)
+
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any([isinstance(value, Placeholder) for value in (*args, *kwargs.values())]):
             usual = not kwargs and len(args) == len(self.names) == 4
@@ -168,27 +173,27 @@ class FusedRotary:
             given = self.signature.bind(*args, **kwargs).arguments
             tensors, axis = tuple(given.pop(name, None) for name in self.names), given.pop(_HEAD_AXIS, axis)
             if any(value is not None for value in given.values()):
-                return self.stock(*args, **kwargs)
+                return self._unfused(*args, **kwargs)
         formula = self.formulas.get(axis)
         if formula is None or not all(map(is_plain, tensors)):
-            return self.stock(*args, **kwargs)
+            return self._unfused(*args, **kwargs)
         xs, cos, sin = list(tensors[: self.count]), tensors[self.cos], tensors[self.sin]
         if self.unbatched and axis == self.default_axis and (xs[0].dim(), xs[-1].dim(), cos.dim()) == (3, 3, 2):
             batched = self(*[tensor[None] for tensor in tensors])
             return batched.squeeze(0) if self.count == 1 else tuple([y.squeeze(0) for y in batched])
         if xs[0].dim() != 4 or xs[-1].dim() != 4 or cos.dim() != 3 or cos.shape != sin.shape:
-            return self.stock(*args, **kwargs)
+            return self._unfused(*args, **kwargs)
         q, k, cos_used, sin_used = formula.arguments(xs, cos, sin, axis)
         half = formula.tables != "full"
         whole = cos_used.shape[-1] * (1 + half) == q.shape[-1]
         if not (whole or self.partial) or q.dtype is not xs[-1].dtype:
-            return self.stock(*args, **kwargs)
+            return self._unfused(*args, **kwargs)
 
         dtype = self._result_dtype(q.dtype, cos, sin, axis)
         try:
             rotated = rope(q, k, cos_used, sin_used, interleaved=formula.interleaved, half_tables=half, out_dtype=dtype)
         except ValueError:  # shapes that the stock function broadcasts
-            return self.stock(*args, **kwargs)
+            return self._unfused(*args, **kwargs)
         if axis == 2:
             rotated = tuple(None if y is None else y.transpose(1, 2) for y in rotated)
         return rotated[0] if self.count == 1 else rotated
@@ -219,6 +224,8 @@ class RotaryRecipe(Recipe):
         return "; ".join([*parts, self.attention] if self.attention else parts)
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self.attention not in ("", seam.FUSED):
+            note("attention, in the model's own code", self.attention)
         x = args[0] if args else kwargs.get("hidden_states")
         if self.plan and type(x) is DeferredNorm and x.is_pending():
             result = self.plan.run(module, x, kwargs.get(TABLES), lambda: self.forward(module, *args, **kwargs))

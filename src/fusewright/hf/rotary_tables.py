@@ -10,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import probe, rebind
-from fusewright.hf.recipe import Recipe, is_plain, stock_forward
+from fusewright.hf.recipe import OWN_CODE, UNUSUAL, Recipe, is_plain, stock_forward
+from fusewright.runtime.decisions import note
 from fusewright.runtime.dispatch import forced_backend, is_watched
 from fusewright.runtime.triton_support import triton_refusal
 
@@ -29,20 +30,25 @@ class TablesRecipe(Recipe):
         return (self.forward if type(module).forward is self.stock else stock_forward)(module, *args, **kwargs)
 
 
-def _fits(x: Any, positions: Any, frequencies: Any, scale: Any) -> bool:
+def _refusal(x: Any, positions: Any, frequencies: Any, scale: Any) -> str | None:
     if not (is_plain(x) and is_plain(frequencies) and type(positions) is Tensor and type(scale) in (float, int)):
-        return False
+        return UNUSUAL
     if positions.dtype is not torch.int64 or positions.ndim != 2 or frequencies.ndim != 1 or frequencies.requires_grad:
-        return False
+        return UNUSUAL
     if not x.device == positions.device == frequencies.device or is_watched():
-        return False
-    return forced_backend() != "torch" and triton_refusal(x, frequencies) is None
+        return UNUSUAL
+    if forced_backend() == "torch":
+        return "the torch backend is forced"
+    reason = triton_refusal(x, frequencies)
+    return reason and f"not a Triton kernel, since {reason}"
 
 
 def _run(code: Callable[..., Any], module: Any, x: Any, position_ids: Any) -> Any:
     frequencies, scale = module._buffers.get("inv_freq"), module.attention_scaling
-    if not _fits(x, position_ids, frequencies, scale):
+    if reason := _refusal(x, position_ids, frequencies, scale):
+        note(OWN_CODE, reason)
         return code(module, x, position_ids)
+    note("cos and sin, in a Triton kernel")
     from fusewright.ops.rope.table_kernel import tables
 
     return tables(position_ids, frequencies, float(scale), x.dtype)

@@ -1,14 +1,17 @@
 """`verify`: one training step with and without the patch, compared."""
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
+from fusewright.hf import probe
 from fusewright.hf.fused_forward import installed
+from fusewright.hf.heads import find_heads
 from fusewright.hf.patch import check_model, patch, unpatch
 from fusewright.runtime.device import autocast_dtype
 
@@ -68,8 +71,46 @@ def _patched(model: nn.Module, wanted: bool) -> Iterator[None]:
             unpatch(model)
 
 
+@contextmanager
+def _tolerances(model: nn.Module) -> Iterator[set[float]]:
+    """One for each dtype that products run in. The weights do not tell all: a 4-bit layer has a dtype of its own for
+    them, and autocast may begin inside the model, as Accelerate arranges."""
+    found = {_FULL_PRECISION_TOLERANCE}
+
+    def see(module: nn.Module, *call: Any) -> None:
+        for weight in module.parameters(recurse=False):
+            dtypes = weight.dtype, autocast_dtype(weight), getattr(module, "compute_dtype", None)
+            found.update(_TOLERANCES[dtype] for dtype in dtypes if dtype in _TOLERANCES)
+            if weight.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
+                found.add(_TOLERANCES[torch.float16])  # it has as many digits
+
+    with ExitStack() as hooks:
+        for module in model.modules():
+            if module._parameters:
+                see(module)
+                hooks.enter_context(module.register_forward_hook(see))
+        yield found
+
+
+def _objective(outputs: Any, mask: Any) -> Tensor:
+    """The model's loss or, without one, the mean squared distance of its outputs from fixed random targets."""
+    loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
+    if loss is not None:
+        return loss.mean()  # type: ignore[no-any-return]
+    generator, distances = torch.Generator().manual_seed(0), []
+    for y in tree_leaves(outputs):
+        if isinstance(y, Tensor) and y.is_floating_point() and y.requires_grad and y.numel():
+            if isinstance(mask, Tensor) and mask.dim() == 2 and y.shape[:2] == mask.shape:
+                y = y[mask.to(y.device) != 0]
+            targets = torch.randn(y.shape, generator=generator, device="cpu").to(y.device)
+            distances.append((y.float().nan_to_num(torch.nan, 0, 0) - targets).square().mean().cpu())
+    if not distances:
+        raise ValueError(f"the model returned a {type(outputs).__name__} with no loss, and no tensor with a gradient")
+    return torch.stack(distances).mean()
+
+
 def _step(
-    model: nn.Module, batch: Mapping[str, Any], trained: dict[str, nn.Parameter]
+    model: nn.Module, loss_of: Callable[[], Tensor], trained: dict[str, nn.Parameter]
 ) -> tuple[float, dict[str, Tensor]]:
     """The loss and the gradients. The model's gradients, buffers and random state are left as they were."""
     device = next(iter(trained.values())).device
@@ -80,10 +121,7 @@ def _step(
         for parameter in trained.values():
             parameter.grad = None
         with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"), torch.enable_grad():
-            loss = getattr(model(**batch), "loss", None)
-            if loss is None:
-                raise ValueError(f"the model returned no loss for a batch with {', '.join(batch)}; add its labels")
-            loss.backward()
+            (loss := loss_of()).backward()
         return float(loss.detach()), {name: p.grad for name, p in trained.items() if p.grad is not None}
     finally:
         for name, parameter in trained.items():
@@ -91,6 +129,12 @@ def _step(
         with torch.no_grad():
             for buffer, value in buffers:
                 buffer.copy_(value)
+
+
+def _predicts_tokens(model: nn.Module) -> bool:
+    if any(hasattr(type(module), "get_output_embeddings") for module in model.modules()):
+        return bool(find_heads(model))
+    return "labels" in probe.parameter_names(model.forward)[0] or probe.takes_keywords(model.forward)
 
 
 def _labels(ids: Tensor, mask: Any) -> Tensor:
@@ -107,28 +151,30 @@ def verify(model: nn.Module, batch: Mapping[str, Any] | Tensor, *, tolerance: fl
     The model may be patched or not, and is left as it was. The stock pass needs the stock model's memory.
 
     Args:
-        batch: the model's keyword arguments, or token ids. Without `labels`, the real `input_ids` are used.
-        tolerance: for gradients; the loss gets a tenth of it. By default 1e-3, or 0.02 in float16 and 0.1 in
-            bfloat16, where the stock model's own rounding is most of the difference.
+        batch: the model's keyword arguments, token ids, or its one floating-point input. A language model without
+            `labels` gets the real `input_ids`. If no loss comes back, the outputs are scored against random targets.
+        tolerance: for gradients; the loss gets a tenth of it. By default 1e-3, or 0.02 where products run in float16
+            or TF32 and 0.1 in bfloat16, since the stock model's own rounding is then most of the difference.
     """
     check_model(model)
+    args: tuple[Tensor, ...] = ()
     if isinstance(batch, Tensor):
-        batch = {"input_ids": batch}
+        args, batch = ((batch,), {}) if batch.is_floating_point() else ((), {"input_ids": batch})
     if not isinstance(batch, Mapping):
         raise TypeError(f"batch is a {type(batch).__name__}; pass a dict of the model's arguments, or token ids")
-    if "labels" not in batch and "input_ids" in batch:
+    if "labels" not in batch and "input_ids" in batch and _predicts_tokens(model):
         batch = {**batch, "labels": _labels(batch["input_ids"], batch.get("attention_mask"))}
     trained = {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad}
     if not trained:
         raise ValueError("the model has no parameter that requires a gradient; unfreeze at least one")
-    if tolerance is None:
-        dtypes = {autocast_dtype(parameter) or parameter.dtype for parameter in model.parameters()}
-        tolerance = max(_TOLERANCES.get(dtype, _FULL_PRECISION_TOLERANCE) for dtype in dtypes)
 
-    with _patched(model, False):
-        stock_loss, stock = _step(model, batch, trained)
+    def loss_of() -> Tensor:
+        return _objective(model(*args, **batch), batch.get("attention_mask"))
+
+    with _patched(model, False), _tolerances(model) as tolerances:
+        stock_loss, stock = _step(model, loss_of, trained)
     with _patched(model, True):
-        patched_loss, patched = _step(model, batch, trained)
+        patched_loss, patched = _step(model, loss_of, trained)
 
     norms = {name: float(grad.float().norm()) for name, grad in stock.items()}
     typical = (sum(norm**2 for norm in norms.values()) / max(len(norms), 1)) ** 0.5
@@ -139,4 +185,4 @@ def verify(model: nn.Module, batch: Mapping[str, Any] | Tensor, *, tolerance: fl
             differences[name] = distance / max(norms[name], typical / 100, 1e-30)
         elif name in stock or name in patched:
             differences[name] = float("inf")
-    return Verification(stock_loss, patched_loss, differences, tolerance)
+    return Verification(stock_loss, patched_loss, differences, max(tolerances) if tolerance is None else tolerance)

@@ -30,7 +30,8 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
-        if not torch.compiler.is_compiling() and pays(x) and (found := linears_for(layers, x.dtype, autocast_dtype(x))):
+        found = linears_for(layers, x.dtype, autocast_dtype(x)) if not torch.compiler.is_compiling() and pays(x) else ""
+        if not isinstance(found, str):
             return gated_mlp(x, found[0], found[1], found[2], activation=self.activation)
         return down((situ_glu if self.activation == "situ" else swiglu)(gate(x), up(x)))  # type: ignore[no-any-return]
 

@@ -11,13 +11,30 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch.autograd import forward_ad
 
-from fusewright.runtime import settings
+from fusewright.runtime import decisions, settings
 from fusewright.runtime.errors import BackendError
 
 BACKEND_NAMES = ["native", "triton", "torch", "flash_attn", "varlen", "sdpa", "npu"]
 """`register_backend` adds to them."""
 
+_WORDS = {
+    "native": "a native kernel",
+    "triton": "a Triton kernel",
+    "torch": "plain PyTorch",
+    "flash_attn": "flash-attn's kernel",
+    "varlen": "PyTorch's kernel for variable lengths",
+    "sdpa": "PyTorch's SDPA",
+    "npu": "the NPU's kernel",
+}
+_RARE = ("flash_attn", "npu")
+"""Few machines have these, so a record does not say why they did not run."""
+
 _F = TypeVar("_F", bound=Callable[..., Any])
+
+
+def path_of(op: str, backend: str) -> str:
+    """As a record names it."""
+    return f"{op}, in {_WORDS.get(backend, backend)}"
 
 
 def trace_constant(function: _F) -> _F:
@@ -128,6 +145,7 @@ class Op:
         self.name = name
         self.backends = sorted(backends, key=lambda backend: -backend.priority)
         self.names = tuple(backend.name for backend in self.backends)
+        self._paths = tuple(path_of(name, backend) for backend in self.names)
         self.guests: tuple[Guest, ...] = ()
         OPS[name] = self
 
@@ -140,11 +158,15 @@ class Op:
         if _local.explaining:
             raise _Explained(self.explain(*args))
         forced = None if _local.forced is None else self._forced(args)
+        why = f"the {forced} backend is forced" if forced in self.names and forced != self.names[0] else ""
         for position, backend in enumerate(self.backends):
             if forced in self.names and forced != backend.name:
                 continue
-            if backend.refusal(*args) is None and _load(self.name, position) is None:
+            if (reason := backend.refusal(*args) or _load(self.name, position)) is None:
+                decisions.note(self._paths[position], why)
                 return backend.function(*args)
+            if backend.name not in _RARE:
+                why += f"{'; ' if why else ''}not {_WORDS.get(backend.name, backend.name)}, since {reason}"
         raise BackendError(str(self.explain(*args)))
 
     def offer(self, public: Sequence[Any], *args: Any) -> Any:
@@ -159,6 +181,7 @@ class Op:
             raise BackendError(str(explanation))
         for guest in self.guests:
             if guest.name == explanation.backend:
+                decisions.note(f"{self.name}, in the {guest.name} backend")
                 if (result := guest.function(public)) is None:
                     raise TypeError(f"the {guest.name} backend of {self.name} returned None, not the op's result")
                 return result

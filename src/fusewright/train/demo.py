@@ -27,7 +27,9 @@ def load(name: str, device: torch.device) -> Material:
     logging.set_verbosity_error()
     text, dtype = "\n\n".join(topics.values()), training_dtype(device)
     try:
-        model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, use_safetensors=True, trust_remote_code=False)
+        model = AutoModelForCausalLM.from_pretrained(
+            name, dtype=dtype, use_safetensors=True, trust_remote_code=False, use_kernels=False
+        )
         tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
     except Exception as error:  # the hub client has no common base for its failures
         cause = first_line(error)

@@ -25,6 +25,16 @@ class Documents(NamedTuple):
     starts: Tensor | None = None
     """`[rows, tokens]`, True where a document follows another. It serves where they are many, or uncounted."""
 
+    def numbers(self) -> Tensor:
+        """int32 `[rows, tokens]`: each token's document, counted from 0 in its row."""
+        starts = self.starts
+        if starts is None:
+            assert self.bounds is not None
+            places = torch.arange(self.rows * self.tokens, device=self.bounds.device, dtype=self.bounds.dtype)
+            sequences = torch.searchsorted(self.bounds, places, right=True).view(self.rows, self.tokens)
+            starts = F.pad(sequences[:, 1:] != sequences[:, :-1], (1, 0))
+        return starts.cumsum(1, dtype=torch.int32)
+
     def sequence_at(self, column: int, bounds: Tensor) -> Tensor:
         """For each row, the sequence of `bounds` that holds its token in this column."""
         places = torch.arange(self.rows, device=bounds.device, dtype=bounds.dtype) * self.tokens + column
@@ -70,17 +80,22 @@ def from_keywords(kwargs: dict[str, Any], rows: int, tokens: int) -> Documents |
 
 
 def from_positions(positions: Any, mask: Any, rows: int, tokens: int) -> Documents | None:
-    """A document begins where the position fails to rise. Padding has made-up positions, which are passed over."""
+    """A document begins where the position falls, or is the row's lowest again. Other positions may repeat within one
+    document, as over an image. Padding has made-up positions, which are passed over."""
     if isinstance(positions, Tensor) and positions.dim() == 3 and positions.shape[0] in (1, 4):
         positions = positions[0]  # the text's own. The three axes of an image repeat positions within one document.
     if tokens < 2 or rows < 1 or not _covers(positions, rows, tokens):
         return None
     if not _covers(mask, rows, tokens):
-        return _from_starts(positions[:, 1:] <= positions[:, :-1], rows)
+        return _from_starts(_restarts(positions, positions[:, :-1], positions), rows)
     positions, real = positions.expand(rows, -1), mask.to(positions.device).expand(rows, -1) != 0
     previous = torch.where(real, torch.arange(tokens, device=real.device), -1).cummax(1).values[:, :-1]
-    falls = positions[:, 1:] <= positions.gather(1, previous.clamp(min=0))
+    falls = _restarts(positions, positions.gather(1, previous.clamp(min=0)), positions.where(real, positions.max()))
     return _from_starts(falls & real[:, 1:] & (previous >= 0), rows)
+
+
+def _restarts(positions: Tensor, before: Tensor, counted: Tensor) -> Tensor:
+    return (positions[:, 1:] < before) | (positions[:, 1:] == counted.amin(1, keepdim=True))
 
 
 def _covers(value: Any, rows: int, tokens: int) -> bool:

@@ -12,6 +12,7 @@ from fusewright.hf import probe
 from fusewright.hf.delta.documents import KEYWORD, Documents
 from fusewright.hf.placeholder import computed
 from fusewright.hf.recipe import Declined, is_plain
+from fusewright.runtime.decisions import note
 from fusewright.runtime.dispatch import under_transform
 from fusewright.runtime.errors import PatchError
 
@@ -85,6 +86,7 @@ class FusedFunction(ABC):
             return self.run(given, documents)
         if documents is not None:
             raise PatchError(f"the layer's {self.what} cannot keep packed documents apart, because {reason}")
+        note(f"its {self.what}, in the model's own code", reason)
         args, kwargs = computed((args, kwargs))
         return self.stock(*args, **kwargs)
 

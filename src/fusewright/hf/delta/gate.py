@@ -16,7 +16,8 @@ from torch import Tensor, nn
 
 from fusewright.hf import probe
 from fusewright.hf.placeholder import Placeholder
-from fusewright.hf.recipe import Declined, Recipe, has_hooks, is_plain, stock_forward
+from fusewright.hf.recipe import UNUSUAL, Declined, Recipe, has_hooks, is_plain, unfused
+from fusewright.runtime.decisions import note
 
 _ALLOWED_OPS = "exp log log1p softplus sigmoid gt where"
 
@@ -81,9 +82,10 @@ class GateRecipe(Recipe):
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         a_log, dt_bias = getattr(module, self.a_log), getattr(module, self.dt_bias)
         if kwargs or len(args) != 1 or not all(map(is_plain, (args[0], a_log, dt_bias))):
-            return stock_forward(module, *args, **kwargs)
+            return unfused(UNUSUAL, module, *args, **kwargs)
         if args[0].dim() != 3 or not self._may_defer(module):
-            return stock_forward(module, *args)
+            return unfused("a hook or a wrapper must see its result", module, *args)
+        note("inside its layer's delta rule")
         raw = args[0]
         for name in self.chain:
             raw = getattr(module, name)(raw)

@@ -14,10 +14,11 @@ from fusewright.hf.placeholder import computed
 from fusewright.hf.recipe import is_plain, recipe_of, stock_forward
 from fusewright.hf.sublayers import recompute
 from fusewright.hf.sublayers.branch import Branch
-from fusewright.hf.sublayers.linears import linears_for
+from fusewright.hf.sublayers.linears import ONE_BY_ONE, linears_for
 from fusewright.hf.sublayers.projected import Projected, Rotated, Route
 from fusewright.ops.sublayer.api import add_projection, rotated_qkv
 from fusewright.ops.sublayer.reference import Linear, Scaling
+from fusewright.runtime.decisions import note
 from fusewright.runtime.device import autocast_dtype
 
 TABLES = "position_embeddings"
@@ -39,7 +40,8 @@ class FusedAttention:
         layers: list[Any] = [children.get(name) for name in self.projections]
         norms = [children.get(name) for name in self.norms]
         linears, heads = linears_for(layers, dtype, autocast), self._head_norms(norms, x)
-        if linears is None or heads is None or not self._fits(x, tables, linears):
+        if isinstance(linears, str) or heads is None or not self._fits(x, tables, linears):
+            note(ONE_BY_ONE, linears if isinstance(linears, str) else "its norms or its rotation are of another kind")
             return None
         adds = normed.adds and linears[3].weight.shape[0] == x.shape[2]
         q, k, v, *rows = rotated_qkv(

@@ -17,7 +17,8 @@ from fusewright.hf.recipe import Recipe, may_break_graph, recipe_of, stock_forwa
 from fusewright.hf.rotary import RotaryRecipe
 from fusewright.hf.sublayers import replay, uncompiled
 from fusewright.hf.sublayers.branch import Branch
-from fusewright.hf.sublayers.linears import pays
+from fusewright.hf.sublayers.linears import refusal
+from fusewright.runtime.decisions import note
 
 
 class Pair(NamedTuple):
@@ -52,8 +53,10 @@ class LayerRecipe(Recipe):
         return self._fused(code, module, *args, **kwargs)
 
     def _fused(self, code: Callable[..., Any], module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if not pays(args[0] if args else kwargs.get("hidden_states")):
+        if reason := refusal(args[0] if args else kwargs.get("hidden_states")):
+            note("its modules, one by one", reason)
             return code(module, *args, **kwargs)
+        note("its modules, each norm handed to the one that reads it")
         children, local = module._modules, deferred_norm.local
         outer = local.entries
         local.entries = {

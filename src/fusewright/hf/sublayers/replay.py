@@ -16,6 +16,7 @@ from fusewright.hf.sublayers.attention import TABLES
 from fusewright.hf.sublayers.linears import pays
 from fusewright.hf.sublayers.snapshot import Snapshot
 from fusewright.runtime import graphs, replay
+from fusewright.runtime.decisions import note
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import forced_backend
 
@@ -28,6 +29,8 @@ _MISSES = 3
 """The calls in a row on which a layer finds its memory held by one that was recorded later but runs earlier."""
 _TENSORS = frozenset({0, "hidden_states", TABLES, "position_ids", "cache_position", "num_items_in_batch"})
 """The arguments that may hold tensors. A mask is none of them, since attention reads its values on the host."""
+_LAUNCHED = "its kernels, launched from Python"
+_UNREPEATABLE: dict[Any, str] = {"attention_mask": "padding or packing", "past_key_values": "a cache"}
 _CONSTANTS = frozenset({type(None), bool, int, float, str})
 
 _pools: weakref.WeakValueDictionary[torch.device, replay.Pools] = weakref.WeakValueDictionary()
@@ -43,6 +46,7 @@ def _modes(x: Any) -> tuple[Any, ...] | None:
     core = torch._C  # the public getters wrap these, at several times the cost
     watched = saved_tensor_hooks() or _has_any_global_hook() or core._len_torch_function_stack()
     if watched or torch.is_anomaly_enabled() or threading.get_ident() != threading.main_thread().ident:
+        note(_LAUNCHED, "CUDA graphs cannot replay it under checkpointing, global hooks or modes, or in another thread")
         return None
     return (
         autocast_dtype(x), forced_backend(),
@@ -65,6 +69,7 @@ def _describe(args: tuple[Any, ...], kwargs: dict[str, Any], most_tokens: int) -
             continue
         for part in value if type(value) is tuple else (value,):
             if type(part) is not Tensor or name not in _TENSORS or part.device != device:
+                note(_LAUNCHED, f"CUDA graphs cannot replay a call with {_UNREPEATABLE.get(name, name)}")
                 return None, []
             key.append((name, part.shape, part.stride(), part.dtype, part.requires_grad))
             tensors.append(part)
@@ -128,6 +133,8 @@ class _Replayer:
             if self.recording:
                 _release()
             self.restart(key)
+            if key is not None:
+                note(_LAUNCHED, "CUDA graphs replay only a call that repeats, in the same shapes")
             return None
         self.calls += 1
         if self.calls == self.patience - 1:  # one call early, to catch code that changes its own module
@@ -139,7 +146,12 @@ class _Replayer:
         if recording and recording.is_free():
             self.hits, self.misses = self.hits + 1, 0
             self.reordered &= self.hits < _PAID
+            note("its kernels, replayed from CUDA graphs")
             return recording.run(self._function(layer), inputs, self.snapshot.tensors)
+        note(
+            _LAUNCHED,
+            "CUDA graphs need more equal calls, free memory, and a layer without hooks, dropout or 4-bit weights",
+        )
         if recording and not recording.awaits_backward():
             self.hits, self.misses = 0, self.misses + 1
             if self.misses == _MISSES and not self.reordered:

@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusewright.hf.recipe import has_hooks, is_plain, recipe_of
+from fusewright.hf.recipe import free_slot, has_hooks, is_plain, recipe_of
 from fusewright.runtime.replay import places
 
 _LIBRARIES = ("torch.nn.", "transformers.", "peft.")
@@ -42,7 +42,7 @@ class Snapshot:
         self.tensors: list[Tensor] = [store[name] for store, name in self._slots]
         self.is_complete = (
             all(map(_is_closed, modules))
-            and all(not has_hooks(m) and ("forward" not in vars(m) or recipe_of(m)) for m in modules[1:])
+            and all(not has_hooks(m) and (free_slot(m) == "forward" or recipe_of(m)) for m in modules[1:])
             and all(is_plain(tensor) and tensor.numel() > 1 for tensor in self.tensors)
         )
         """Whether the layer's result follows from its arguments and what is watched here."""

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from fusewright.hf.recipe import Recipe, runs_hooks
+from fusewright.hf.recipe import Recipe, patch_of, runs_hooks
 
 LEAST_TOKENS = 2048
 """Shorter steps gain more from the CUDA graphs that the compiler may be asked for."""
@@ -42,7 +42,7 @@ def _bypass(layer: Any, fused: Any) -> Any:
         if not (trains and is_large(args[0])) or runs_hooks(layer):
             return compiled(*args, **kwargs)
         if layer.forward is forward:
-            return recipe.run(layer, *args, **kwargs)  # where the call would arrive, after the same checks again
+            return fused.run_recipe(layer, args, kwargs)  # where the call would arrive, after the same checks again
         return layer._call_impl(*args, **kwargs)
 
     vars(call).update(fused=fused, compiled=compiled)
@@ -55,4 +55,4 @@ def run(recipe: Recipe, layer: Any, *args: Any, **kwargs: Any) -> Any:
     fused, compiled = getattr(layer.forward, "__self__", None), layer._compiled_call_impl
     if compiled and getattr(fused, "recipe", None) is recipe and getattr(compiled, "fused", None) is not fused:
         layer._compiled_call_impl = _bypass(layer, fused)
-    return recipe.run(layer, *args, **kwargs)
+    return patch_of(layer).run_recipe(layer, args, kwargs)

@@ -1,4 +1,8 @@
-"""Keeps SDPA clear of two faults in the backward pass of its cuDNN kernel, as of PyTorch 2.11."""
+"""Keeps SDPA clear of two faults in the backward pass of its cuDNN kernel, as of PyTorch 2.11.
+
+The first is that one plan is cached for each shape, for the whole process, with the strides of the first gradient that
+it met. It misreads any later gradient with other strides. So our gradients have one layout, and our plans are our own.
+"""
 
 from typing import Any
 
@@ -6,24 +10,41 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.runtime.device import autocast_dtype
 
-class _GradientLikeResult(torch.autograd.Function):
+
+def may_reach_cudnn(q: Tensor) -> bool:
+    return q.is_cuda and (q.element_size() == 2 or autocast_dtype(q) is not None)
+
+
+def with_own_plans(dropout: float) -> float:
+    """The same rate in other bits. The cache's key holds those bits, so no other caller's plan has this key."""
+    return dropout * (1 - 2**-20) if dropout else -0.0
+
+
+class _DenseGradient(torch.autograd.Function):
+    """For the compiler, which cannot branch on a gradient's strides."""
+
     @staticmethod
     def forward(ctx: Any, y: Tensor) -> Tensor:
-        ctx.save_for_backward(y)
         return y.view_as(y)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Tensor:  # type: ignore[override]
-        (y,) = ctx.saved_tensors
-        if not torch.compiler.is_compiling() and grad.stride() == y.stride():
-            return grad
-        return torch.empty_like(y).copy_(grad)
+        return grad.clone(memory_format=torch.contiguous_format)
 
 
-def with_one_gradient_layout(y: Tensor) -> Tensor:
-    """The kernel is cached for each shape with the first gradient's strides, and misreads any later one with others."""
-    return _GradientLikeResult.apply(y) if y.requires_grad else y  # type: ignore[no-any-return]
+def _dense(grad: Tensor | None) -> Tensor | None:
+    return None if grad is None else grad.contiguous()
+
+
+def with_dense_gradient(y: Tensor) -> Tensor:
+    """For `[batch, queries, heads, head size]`, the order in which an output projection leaves its gradient."""
+    if y.requires_grad and torch.compiler.is_compiling():
+        return _DenseGradient.apply(y)  # type: ignore[no-any-return]
+    if y.requires_grad:
+        y.register_hook(_dense)
+    return y
 
 
 def with_whole_tiles(k: Tensor, v: Tensor, mask: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.attention.cudnn_faults import with_one_gradient_layout, with_whole_tiles
+from fusewright.ops.attention import cudnn_faults
 from fusewright.ops.attention.pattern import Pattern
 from fusewright.ops.common import compute_dtype
 
@@ -47,15 +47,16 @@ def sdpa(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: T
     shape = (*q.shape[:3], v.shape[3])
     if q.shape[2] == 1 and mask is not None and mask.shape[1] == 1:  # a group's heads as queries, so no key is copied
         q = q.reshape(*k.shape[:2], -1, q.shape[3])
-    on_cudnn = q.is_cuda and q.element_size() == 2 and torch.is_grad_enabled()
+    on_cudnn = torch.is_grad_enabled() and cudnn_faults.may_reach_cudnn(q)
     if on_cudnn and mask is not None:
-        k, v, mask = with_whole_tiles(k, v, mask)
+        k, v, mask = cudnn_faults.with_whole_tiles(k, v, mask)
     # On a GPU, only the kernels for 16 bits and no mask are sure to take grouped heads.
     if not (q.is_cpu or (mask is None and q.element_size() == 2 and k.shape[3] == v.shape[3] <= 256)):
         k, v = _repeated(k, q.shape[1]), _repeated(v, q.shape[1])
     causal, grouped = pattern.causal and mask is None, True if k.shape[1] != q.shape[1] else False  # no SymBool
-    y = F.scaled_dot_product_attention(q, k, v, mask, options.dropout, causal, scale=options.scale, enable_gqa=grouped)
-    y = with_one_gradient_layout(y) if on_cudnn else y
+    dropout = cudnn_faults.with_own_plans(options.dropout) if on_cudnn else options.dropout
+    y = F.scaled_dot_product_attention(q, k, v, mask, dropout, causal, scale=options.scale, enable_gqa=grouped)
+    y = cudnn_faults.with_dense_gradient(y.transpose(1, 2)).transpose(1, 2) if on_cudnn else y
     return _zeroed(y if y.shape == shape else y.reshape(shape), blind)
 
 

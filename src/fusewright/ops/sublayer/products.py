@@ -11,8 +11,11 @@ from fusewright.ops.activation import kernels
 from fusewright.ops.activation.reference import GluOptions
 from fusewright.ops.sublayer import extensions, linears, product_kernel
 from fusewright.ops.sublayer.reference import Linear, MlpOptions
+from fusewright.runtime import decisions
+from fusewright.runtime.dispatch import path_of
 
 _BAND_ROWS = 2048
+_NATIVE, _TRITON = (path_of("gated_mlp", backend) for backend in ("native", "triton"))
 
 
 def _native(options: MlpOptions, *matrices: Tensor | None) -> None:
@@ -40,6 +43,9 @@ def forward(
         parts, hidden = x.new_empty(shape) if options.learns else None, x.new_empty((shape[0], shape[1] // 2))
         _native(options, x, *(weights if len(weights) == 2 else weights[0].chunk(2)), parts, hidden, None)
         return parts, hidden
+    if native and not dry:
+        takes = "takes no bias or adapter" if linears.has_additions(inner) else "takes 1024 aligned tokens or more"
+        decisions.correct(decisions.current(), _NATIVE, _TRITON, f"not a native kernel, since it {takes}")
     parts = linears.project(x, inner, lows)
     return parts, kernels.forward(GluOptions(options.activation), parts, None, dry)[0][0]
 

@@ -82,6 +82,7 @@ def _float_model(folder: Path, skeleton: Any, state: dict[str, Tensor], options:
         dtype=skeleton.dtype,
         output_loading_info=True,
         ignore_mismatched_sizes=True,
+        use_kernels=False,
         **options,
     )
     for key in sorted(notes["missing_keys"]):
