@@ -1,37 +1,12 @@
-"""Loss and every gradient against the stock model, for each causal LM that transformers can build at toy size."""
-
-import warnings
-from unittest import mock
+"""Loss and every gradient against the stock model, for the most common architectures."""
 
 import pytest
 
 import fusewright as fw
-from fusewright.hf.sublayers import linears
 from tests.support.models import assert_same_step, make_batch, step, tiny, watch_logits
-from tests.support.tiny_models import all_types
 
-# The only types that may build their logits, and why.
-UNFUSED = {
-    "prophetnet": "its loss is log_softmax, then nll_loss",
-    "dory": "its head is not a plain linear layer",
-    "ergo": "its head is not a plain linear layer",
-}
-OVERRIDES = {
-    # Reformer reseeds from the clock in every layer, and BigBird rebuilds its attention in the first call.
-    "reformer": {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},
-    "big_bird": {"attention_type": "original_full"},
-    # At the defaults, moving the stock weights by one ulp moves the gradients by 0.2%.
-    "cpmant": {"init_std": 0.05},
-    "dory": {"num_hidden_layers": 1},
-    # Scales whose defaults are 1.
-    "granite": {"logits_scaling": 8.0},
-    "gemma2": {"final_logit_softcapping": 0.5},
-}
-# Types that the builder cannot shrink, or that need more than token ids, in some supported transformers.
-UNBUILT = {
-    *("dots3_note", "dots3_note_text", "gemma3n", "gemma4_assistant", "gemma4_unified_assistant", "git"),
-    *("kolibri1_1", "musicgen", "musicgen_melody", "zamba"),
-}
+OVERRIDES = {"granite": {"logits_scaling": 8.0}, "gemma2": {"final_logit_softcapping": 0.5}}  # the defaults hide them
+
 EXPECTED = {
     "llama": {"rope, half-split", "swiglu", "rms_norm, cast before weight"},
     "qwen3": {"rope, half-split", "swiglu", "rms_norm, cast before weight"},
@@ -66,19 +41,6 @@ def test_common_architectures_are_fused_whole(model_type, backend, device):
         "linear_cross_entropy, through lazy logits"
     }
     assert (report.skipped, counts.fused, counts.built) == ({}, 1, 0)
-
-
-@pytest.mark.sweep
-@pytest.mark.parametrize("model_type", [name for name in all_types() if name not in UNBUILT])
-def test_every_architecture(model_type, device):
-    # Forced, since at toy size a GPU's norms would go to PyTorch's own kernel.
-    with (
-        warnings.catch_warnings(action="ignore"),
-        fw.use_backend("triton" if device.type == "cuda" else None),
-        mock.patch.object(linears, "triton_refusal", return_value=None),  # so that a CPU fuses whole layers too
-    ):
-        _, counts = compare(tiny(model_type, device, **OVERRIDES.get(model_type, {})), device)
-    assert model_type in UNFUSED or (counts.fused > 0 and counts.built == 0)
 
 
 @pytest.mark.parametrize("model_type", ["t5", "bert"])

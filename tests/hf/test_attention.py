@@ -1,11 +1,15 @@
 """`attention` inside transformers models, through `patch` and as a registered implementation."""
 
 import copy
+from functools import partial
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
 import torch
 import transformers
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import fusewright as fw
 from fusewright.hf.attention import functions, masks
@@ -138,18 +142,56 @@ def test_report_and_errors_say_why_attention_is_left_alone():
         functions.attention_forward(eager, *torch.zeros(3, 1, 1, 2, 8), None, softcap=50.0)
 
 
+@pytest.mark.parametrize("padding", ["left", "right"])
+@pytest.mark.parametrize("name", ["llama", "gpt2", "bert"])
+def test_padding_gets_the_stock_values_and_may_be_scored(device, skipped_padding, name, padding):
+    model, batch = build(name, device, padding)
+    batch["labels"] = batch["input_ids"]
+    wanted, logits = step(model, batch), model(**batch).logits
+    fw.patch(model)
+    assert_same_step(step(model, batch), wanted)
+    torch.testing.assert_close(model(**batch).logits, logits, rtol=1e-4, atol=1e-4)
+    assert skipped_padding.called
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("padding", ["left", "right", "packed"])
 @pytest.mark.parametrize("autocast", [False, True])
-def test_real_kernels_in_bfloat16(device, padding, autocast):
-    model = tiny("llama", device, num_hidden_layers=2, max_position_embeddings=512)
-    batch = padded_text(device, None if padding == "packed" else padding, tokens=320)
-    batch |= {"position_ids": torch.arange(320, device=device)[None] % 50} if padding == "packed" else {}
+@pytest.mark.parametrize("tokens", [320, 1024])
+def test_real_kernels_in_bfloat16(device, padding, autocast, tokens):
+    model = tiny("llama", device, num_hidden_layers=2, max_position_embeddings=1024)
+    batch = padded_text(device, None if padding == "packed" else padding, tokens)
+    batch["labels"] = batch["input_ids"]
+    batch |= {"position_ids": torch.arange(tokens, device=device)[None] % 50} if padding == "packed" else {}
     exact = copy.deepcopy(model)  # in float32, since the stock cuDNN kernel gives NaN for some padded rows
-    exact.set_attn_implementation("eager")
     fw.patch(model if autocast else model.bfloat16(), norms=False, mlps=False)
     with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
         with mock.patch.object(functions, "attention", side_effect=fw.attention) as ours:
             found = step(model, batch)
-    assert ours.call_count == 2
+    assert ours.call_count == (2 if padding != "right" else 4 if tokens == 1024 else 0)
     assert all(relative_error(found[name], wanted) < 0.03 for name, wanted in step(exact, batch).items())
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("order", ["stock first", "ours first"])
+@pytest.mark.parametrize("through", ["patch", "attention"])
+def test_other_users_of_cudnn_stay_right_and_so_do_we(device, order, through):
+    """PyTorch keys cuDNN's backward plans by q, k and v, and not by the strides of the result's gradient."""
+    tokens = 272 + 16 * (order == "ours first") + 32 * (through == "patch")  # a shape that no other test has planned
+    q, k, v = leaves = [torch.randn(2, 4, tokens, 64, device=device).bfloat16().requires_grad_() for _ in range(3)]
+    upstream = torch.randn(2, tokens, 4, 64, device=device).bfloat16()
+    sdpa = partial(torch.nn.functional.scaled_dot_product_attention, is_causal=True)
+    wanted = torch.autograd.grad(sdpa(q.double(), k.double(), v.double()), leaves, upstream.transpose(1, 2).double())
+
+    def ours():
+        if through == "attention":
+            return fw.attention(q, k, v, causal=True)
+        module = SimpleNamespace(is_causal=True)
+        return functions.instead_of_sdpa(sdpa_attention_forward, module, q, k, v, None)[0].transpose(1, 2)
+
+    calls = [(partial(sdpa, q, k, v), upstream.transpose(1, 2).contiguous()), (ours, upstream.transpose(1, 2))]
+    calls.append((ours, calls[0][1]))
+    with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        for attend, grad in calls[:: 1 if order == "stock first" else -1]:
+            found = torch.autograd.grad(attend(), leaves, grad)
+            assert max(map(relative_error, found, wanted)) < 0.02

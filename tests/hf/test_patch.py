@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM
 from transformers.models.llama import modeling_llama
 
 import fusewright as fw
+from fusewright.hf import probe
 from fusewright.hf.fused_forward import installed, load_pickled
 from tests.support.models import assert_same_step, make_batch, step, tiny, twins, watch_logits
 
@@ -240,30 +241,32 @@ def test_data_parallel_replica_uses_its_own_weights():
     torch.testing.assert_close(replica(x), 2 * norm(x))
 
 
-@pytest.mark.parametrize("patched", [False, True])
-def test_verify_agrees_and_leaves_everything_as_it_was(patched, device):
-    model, batch = twins("gpt2", device)[patched], make_batch(device)
-    grads = {name: grad.clone() for name, grad in step(model, batch).items()}
-    before, random_state = attributes(model), torch.get_rng_state()
-    with watch_logits() as counts:
-        result = fw.verify(model, batch["input_ids"])
-    assert result.ok and "agree" in str(result) and counts.fused == 1
-    assert result.gradient_differences.keys() == grads.keys() - {"loss"}
-    assert attributes(model) == before and torch.equal(torch.get_rng_state(), random_state)
-    assert all(torch.equal(parameter.grad, grads[name]) for name, parameter in model.named_parameters())
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "qwen3_next", "gpt2"])
+def test_weights_that_are_absent_while_patching_are_probed_in_the_first_call(model_type):
+    stock, model = tiny(model_type), tiny(model_type)
+    whole = {weight: weight.data for weight in model.parameters()}
+    for weight in whole:
+        weight.data = torch.empty(0)
+    fw.patch(model, strict=True)
+    for weight, values in whole.items():
+        weight.data = values
+    assert_same_step(step(model, make_batch()), step(stock, make_batch()))
+    assert fw.patch(model) == fw.patch(stock)
 
 
-def test_verify_notices_a_setting_changed_after_patching():
-    _, model = twins()
-    model.model.norm.variance_epsilon = 1.0
-    result = fw.verify(model, make_batch())
-    assert not result and "DIFFER" in str(result)
+@pytest.mark.parametrize("result", [torch.empty(2, 0), torch.zeros(2, 3), torch.full((2, 3), torch.inf)])
+def test_a_probe_that_compares_nothing_matches_nothing(result):
+    leaf = torch.ones(result.shape, requires_grad=True)
+    assert not probe.same_function(leaf * result, leaf * result, [leaf])
 
 
-def test_verify_names_what_is_missing():
-    model = tiny()
-    with pytest.raises(ValueError, match="no loss"):
-        fw.verify(model, {"inputs_embeds": torch.ones(1, 2, 64)})
-    assert not any(map(installed, model.modules()))
-    with pytest.raises(ValueError, match="unfreeze"):
-        fw.verify(model.requires_grad_(False), make_batch())
+@pytest.mark.parametrize("tied", [False, True])
+def test_the_loss_stays_fused_after_resizing_the_vocabulary(tied):
+    stock, patched = twins(tie_word_embeddings=tied)
+    for model in (stock, patched):
+        torch.manual_seed(0)
+        model.resize_token_embeddings(384, mean_resizing=False)
+    assert_same_step(step(patched, make_batch()), step(stock, make_batch()))
+    assert (fused_losses(stock), fused_losses(patched)) == (0, 1)
+    fw.unpatch(patched)
+    assert attributes(patched) == attributes(stock)

@@ -10,14 +10,28 @@ import fusewright as fw
 from fusewright.hf import trl_head
 from fusewright.ops.case import Draw
 from tests.support.heads import grads, head
+from tests.support.models import ran
 from tests.support.trainers import make_trainer, toy, trl
 
 utils = pytest.importorskip("trl.trainer.utils")
+NAME, SCORES = "_ChunkedLogProbFunction", "the scores that TRL asks for, a chunk of logits at a time"
+fw.unpatch_trl()
 THEIRS = utils._ChunkedLogProbFunction
+
+
+def changed(change, forward=THEIRS.forward):
+    """TRL's function as another release might have it, with other log-probabilities."""
+
+    def apply(*args):
+        log_probs, *others = THEIRS.apply(*args)
+        return change(log_probs), *others
+
+    return type("Changed", (), {"__module__": "trl.kernels", "forward": forward, "apply": apply})
 
 
 @pytest.fixture(autouse=True)
 def restored():
+    fw.unpatch_trl()  # an earlier test's patched model has put the adapter there
     yield
     fw.unpatch_trl()
     assert utils._ChunkedLogProbFunction is THEIRS
@@ -40,7 +54,7 @@ def test_trainers_reach_the_stock_losses_metrics_and_weights(tmp_path, kind, mod
         assert not route or fw.patch_trl(strict=True).patched
         with mock.patch.object(trl_head, "linear_log_probs", side_effect=fw.linear_log_probs) as ours:
             trainer.train()
-        assert ours.called == route
+        assert ours.called == (patch or route) and (not patch or SCORES in ran(model))
         steps = [
             {name: value for name, value in entry.items() if "time" not in name and "second" not in name}
             for entry in trainer.state.log_history[:3]
@@ -49,8 +63,30 @@ def test_trainers_reach_the_stock_losses_metrics_and_weights(tmp_path, kind, mod
 
     stock = run(False, False)
     assert all(step["grad_norm"] > 0 for step in stock[0])
-    for route in (False, True):
-        torch.testing.assert_close(run(True, route), stock, rtol=2e-3, atol=2e-4)
+    for patch in (True, False):
+        torch.testing.assert_close(run(patch, not patch), stock, rtol=2e-3, atol=2e-4)
+
+
+def test_a_reference_model_is_fused_once_it_is_patched_too(tmp_path):
+    fw.patch(model := toy())
+    trainer = make_trainer("DPO", model, tmp_path, max_steps=1)
+    fw.patch(trainer.ref_model)
+    trainer.train()
+    assert SCORES in ran(trainer.ref_model)
+
+
+def test_a_patched_model_says_once_that_trl_cannot_be_followed(tmp_path):
+    with mock.patch.object(utils, "_ChunkedLogProbFunction", changed(lambda x: 1.01 * x)):
+        trl_head._tell.cache_clear()
+        with pytest.warns(UserWarning, match="cannot fuse that here: it computes something else") as caught:
+            fw.patch(model := toy())
+            make_trainer("SFT", model, tmp_path).train()
+    assert sum("cannot fuse" in str(warning.message) for warning in caught) == 1 and SCORES not in ran(model)
+
+
+def test_any_release_with_the_same_function_is_followed():
+    with mock.patch.object(trl, "__version__", "7.0.0"), mock.patch.object(utils, NAME, changed(lambda x: x)):
+        assert fw.patch_trl(strict=True).patched
 
 
 @pytest.mark.parametrize("lists", ["", "support", "score", "support score"])
@@ -85,11 +121,11 @@ def test_a_weight_that_zero3_manages_goes_to_trl(device):
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda: mock.patch.object(trl, "__version__", "1.21.0"), "this is TRL 1.21.0"),
-        (lambda: mock.patch.object(trl, "__version__", "1.20.0.dev0"), "this is TRL 1.20.0.dev0"),
+        (lambda: mock.patch.object(utils, NAME, changed(lambda x: x + 1e-2)), "computes something else"),
+        (lambda: mock.patch.object(utils, NAME, changed(torch.Tensor.detach)), "computes something else"),
         (lambda: mock.patch.dict(sys.modules, trl=None), "TRL does not import"),
         (lambda: mock.patch.object(utils, "_ChunkedLogProbFunction", int), "other code has"),
-        (lambda: mock.patch.object(THEIRS, "forward", lambda ctx, hidden: None), "other arguments.*: hidden"),
+        (lambda: mock.patch.object(utils, NAME, changed(None, lambda ctx, hidden: None)), "other arguments.*: hidden"),
     ],
 )
 def test_an_unknown_trl_is_declined_with_the_reason(change, reason):

@@ -16,6 +16,7 @@ from fusewright.ops.attention import choice
 from fusewright.ops.attention.api import ATTENTION
 from fusewright.ops.attention.cases import CASES, attention_case, masked_sdpa
 from fusewright.ops.case import Draw
+from fusewright.runtime import toolchain
 from fusewright.testing.oracle import check, evaluate, relative_error, widened
 from tests.support.varlen import stood_in
 
@@ -229,6 +230,24 @@ def test_the_choice_follows_the_gpu_and_the_mask(capability, installed, options,
     inputs = attention_case(4, 2, 2, 40, 40, 16, **options).inputs(Draw(torch.device("cpu"), torch.float32))
     with stood_in(installed), mock.patch.object(choice, "_capability", return_value=capability):
         assert fw.explain(fw.attention, **inputs, causal=True).backend == wanted
+
+
+@pytest.mark.filterwarnings("ignore:fusewright cannot use")
+@pytest.mark.parametrize("files", [["cute/__init__.py"], ["cute/__init__.py", "__init__.py"]])
+def test_flash_attn_4_is_not_taken_for_flash_attn(files, tmp_path, monkeypatch):
+    (tmp_path / "flash_attn/cute").mkdir(parents=True)
+    for name in files:
+        (tmp_path / "flash_attn" / name).touch()
+    monkeypatch.syspath_prepend(tmp_path)
+    draw = Draw(torch.device("cpu"), torch.float32)
+    with (
+        stood_in(),
+        mock.patch.dict(sys.modules),
+        mock.patch.multiple(choice, _capability=lambda *args: 80, _is_installed=toolchain.is_installed),
+        mock.patch.multiple(ATTENTION.backends[0], function=None, failure=None),
+    ):
+        check(attention_case(4, 2, 2, 40, 40, 16, causal=True), draw)
+        assert "flash_attn" in fw.explain(fw.attention, *torch.zeros(3, 2, 2, 40, 16)).reasons
 
 
 @pytest.mark.parametrize("case", RAGGED, ids=str)

@@ -5,7 +5,9 @@ from contextlib import contextmanager
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 import torch
+from transformers import AutoModelForCausalLM, BitsAndBytesConfig
 
 import fusewright as fw
 from fusewright.hf import lazy_logits
@@ -26,6 +28,20 @@ def tiny(model_type="llama", device="cpu", **overrides):
     if "num_hidden_layers" in overrides and getattr(tiny_config(model_type), "layer_types", None):
         overrides.setdefault("layer_types", tiny_config(model_type).layer_types[-overrides["num_hidden_layers"] :])
     return perturbed(build(model_type, **overrides).train()).to(device)
+
+
+def loaded(folder, model_type="llama", **overrides):
+    """As users get a model: `from_pretrained` switches on more than `from_config` does, such as the hub's kernels."""
+    tiny(model_type, **overrides).save_pretrained(folder)
+    return AutoModelForCausalLM.from_pretrained(folder)
+
+
+def four_bit(folder, device):
+    """Float32 but for its NF4 layers, which multiply in bfloat16, as `prepare_model_for_kbit_training` leaves one."""
+    pytest.importorskip("bitsandbytes")
+    tiny(num_hidden_layers=2).save_pretrained(folder)
+    config = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=torch.bfloat16)
+    return AutoModelForCausalLM.from_pretrained(folder, quantization_config=config, device_map={"": device})
 
 
 def twins(model_type="llama", device="cpu", **overrides):
@@ -59,6 +75,11 @@ def assert_same_step(found, wanted, tolerance=2e-4):
         # Some gradients are zero but for rounding, such as a key projection's bias.
         bound = tolerance * (value.abs() / 10 if name == "loss" else value.norm() + 1e-3 * largest)
         assert (found[name] - value).norm() <= bound, name
+
+
+def ran(model):
+    """Everything that the model's modules ran in their last calls."""
+    return {what for record in fw.explain(model).ran.values() for what in record}
 
 
 @contextmanager

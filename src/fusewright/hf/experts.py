@@ -10,7 +10,16 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import probe
-from fusewright.hf.recipe import UNUSUAL, Declined, Recipe, has_hooks, is_exporting, is_plain, stock_forward, unfused
+from fusewright.hf.recipe import (
+    UNUSUAL,
+    Declined,
+    Recipe,
+    is_exporting,
+    is_plain,
+    must_be_called,
+    stock_forward,
+    unfused,
+)
 from fusewright.ops.clamped.gating import Gating, gated
 from fusewright.ops.moe.api import ACTIVATIONS, routed_experts
 from fusewright.runtime.device import autocast_dtype
@@ -64,7 +73,7 @@ class ExpertsRecipe(Recipe):
         ):
             return unfused(UNUSUAL, module, *args, **kwargs)
         x, indices, weights = given
-        if any(has_hooks(child) for child in module.children()):
+        if any([must_be_called(child) for child in module.children()]):
             return unfused("its activation has a hook", module, *args, **kwargs)
         one_dtype = autocast_dtype(x) or all(parameter.dtype is x.dtype for parameter in parameters)
         if not one_dtype or type(indices) is not Tensor or x.dim() != 2 or indices.shape != weights.shape:

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fusewright.hf import deferred_norm, probe
 from fusewright.hf.deferred_norm import DeferredNorm
-from fusewright.hf.recipe import UNUSUAL, Declined, Recipe, has_hooks, is_plain, is_replaced, unfused
+from fusewright.hf.recipe import UNUSUAL, Declined, Recipe, is_plain, is_replaced, must_be_called, unfused
 from fusewright.hf.sublayers.branch import Branch
 from fusewright.hf.sublayers.linears import ONE_BY_ONE, linears_for, refusal
 from fusewright.ops.activation import reference
@@ -84,7 +84,7 @@ class MlpRecipe(Recipe):
         """Whether the children are still those that were probed."""
         for name, kind in self.bypassed:
             child: Any = children.get(name)
-            if type(child) is not kind or is_replaced(child) or has_hooks(child):
+            if type(child) is not kind or is_replaced(child) or must_be_called(child):
                 return False
         return all(name in children for name in (*self.inputs, *self.tail))
 

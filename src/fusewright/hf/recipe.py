@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as shared
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fusewright.hf import hub
+from fusewright.hf import hub, sharded
 from fusewright.runtime.decisions import note
 from fusewright.runtime.dispatch import trace_constant
 
@@ -115,6 +115,18 @@ def runs_hooks(module: nn.Module) -> bool:
 def has_hooks(module: nn.Module) -> bool:
     """Whether calling the module runs any hook or the compiler."""
     return module._compiled_call_impl is not None or runs_hooks(module)
+
+
+def must_be_called(activation: nn.Module) -> bool:
+    """Whether a module without weights has hooks. Those that ZeRO-3 puts on every module have nothing to fetch here."""
+    if not has_hooks(activation):
+        return False
+    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+    stores = [
+        store for kind in kinds for store in (getattr(activation, f"_{kind}"), getattr(shared, f"_global_{kind}"))
+    ]
+    owners = {sharded.engine_of(hook) for store in stores for hook in store.values()}
+    return owners != {"deepspeed"} or activation._compiled_call_impl is not None
 
 
 def recipe_of(module: Any) -> Recipe | None:

@@ -1,0 +1,143 @@
+"""Each causal LM that transformers can build at toy size: saved, loaded, patched and put in training mode."""
+
+import copy
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+import fusewright as fw
+from fusewright.hf.attention import functions
+from fusewright.hf.sublayers import linears
+from tests.support.models import assert_same_step, loaded, make_batch, step, watch_logits
+from tests.support.tiny_models import all_types
+
+pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore")]
+
+OVERRIDES = {
+    # Reformer reseeds from the clock in every layer, and BigBird rebuilds its attention in the first call.
+    "reformer": {"hidden_dropout_prob": 0.0, "local_attention_probs_dropout_prob": 0.0},
+    "big_bird": {"attention_type": "original_full"},
+    # At the defaults, moving the stock weights by one ulp moves the gradients by 0.2%.
+    "cpmant": {"init_std": 0.05},
+    "dory": {"num_hidden_layers": 1},
+    # Scales whose defaults are 1.
+    "granite": {"logits_scaling": 8.0},
+    "gemma2": {"final_logit_softcapping": 0.5},
+}
+# Types that the builder cannot shrink, or that need more than token ids, in some supported transformers.
+UNBUILT = {
+    *("dots3_note", "dots3_note_text", "gemma3n", "gemma4_assistant", "gemma4_unified_assistant", "git"),
+    *("kolibri1_1", "musicgen", "musicgen_melody", "zamba"),
+}
+TYPES = [name for name in all_types() if name not in UNBUILT]
+# The only types that may build their logits, and why.
+BUILDS_LOGITS = {
+    "prophetnet": "its loss is log_softmax, then nll_loss",
+    "dory": "its head is not a plain linear layer",
+    "ergo": "its head is not a plain linear layer",
+}
+# The only kinds of module that may run their own code, by type.
+OWN_CODE = {}
+# The types that may refuse packed documents, since they have layers that cannot keep them apart.
+REFUSES_PACKING = set()
+ONE_PACKED_ROW = set()
+
+
+def kind_of(module):
+    """By names alone, which is not how `patch` tells."""
+    name, children = type(module).__name__, module._modules
+    if "RMSNorm" in name:
+        return "norm"
+    if children.keys() >= {"gate_proj", "up_proj", "down_proj"} or children.keys() >= {"gate_up_proj", "down_proj"}:
+        return "mlp"
+    if "Experts" in name and "down_proj" in module._parameters:
+        return "experts"
+    return "delta" if "Delta" in name else None
+
+
+def unfused_kinds(model):
+    """Of the modules that the last step called."""
+    ran = fw.explain(model).ran
+    own = {"the model's own code"}
+    return {
+        kind
+        for path, module in model.named_modules()
+        if (kind := kind_of(module)) and any(p.grad is not None for p in module.parameters())
+        if own.issuperset(ran.get(path, own))
+    }
+
+
+@pytest.mark.parametrize("model_type", TYPES)
+def test_float32(model_type, tmp_path, device):
+    model, batch = loaded(tmp_path, model_type, **OVERRIDES.get(model_type, {})).to(device), make_batch(device)
+    wanted = step(model.train(), batch)
+    fw.patch(model.eval())
+    with (
+        fw.use_backend("triton" if device.type == "cuda" else None),  # or norms of this size would go to PyTorch
+        mock.patch.object(linears, "triton_refusal", return_value=None),  # so that a CPU fuses whole layers too
+        watch_logits() as counts,
+    ):
+        assert_same_step(step(model.train(), batch), wanted)
+    assert model_type in BUILDS_LOGITS or (counts.fused > 0 and counts.built == 0)
+    assert unfused_kinds(model) <= set(OWN_CODE.get(model_type, "").split())
+
+    def last_document(first):
+        ids = torch.cat([batch["input_ids"][:1, first : first + 7], batch["input_ids"][1:, :9]], 1)
+        with torch.no_grad():
+            return model.eval()(ids, position_ids=torch.tensor([[*range(7), *range(9)]], device=device)).logits[0, 7:]
+
+    try:
+        torch.testing.assert_close(last_document(0), last_document(8), rtol=1e-4, atol=1e-4)
+    except (fw.PatchError, ValueError) as error:
+        assert model_type in REFUSES_PACKING and "apart" in str(error)
+
+
+def layouts(device, tokens=320):
+    """Pairs of a batch and one that means the same to the stock model. They share one shape, as a user's do."""
+    ids = torch.randint(3, 250, (2, tokens), generator=torch.Generator().manual_seed(0)).to(device)
+    real = (torch.arange(tokens) < torch.tensor([[tokens], [150]])).to(device)
+
+    def padded(real):
+        labels = ids.masked_fill(~(real & real.roll(1, 1)), -100)
+        return {"input_ids": ids, "attention_mask": real.long(), "labels": labels}
+
+    full, positions = {"input_ids": ids, "labels": ids}, torch.arange(tokens // 2, device=device).repeat(2, 2)
+    for name, batch in (
+        ("full", full),
+        ("right", padded(real)),
+        ("full again", full),
+        ("left", padded(real.flip(1))),
+        ("pads labelled", padded(real) | {"labels": ids}),
+    ):
+        yield name, batch, batch
+    packed = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
+    yield "packed", packed, {name: x.view(4, -1) for name, x in packed.items()}
+
+
+def gradient(model, batch):
+    found = step(model, batch)
+    return torch.cat([found[name].float().flatten() for name in sorted(found) if name != "loss"])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("model_type", [name for name in TYPES if name != "reformer"])  # it takes one length
+def test_bfloat16_on_each_layout_in_turn(model_type, tmp_path, device):
+    stock = loaded(tmp_path, model_type, **OVERRIDES.get(model_type, {})).to(device, torch.bfloat16)
+    exact, model, errors = copy.deepcopy(stock).float(), copy.deepcopy(stock), {}
+    fw.patch(model)
+    model.train().eval()  # dropout would draw other masks in another dtype
+    for name, batch, same in layouts(device):
+        with sdpa_kernel(SDPBackend.MATH):
+            wanted, rounded = (gradient(one, same | {"use_cache": False}) for one in (exact, stock))
+        bound = max(0.03, 2 * float((rounded - wanted).norm() / wanted.norm()))
+        # Then again as a long batch would run, whose padding on the right is skipped.
+        for factor in (functions._TRAILING_FACTOR, 1)[: 1 + (name in ("right", "pads labelled"))]:
+            try:
+                with mock.patch.object(functions, "_TRAILING_FACTOR", factor):
+                    errors[name, factor] = float((gradient(model, batch) - wanted).norm() / wanted.norm()), bound
+            except (fw.PatchError, ValueError) as error:
+                assert name == "packed" and model_type in REFUSES_PACKING | ONE_PACKED_ROW and "apart" in str(error)
+    print(model_type, *(f"{name}: {error:.3f}/{bound:.3f}" for (name, _), (error, bound) in errors.items()))
+    assert not {name: pair for name, pair in errors.items() if not pair[0] <= pair[1]}
