@@ -2,6 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 PYTEST := $(BIN)/python -m pytest -q -n auto --maxprocesses 8 --dist loadgroup
+OLDEST_TRL := 1.20.0
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo test builds sweep lint docs
@@ -9,8 +10,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --e
 demo: .venv/.installed
 	$(BIN)/fusewright demo
 
-test: .venv/.installed-dev
+test: .venv/.installed-dev .venv/trl-$(OLDEST_TRL)
 	$(PYTEST) -m "not sweep and not builds"
+	PYTHONPATH=.venv/trl-$(OLDEST_TRL) $(PYTEST) tests/hf/test_trl.py
 
 builds: .venv/.installed-dev
 	$(PYTEST) -m builds
@@ -29,6 +31,9 @@ docs: .venv/.installed
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
+
+.venv/trl-%: | $(BIN)/python
+	$(BIN)/python -m pip install --quiet --no-deps --target $@ trl==$*
 
 .venv/.installed: pyproject.toml constraints.txt | $(BIN)/python
 	@echo "Installing into .venv, which takes a few minutes the first time"

@@ -38,11 +38,27 @@ BUILDS_LOGITS = {
     "dory": "its head is not a plain linear layer",
     "ergo": "its head is not a plain linear layer",
 }
-# The only kinds of module that may run their own code, by type.
-OWN_CODE = {}
-# The types that may refuse packed documents, since they have layers that cannot keep them apart.
-REFUSES_PACKING = set()
-ONE_PACKED_ROW = set()
+# The only types in which a kind of module may run its own code, since it computes more than the op does.
+OWN_CODE = {
+    "norm": "axk2 qwen4 qwen4_text qwen4_exp qwen4_exp_text qwen4_moe qwen4_moe_text",
+    "mlp": "bitnet deepseek_v4 dory falcon_h1 gemma3n_text minimax_m3_vl_text seed_oss zamba2",
+    "experts": "ergo inkling_text llama4 llama4_text longcat_flash",
+    "delta": "",
+}
+# The only types that may refuse packed documents.
+REFUSES_PACKING = {
+    # A recurrence, a convolution or compressed keys would carry one into the next.
+    *"bamba deepseek_v4 falcon_h1 falcon_mamba granitemoehybrid inkling_text inkling2_text inkling2_loop_text".split(),
+    *"jamba lfm2_moe lfm3 mamba mamba2 minimax nemotron_h recurrent_gemma rwkv xlstm zamba2 zaya".split(),
+    # They make their own positions or masks.
+    *"bart bigbird_pegasus blenderbot blenderbot-small blt cpmant marian mbart mvp openai-gpt pegasus plbart".split(),
+    *"prophetnet reformer roformer trocr xlm xlnet".split(),
+    # So do these, when they are given a mask or in transformers 5.17.
+    *"bert bert-generation big_bird camembert data2vec-text doge electra ernie megatron-bert moshi rembert".split(),
+    *"roberta roberta-prelayernorm roc_bert xlm-roberta xlm-roberta-xl xmod".split(),
+}
+# Their indexed attention takes packed documents in a batch of one row only.
+ONE_PACKED_ROW = {"axk2", "deepseek_v32", "glm_moe_dsa", "hy_v4", *(name for name in TYPES if name.startswith("qwen4"))}
 
 
 def kind_of(module):
@@ -81,7 +97,7 @@ def test_float32(model_type, tmp_path, device):
     ):
         assert_same_step(step(model.train(), batch), wanted)
     assert model_type in BUILDS_LOGITS or (counts.fused > 0 and counts.built == 0)
-    assert unfused_kinds(model) <= set(OWN_CODE.get(model_type, "").split())
+    assert not [kind for kind in unfused_kinds(model) if model_type not in OWN_CODE[kind].split()]
 
     def last_document(first):
         ids = torch.cat([batch["input_ids"][:1, first : first + 7], batch["input_ids"][1:, :9]], 1)

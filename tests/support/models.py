@@ -32,8 +32,8 @@ def tiny(model_type="llama", device="cpu", **overrides):
 
 def loaded(folder, model_type="llama", **overrides):
     """As users get a model: `from_pretrained` switches on more than `from_config` does, such as the hub's kernels."""
-    tiny(model_type, **overrides).save_pretrained(folder)
-    return AutoModelForCausalLM.from_pretrained(folder)
+    (model := tiny(model_type, **overrides)).save_pretrained(folder)
+    return type(model).from_pretrained(folder)
 
 
 def four_bit(folder, device):
