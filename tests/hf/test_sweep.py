@@ -127,7 +127,7 @@ def layouts(device, tokens=320):
         ("left", padded(real.flip(1))),
         ("pads labelled", padded(real) | {"labels": ids}),
     ):
-        yield name, batch, batch
+        yield name, batch | {"use_cache": False}, batch
     packed = {"input_ids": ids, "position_ids": positions, "labels": ids.masked_fill(positions == 0, -100)}
     yield "packed", packed, {name: x.view(4, -1) for name, x in packed.items()}
 
@@ -138,7 +138,7 @@ def gradient(model, batch):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("model_type", [name for name in TYPES if name != "reformer"])  # it takes one length
+@pytest.mark.parametrize("model_type", sorted(set(TYPES) - {"reformer", "xlstm"}))  # one length only; no bfloat16
 def test_bfloat16_on_each_layout_in_turn(model_type, tmp_path, device):
     stock = loaded(tmp_path, model_type, **OVERRIDES.get(model_type, {})).to(device, torch.bfloat16)
     exact, model, errors = copy.deepcopy(stock).float(), copy.deepcopy(stock), {}

@@ -12,7 +12,7 @@ from torch import nn
 
 from fusewright.hf import hub, sharded
 from fusewright.hf.heads import HeadRecipe
-from fusewright.hf.recipe import HANDLE, OWN_CODE, SLOTS, Recipe, Waiting, free_slot, patch_of, stock_forward
+from fusewright.hf.recipe import HANDLE, OWN_CODE, PATCHED, SLOTS, Recipe, Waiting, free_slot, patch_of, stock_forward
 from fusewright.hf.recognise import KINDS, Recogniser
 from fusewright.runtime.decisions import Record, recorded
 from fusewright.runtime.errors import FusewrightError
@@ -58,7 +58,7 @@ class FusedForward:
     `del model` frees the weights at once."""
 
     def __init__(self, module: nn.Module, recipe: Recipe | None, kinds: frozenset[str] = KINDS) -> None:
-        self._module = weakref.ref(module)
+        self._module, PATCHED[id(module)] = weakref.ref(module), module
         self.recipe = recipe
         self.is_head = isinstance(recipe, HeadRecipe)
         self.kinds = kinds

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from types import MethodType
 from typing import Any, ClassVar
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
@@ -20,6 +21,8 @@ SLOTS = ("forward", "_old_forward")
 """Accelerate's device hooks take `forward`, and call what was there through `_old_forward`."""
 OWN_CODE = "the model's own code"
 UNUSUAL = "its arguments or weights are not plain 16-bit or 32-bit tensors of the usual shapes"
+PATCHED: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
+"""By `id`, which compiled code can hand to a `trace_constant` function where it cannot hand the module."""
 
 
 class Declined(Exception):

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextvars import Context
+from dataclasses import replace
 from functools import partial
 
 from torch import nn
@@ -54,7 +55,8 @@ class Recogniser:
         if "rope" in self._kinds and (verdict := self._ask(rotary.recognise, module, id(type(module)))):
             if isinstance(verdict, rotary.RotaryRecipe):
                 return self._ask(partial(rotary.for_instance, verdict, self._kinds), module, id(module))
-            return verdict
+            attends = self._ask(seam.recognise, module, id(module)) if "attention" in self._kinds else None
+            return replace(attends, rotation=str(verdict)) if isinstance(attends, seam.AttentionRecipe) else verdict
         key = probe.fingerprint(module)
         for kind, recognise in _BY_BEHAVIOUR:
             if kind in self._kinds and (verdict := self._ask(recognise, module, key)):

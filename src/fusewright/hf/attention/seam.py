@@ -14,6 +14,7 @@ from torch import nn
 from fusewright.hf import rebind
 from fusewright.hf.attention.functions import instead_of_sdpa
 from fusewright.hf.recipe import Declined, Recipe
+from fusewright.runtime.decisions import note
 
 FUSED = "attention, for padded and packed batches on a GPU"
 INTERFACE, _SDPA = "ALL_ATTENTION_FUNCTIONS", "transformers.integrations.sdpa_attention"
@@ -65,15 +66,19 @@ def names_for(module: nn.Module) -> dict[str, Any]:
 @dataclass(frozen=True)
 class AttentionRecipe(Recipe):
     forward: Callable[..., Any]
+    rotation: str = ""
+    """Why its rotary function is left alone, if it has one."""
 
     def __str__(self) -> str:
-        return FUSED
+        return f"{FUSED}; {self.rotation}" if self.rotation else FUSED
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if self.rotation:
+            note("the rotation, in the model's own code", self.rotation)
         return self.forward(module, *args, **kwargs)
 
 
 def recognise(module: nn.Module) -> AttentionRecipe | None:
-    """For attention without a rotary function. With one, `rotary.for_instance` adds these names to its own."""
+    """For attention whose rotation, if any, is not fused. Otherwise `rotary.for_instance` adds these names."""
     names = names_for(module)
     return AttentionRecipe(rebind.rebind(type(module).forward, names)) if names else None

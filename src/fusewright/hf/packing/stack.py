@@ -11,7 +11,7 @@ from fusewright.hf import callers
 from fusewright.hf.delta import documents
 from fusewright.hf.packing import marks, masks, trial
 from fusewright.hf.packing.marks import MASK, POSITIONS, Marks
-from fusewright.hf.recipe import patch_of
+from fusewright.hf.recipe import PATCHED, patch_of
 from fusewright.runtime.decisions import note, recorded
 from fusewright.runtime.device import may_wait
 from fusewright.runtime.dispatch import trace_constant
@@ -65,13 +65,13 @@ class Packing:
             1 if x.shape[0] == 1 else 2,
             bool(getattr(config, "use_cache", False) if wanted is None else wanted),
         )
-        if (reason := _objection(module, rows, *call, caches)) is None:
+        if (reason := self._objection(module, rows, *call, caches)) is None:
             return {}
-        if caches and (without := _objection(module, rows, *call, False)) is None:
+        if caches and (without := self._objection(module, rows, *call, False)) is None:
             if wanted is None:  # nobody asked for a cache of packed documents
                 return {"use_cache": False}
             reason = "it mixes them when it fills a cache, so pass use_cache=False"
-        elif rows > 1 and _objection(module, 1, *call, False) is None:
+        elif rows > 1 and self._objection(module, 1, *call, False) is None:
             reason = "it takes packed documents only in a batch of one row"
         elif caches:
             reason = without
@@ -114,6 +114,11 @@ class Packing:
             return self.forward(module, **self._taken(given))
         return self._apart(self.forward, module, found, x.device, given)
 
+    def _objection(self, module: nn.Module, *facts: Any) -> str | None:
+        if torch.compiler.is_compiling():
+            return _traced_objection(id(module), *facts)
+        return self.objection(module, trial.Form(*facts))
+
     def objection(self, module: nn.Module, form: trial.Form) -> str | None:
         if form not in self.objections:
             self.objections[form] = recorded(None, trial.objection, self._on_trial, module, form)
@@ -121,5 +126,6 @@ class Packing:
 
 
 @trace_constant
-def _objection(module: nn.Module, *form: Any) -> str | None:
-    return patch_of(module).recipe.packing.objection(module, trial.Form(*form))  # type: ignore[no-any-return]
+def _traced_objection(identity: int, *facts: Any) -> str | None:
+    module = PATCHED[identity]
+    return patch_of(module).recipe.packing.objection(module, trial.Form(*facts))  # type: ignore[no-any-return]
