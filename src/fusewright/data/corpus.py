@@ -10,24 +10,28 @@ from fusewright.data.encode_answers import encode_answers
 from fusewright.data.encode_text import encode_text
 from fusewright.data.examples import stream_examples
 from fusewright.data.files import Progress
-from fusewright.data.fingerprint import fingerprint, stamps
+from fusewright.data.fingerprint import names, stamps
 from fusewright.data.layout import Layout
 from fusewright.data.packing import pack
 from fusewright.data.rows import Rows, write_rows
 from fusewright.data.shards import data_files
 from fusewright.data.split import Split
 from fusewright.data.spool import Spool
-from fusewright.data.store import load_or_build
+from fusewright.data.store import load, load_or_build
 from fusewright.data.tally import Tally
 
-__all__ = ["Corpus", "Layout", "Rows", "prepare_corpus"]
+__all__ = ["Corpus", "Layout", "Rows", "fingerprints", "prepare_corpus"]
 
 Use = Literal["train", "held out"]
 
 
 class Corpus:
-    def __init__(self, folder: Path, tally: Tally, length: int, padding: int) -> None:
-        self.fingerprint, self._tally, self._length = folder.name, tally, length
+    def __init__(self, folder: Path, fingerprint: str, tally: Tally, length: int, padding: int) -> None:
+        self.fingerprint, self._tally, self._length = fingerprint, tally, length
+        self.stop_tokens = tally.stop_tokens
+        """Those that end the assistant's turns."""
+        self.template_tokens = tally.template_tokens
+        """The tokenizer's added tokens that occur in it."""
         self.train = Rows(folder, "train", tally.splits["train"]["rows"], length, padding)
         self.held_out = Rows(folder, "held_out", tally.splits["held_out"]["rows"], length, padding)
 
@@ -45,17 +49,17 @@ def prepare_corpus(
     folder: str | os.PathLike[str],
     layout: Layout,
     progress: Progress | None = None,
+    resuming: str | None = None,
 ) -> Corpus:
-    """Tokenises the data into a subfolder of `folder`, unless it is there. `progress` gets the share done, 0 to 1."""
+    """Tokenises the data into a subfolder of `folder`, unless it is there. `progress` gets the share done, 0 to 1.
+
+    `resuming` is the fingerprint that a run began with. If the data is the same, the run goes on with those tokens,
+    though an earlier release made them.
+    """
     path, folder = Path(path), Path(folder).absolute()
     if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
         raise ValueError(f"{folder} is inside the data folder {path}, and would be read as data; put it elsewhere")
-    files = data_files(path)
-    for file in files:
-        if not file.exists():
-            raise FileNotFoundError(f"{file}: No such file or directory; pass a data file or a folder of them")
-        if not file.is_file():
-            raise ValueError(f"{file}: a pipe or a device, but training reads its data twice; save it to a file")
+    files = _files(path)
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; the tokens need a folder")
     folder.mkdir(parents=True, exist_ok=True)
@@ -72,22 +76,40 @@ def prepare_corpus(
             raise ValueError(f"{path} changed while it was read; start again once it is complete")
         return asdict(tally)
 
-    target = folder / fingerprint(files, tokenizer, layout, folder)
-    tally = replace(Tally(**load_or_build(target, build)), source=str(path))
+    newest, *older = names(files, tokenizer, layout, folder)
+    name = resuming if resuming and resuming in older else newest
+    if name == newest or (facts := load(target := folder / name)) is None:
+        facts = load_or_build(target := folder / newest, build)
+    tally = replace(Tally(**facts), source=str(path))
     report(1.0)
     # Padding is never attended to or predicted, and a pad token may lie beyond the model's embeddings.
-    return Corpus(target, tally, layout.tokens, tokenizer.eos_token_id or 0)
+    return Corpus(target, name, tally, layout.tokens, tokenizer.eos_token_id or 0)
+
+
+def fingerprints(path: str | os.PathLike[str], tokenizer: Any, layout: Layout) -> set[str]:
+    """Those that a corpus of this data has had in any release. Nothing is tokenised or written."""
+    return set(names(_files(Path(path)), tokenizer, layout))
+
+
+def _files(path: Path) -> list[Path]:
+    files = data_files(path)
+    for file in files:
+        if not file.exists():
+            raise FileNotFoundError(f"{file}: No such file or directory; pass a data file or a folder of them")
+        if not file.is_file():
+            raise ValueError(f"{file}: a pipe or a device, but training reads its data twice; save it to a file")
+    return files
 
 
 def _build(path: Path, tokenizer: Any, folder: Path, layout: Layout, progress: Progress) -> Tally:
     tally, table = Tally(str(path)), folder / "documents"
     with (folder / "tokens").open("wb") as tokens, table.open("wb") as documents:
-        spool = Spool(tokens, documents)
+        spool = Spool(tokens, documents, {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids})
         if layout.sft:
             encode_answers(stream_examples(path, layout.column, progress), tokenizer, layout.tokens, spool, tally)
         else:
             encode_text(stream_documents(path, layout.column, progress), tokenizer, spool, tally)
-    tally.documents = spool.documents
+    tally.documents, tally.template_tokens = spool.documents, sorted(spool.seen)
     if not spool.documents:
         causes = "; ".join(tally.event_lines())
         remedy = "make the rows longer" if "fills the row" in causes else "correct the data"

@@ -17,6 +17,7 @@ OPTIONS = {"add_special_tokens": False, "split_special_tokens": False, "return_a
 
 def encode_answers(examples: Iterable[Example], tokenizer: Any, length: int, spool: Spool, tally: Tally) -> None:
     offsets = {"return_offsets_mapping": True} if getattr(tokenizer, "is_fast", False) else {}
+    marks = {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids}
     for batch in batches(_write(examples, Template(tokenizer), tally), lambda item: len(item[1].text)):
         encoded = tokenizer([written.text for _, written in batch], **OPTIONS, **offsets)
         for index, (where, written) in enumerate(batch):
@@ -33,6 +34,8 @@ def encode_answers(examples: Iterable[Example], tokenizer: Any, length: int, spo
                 tally.note("cut", f"longer than the row of {length:,} tokens", where)
             elif written.shortened:
                 tally.note("cut", "the chat template leaves out part of an answer, such as its reasoning", where)
+            last = np.flatnonzero(trained & ~np.append(trained[1:], len(ids) > length))
+            tally.stop_tokens = sorted({*tally.stop_tokens, *(ids[at] for at in last if ids[at] in marks)})
             spool.extend(ids[:length], trained)
             spool.end_document()
 

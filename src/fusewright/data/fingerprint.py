@@ -17,9 +17,10 @@ REMEMBER_FROM = 1 << 26  # Bytes. Less is hashed in a moment.
 PROBE = "The  naïve Tokenizer's 12345 test:\n\n\t中文, e\u0301 ﬁ 😀 (x_y)."
 
 
-def fingerprint(files: list[Path], tokenizer: Any, layout: Layout, folder: Path) -> str:
-    settings = asdict(layout) | {"held_out": float(layout.held_out)}
-    return _hash([VERSION, _content(files, folder), _tokenizer(tokenizer), settings])
+def names(files: list[Path], tokenizer: Any, layout: Layout, folder: Path | None = None) -> list[str]:
+    """Its name in each format, the newest first. Each reads some files differently. `folder` may hold a memo."""
+    decisive = [_content(files, folder), _tokenizer(tokenizer), asdict(layout) | {"held_out": float(layout.held_out)}]
+    return [_hash([version, *decisive]) for version in range(VERSION, 0, -1)]
 
 
 def stamps(files: list[Path]) -> list[tuple[Any, ...]]:
@@ -32,9 +33,9 @@ def _hash(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def _content(files: list[Path], folder: Path) -> str:
+def _content(files: list[Path], folder: Path | None) -> str:
     """Large data is hashed once, and not by every rank at every start."""
-    if sum(file.stat().st_size for file in files) < REMEMBER_FROM:
+    if folder is None or sum(file.stat().st_size for file in files) < REMEMBER_FROM:
         return _read(files)
     memo = folder / f"{_hash([stamps(files), [file.name for file in files]])}.digest"
     with FileLock(memo.with_suffix(".lock")):

@@ -52,6 +52,11 @@ class Rows:
         positions[at:] = np.arange(self._length - at)
         return {"input_ids": ids, "position_ids": positions, "labels": labels}
 
+    def length(self, index: int) -> int:
+        """The tokens of a row that come before its padding."""
+        index, (_, pieces, starts) = range(self._count)[index], self._maps
+        return int(pieces[starts[index] : starts[index + 1], 1].sum())
+
     def __getstate__(self) -> dict[str, Any]:
         """A pickled map would be a copy of the whole file."""
         return {name: value for name, value in vars(self).items() if name != "_maps"}

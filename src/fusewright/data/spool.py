@@ -14,7 +14,8 @@ CHUNK = 1 << 14  # Documents looked at together.
 
 
 class Spool:
-    def __init__(self, tokens: IO[bytes], documents: IO[bytes]) -> None:
+    def __init__(self, tokens: IO[bytes], documents: IO[bytes], watched: set[int]) -> None:
+        self._watched, self.seen = watched, set[int]()
         self._tokens, self._documents = tokens, documents
         self.tokens = self.documents = 0
         self._begin()
@@ -24,6 +25,7 @@ class Spool:
 
     def extend(self, ids: Any, trained: np.ndarray | None = None) -> None:
         stored = np.array(ids, TOKEN)
+        self.seen.update(self._watched.intersection(ids))
         if trained is not None:
             stored[~trained] |= PROMPT
             self._prompt += int((~trained[1:]).sum())

@@ -4,24 +4,26 @@ import json
 import os
 import shutil
 import uuid
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from filelock import FileLock, Timeout
 
-VERSION = 1
+VERSION = 2
+"""Format 1 has no checksums."""
 MANIFEST = "corpus.json"
 
 
 def load_or_build(target: Path, build: Callable[[Path], dict[str, Any]]) -> dict[str, Any]:
     """What `build` returned when it filled the folder. A damaged folder is built again."""
     _remove_leftovers(target.parent)
-    if (facts := _load(target)) is not None:
+    if (facts := load(target)) is not None:
         return facts
     with FileLock(target.with_suffix(".lock")):
-        if (facts := _load(target)) is not None:
+        if (facts := load(target)) is not None:
             return facts
         for stale in [target, *target.parent.glob(f"{target.name}.*.partial")]:
             shutil.rmtree(stale, ignore_errors=True)
@@ -30,7 +32,8 @@ def load_or_build(target: Path, build: Callable[[Path], dict[str, Any]]) -> dict
         try:
             facts = build(private)
             sizes = {file.name: file.stat().st_size for file in private.iterdir()}
-            (private / MANIFEST).write_text(json.dumps({"version": VERSION, "sizes": sizes, "facts": facts}), "utf-8")
+            manifest = {"version": VERSION, "sizes": sizes, "checksums": _checksums(private, sizes), "facts": facts}
+            (private / MANIFEST).write_text(json.dumps(manifest), "utf-8")
             for file in private.iterdir():  # Else a power cut could leave the name without the contents.
                 with file.open("rb+") as opened:
                     os.fsync(opened.fileno())
@@ -40,12 +43,24 @@ def load_or_build(target: Path, build: Callable[[Path], dict[str, Any]]) -> dict
         return facts
 
 
-def _load(folder: Path) -> dict[str, Any] | None:
+def _checksums(folder: Path, names: Iterable[str]) -> dict[str, int]:
+    sums = dict.fromkeys(names, 0)
+    for name in sums:
+        with (folder / name).open("rb") as file:
+            while block := file.read(1 << 20):
+                sums[name] = zlib.crc32(block, sums[name])
+    return sums
+
+
+def load(folder: Path) -> dict[str, Any] | None:
+    """None if the folder is absent or damaged."""
     try:
         manifest = json.loads((folder / MANIFEST).read_text("utf-8"))
         if manifest["version"] <= VERSION:
             whole = all((folder / name).stat().st_size == size for name, size in manifest["sizes"].items())
-            return manifest["facts"] if whole and manifest["version"] == VERSION else None
+            if whole and manifest["version"] > 1:
+                whole = _checksums(folder, manifest["sizes"]) == manifest["checksums"]
+            return manifest["facts"] if whole else None
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return None
     raise ValueError(

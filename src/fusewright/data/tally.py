@@ -14,6 +14,8 @@ class Tally:
     documents: int = 0
     events: dict[str, dict[str, Any]] = field(default_factory=dict)
     splits: dict[str, dict[str, int]] = field(default_factory=dict)  # Each one's rows, tokens and labels.
+    stop_tokens: list[int] = field(default_factory=list)
+    template_tokens: list[int] = field(default_factory=list)
 
     def note(self, action: str, reason: str, where: str) -> None:
         if f"{action}: {reason}" not in self.events and len(self.events) >= MOST_REASONS:
