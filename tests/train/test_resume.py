@@ -11,8 +11,8 @@ from unittest import mock
 import pytest
 import torch
 
-from fusewright.train.checkpoint import latest_step
 from fusewright.train.objective import Objective
+from fusewright.train.scratch import latest_step
 from tests.train.support import (
     GPU,
     REPEAT,
@@ -38,10 +38,11 @@ MOMENTS = {
     "with a checkpoint half written": (("fusewright.train.checkpoint.write_versioned", 2, ""), 2),
     "with a checkpoint not yet published": (("fusewright.train.checkpoint.publish", 2, ""), 2),
     "while the old checkpoint is removed": (("os.unlink", 1, "rank-0.safetensors"), 4),
-    "while the model is written": (("fusewright.quant.checkpoint.folder.flush", 1, ""), 4),
-    "while the model is moved in": (("os.replace", 3, ".fusewright-ready"), 4),
-    "before the run is marked finished": (("fusewright.train.folder.RunFolder.record", 1, "finished"), 4),
-    "while tidying": (("fusewright.train.folder.RunFolder.tidy", 1, ""), 4),
+    "with the last weights half written": (("fusewright.train.checkpoint.write_versioned", 3, ""), 4),
+    "while the model is written": (("fusewright.quant.checkpoint.folder.flush", 1, ""), 6),
+    "while the model is moved in": (("os.replace", 3, ".fusewright-ready"), 6),
+    "before the run is marked finished": (("fusewright.train.folder.RunFolder.record", 1, "finished"), 6),
+    "while tidying": (("fusewright.train.folder.RunFolder.tidy", 1, ""), 6),
 }
 
 
@@ -164,9 +165,10 @@ def test_a_live_run_holds_its_folder(unbroken, copy):
 @pytest.mark.parametrize(
     ("name", "text", "message"),
     [
-        ("fusewright-run.json", '{"format": 2}', "has format 2"),
+        ("fusewright-run.json", '{"format": 3}', "has format 3"),
         ("fusewright-run.json", '{"format": 1}', "is damaged"),
-        ("checkpoints/step-3/checkpoint.json", '{"format": 2}', "has format 2"),
+        ("checkpoints/step-3/checkpoint.json", '{"format": 3}', "has format 3"),
+        ("checkpoints/step-3/checkpoint.json", '{"format": 2, "step": 3, "shards": 1}', "lacks a checksum"),
         ("checkpoints/step-3/checkpoint.json", '{"format": 1, "step": 3, "shards": 0}', "lacks model/"),
         ("checkpoints/step-3/rank-0.safetensors", "cut short", "rank-0.safetensors"),
     ],

@@ -1,6 +1,9 @@
 """What the commands share."""
 
+import io
+import sys
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Annotated
 
 import torch
@@ -17,9 +20,11 @@ DeviceOption = Annotated[
 
 
 def make_console(stderr: bool = False) -> Console:
-    """Wide when piped, so that a log keeps each table row on one line."""
-    console = Console(markup=False, highlight=False, stderr=stderr)
-    return console if console.is_terminal else Console(markup=False, highlight=False, stderr=stderr, width=160)
+    """It prints text as it is given. Wide when piped, so that a log keeps each table row on one line."""
+    if isinstance(stream := sys.stderr if stderr else sys.stdout, io.TextIOWrapper):
+        stream.reconfigure(errors="backslashreplace")  # a file's name need not be text in the terminal's encoding
+    literal = partial(Console, markup=False, emoji=False, highlight=False, stderr=stderr)
+    return console if (console := literal()).is_terminal else literal(width=160)
 
 
 def choose_device(name: str | None) -> torch.device:

@@ -1,5 +1,6 @@
 """`fusewright train`."""
 
+import signal
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,6 +11,7 @@ from fusewright.cli import models
 from fusewright.cli.common import DeviceOption, choose_device, make_console
 from fusewright.models.presets import PRESETS
 from fusewright.runtime.device import default_device, visible_devices
+from fusewright.runtime.signals import Terminated, handling, stop
 from fusewright.train.ranks import joined, local_rank
 from fusewright.train.recipe import Recipe
 
@@ -43,7 +45,7 @@ def train(
     preset: Annotated[str | None, _option("Model", f"Pretrain a new model: {', '.join(PRESETS)}.")] = None,
     experts: Annotated[bool, _option("Model", "Make the preset a mixture of experts.", "--experts")] = False,
     model: Annotated[str | None, _option("Model", "Fine-tune a causal language model: a folder or a hub name.")] = None,
-    lora: Annotated[bool, _option("Model", "Train adapters on the linear layers only.", "--lora")] = False,
+    lora: Annotated[bool, _option("Model", "Train adapters in place of the weights.", "--lora")] = False,
     lora_rank: Annotated[int | None, _option("Model", "By default 16.", min=1)] = None,
     tokenizer: Annotated[
         str | None, _option("Model", "A folder, a hub name or 'bytes'. By default the preset's or the model's.")
@@ -88,7 +90,8 @@ def train(
         console.quiet = not ranks.first
         run = Run(recipe, ranks, Display(console))
         try:
-            run.complete(models.load_tokenizer, lambda dtype: _load_float_model(model or "", dtype))
-        except KeyboardInterrupt:
+            with handling(stop, signal.SIGTERM):
+                run.complete(models.load_tokenizer, lambda dtype: _load_float_model(model or "", dtype))
+        except KeyboardInterrupt as cause:
             console.print(run.farewell())
-            raise typer.Exit(130) from None
+            raise typer.Exit(128 + (signal.SIGTERM if isinstance(cause, Terminated) else signal.SIGINT)) from None

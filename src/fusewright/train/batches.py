@@ -23,15 +23,22 @@ class Plan:
     seed: int
 
 
+def fetch(rows: Any, index: int, objective: Objective) -> dict[str, Any]:
+    """A row, with its `length` if the objective needs more than where its labels end."""
+    return rows[index] | ({"length": rows.length(index)} if objective.needs_lengths else {})
+
+
 def collate(rows: Sequence[dict[str, np.ndarray]], objective: Objective) -> dict[str, Any]:
     """One forward pass: the model's `inputs`, and the counts of `labels` and of `tokens` before the padding."""
     ids, positions, labels = (np.stack([row[key] for row in rows]) for key in ("input_ids", "position_ids", "labels"))
     learned = labels != IGNORE
     lengths = (learned * np.arange(1, ids.shape[1] + 1)).max(1)
+    if objective.needs_lengths:
+        lengths = np.array([row["length"] for row in rows])
     if not (count := int(learned[:, 1:].sum())):
         labels[0, 1] = ids[0, 1]  # it gets no weight, but a mean over nothing would be NaN
     end = None if objective.convention.documents else (int(lengths.max()) // _TRIM + 1) * _TRIM
-    inputs = objective.inputs(ids[:, :end], positions[:, :end], labels[:, :end])
+    inputs = objective.inputs(ids[:, :end], positions[:, :end], labels[:, :end], lengths)
     return {"inputs": inputs, "labels": count, "tokens": int(lengths.sum())}
 
 
@@ -59,4 +66,4 @@ class Batches:
         if epoch != self._epoch:
             # NumPy keeps this generator's stream the same in every version.
             self._epoch, self._order = epoch, np.random.RandomState([self.plan.seed, epoch]).permutation(len(self.rows))
-        return self.rows[int(self._order[place])]
+        return fetch(self.rows, int(self._order[place]), self.objective)

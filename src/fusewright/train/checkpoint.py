@@ -4,8 +4,7 @@ A checkpoint is a folder with a file for each rank. A tensor is the parts that t
 first dimension, so any number of ranks can load it. The step fixes the rows, the learning rate and the random state.
 """
 
-import re
-import shutil
+import os
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -18,11 +17,10 @@ from torch.distributed.tensor import DTensor
 
 from fusewright.quant.checkpoint.shards import open_file
 from fusewright.runtime.durable import draft_of, flush, publish
-from fusewright.train.folder import read_versioned, write_versioned
 from fusewright.train.ranks import Ranks
+from fusewright.train.records import checksum, damaged, read_versioned, verify, write_versioned
+from fusewright.train.scratch import CHECKPOINT_RECORD, latest_step, remove_checkpoints
 
-_RECORD = "checkpoint.json"
-_NAME = re.compile(r"step-(\d+)")
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 
 
@@ -41,26 +39,21 @@ def trained_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad} | buffers
 
 
-def latest_step(folder: Path) -> int:
-    """0 if there is no checkpoint."""
-    return max((int(match[1]) for path in folder.glob("*") if (match := _NAME.fullmatch(path.name))), default=0)
-
-
 def save_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, ranks: Ranks) -> None:
-    target, tensors = folder / f"step-{step}", {}
+    """Without an `optimizer`, only the weights."""
+    target, tensors, state = folder / f"step-{step}", {}, optimizer.state if optimizer else {}
     for name, tensor in trained_tensors(model).items():
         tensors[f"model/{name}"] = tensor
-        tensors |= {f"{kind}/{name}": value for kind, value in optimizer.state.get(tensor, {}).items()}
+        tensors |= {f"{kind}/{name}": value for kind, value in state.get(tensor, {}).items()}
     mine = {
         key: local(value).contiguous() for key, value in tensors.items() if ranks.first or isinstance(value, DTensor)
     }
 
     def begin() -> None:
-        for abandoned in folder.glob(draft_of(folder / "step-*").name):
-            shutil.rmtree(abandoned)
+        remove_checkpoints(folder, keep=latest_step(folder))
         draft_of(target).mkdir(parents=True)
 
-    def write() -> bool:
+    def write() -> str | None:
         path = draft_of(target) / _shard_name(ranks.index)
         if mine:
             try:
@@ -68,18 +61,22 @@ def save_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, r
             except SafetensorError as error:
                 raise OSError(f"cannot write {path}: {error}; make room, then pass --resume") from error
             flush(path)
-        return bool(mine)
+        return checksum(path) if mine else None
 
     def commit() -> None:
-        write_versioned(draft_of(target) / _RECORD, step=step, shards=shards)
-        publish(target)
+        draft = draft_of(target)
+        write_versioned(draft / CHECKPOINT_RECORD, step=step, shards=len(checksums), checksums=checksums)
+        if target.exists():  # a folder of the user's, whose files stay
+            for name in (*map(_shard_name, range(len(checksums))), CHECKPOINT_RECORD):
+                os.replace(draft / name, target / name)
+            flush(target)
+        else:
+            publish(target)
         flush(folder.parent)
-        for path in folder.iterdir():
-            if path != target and _NAME.fullmatch(path.name):
-                shutil.rmtree(path, ignore_errors=True)
+        remove_checkpoints(folder, keep=step)
 
     ranks.on_first(begin)
-    shards = sum(ranks.each(write))
+    checksums = [found for found in ranks.each(write) if found]
     ranks.on_first(commit)
 
 
@@ -107,9 +104,14 @@ def _fill(target: Tensor, key: str, files: list[Any], ranks: Ranks, where: Path)
 @torch.no_grad()
 def load_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, ranks: Ranks) -> None:
     source = folder / f"step-{step}"
-    record = read_versioned(source / _RECORD)
-    if record.get("step") != step or not isinstance(record.get("shards"), int):
-        raise ValueError(f"{source / _RECORD} is damaged; restore it, or choose another --out")
+    record = read_versioned(path := source / CHECKPOINT_RECORD, step=int, shards=int)
+    if record["step"] != step:
+        raise damaged(path, f"it is of step {record['step']}")
+    if record["format"] > 1:  # the first has no checksums
+        if not isinstance(checksums := record.get("checksums"), list) or len(checksums) != record["shards"]:
+            raise damaged(path, "it lacks a checksum for each shard")
+        for rank in range(ranks.index, len(checksums), ranks.count):
+            verify(source / _shard_name(rank), str(checksums[rank]))
     with ExitStack() as stack:
         holders: dict[str, list[Any]] = {}
         for rank in range(record["shards"]):

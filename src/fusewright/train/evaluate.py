@@ -3,7 +3,7 @@
 import torch
 
 from fusewright.data.corpus import Rows
-from fusewright.train.batches import Plan, collate
+from fusewright.train.batches import Plan, collate, fetch
 from fusewright.train.objective import Objective
 from fusewright.train.ranks import Ranks, reshard
 
@@ -27,7 +27,7 @@ class Evaluation:
         for start in range(0, len(self.chosen), together):
             mine = self.chosen[start : start + together][ranks.index :: ranks.count]
             # Under FSDP2, a rank with no rows left must still take part in the pass.
-            batch = collate([self.rows[place] for place in mine or self.chosen[:1]], objective)
+            batch = collate([fetch(self.rows, place, objective) for place in mine or self.chosen[:1]], objective)
             weight = batch["labels"] if mine else 0
             totals[0] += objective(batch["inputs"]) * weight
             totals[1] += weight

@@ -1,6 +1,7 @@
 """A run's figures: a line of JSON for each step, and the plot of them."""
 
 import json
+import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -57,8 +58,10 @@ def plot_log(log: Path, path: Path, title: str) -> None:
     if held_out:
         axes.plot(*zip(*held_out, strict=True), "o-", color="#0072b2", markersize=4, label="held out")
     axes.set(xlabel="step", ylabel="loss (nats a token)")
-    axes.set_title(title, parse_math=False)
+    axes.set_title(title.encode(errors="backslashreplace").decode(), parse_math=False)  # a name need not be UTF-8
     axes.xaxis.set_major_locator(MaxNLocator(integer=True))
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=2, frameon=False)
-    write_file(path, lambda draft: figure.savefig(draft, dpi=110))
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from")
+        write_file(path, lambda draft: figure.savefig(draft, dpi=110))

@@ -3,7 +3,6 @@
 import math
 import signal
 import sys
-import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,6 +13,7 @@ from torch import Tensor
 from transformers import TrainerCallback
 
 from fusewright.runtime.durable import flush
+from fusewright.runtime.signals import STOPS, handling, stop
 from fusewright.train.batches import Batches
 from fusewright.train.checkpoint import local, save_checkpoint, trained_tensors
 from fusewright.train.evaluate import Evaluation
@@ -22,8 +22,9 @@ from fusewright.train.log import Entry, append_log, plot_log
 from fusewright.train.recipe import Recipe
 
 _SECONDS_A_SAVE, _EVALUATIONS = 300, 10
-_STEPS_A_READING = 10
-"""Reading losses waits for the device, so an accelerator's are read in groups."""
+_STEPS_A_READING, _SECONDS_A_READING = 10, 3
+"""Reading losses waits for the device, so an accelerator's are read in groups. Ranks learn only then that one was told
+to stop, and a SIGKILL follows a SIGTERM within seconds, so slow steps make smaller groups."""
 
 
 def peak_bytes(device: torch.device) -> int | None:
@@ -56,26 +57,24 @@ class Monitor(TrainerCallback):
         self.timed_tokens = self.timed_seconds = 0.0
         self._passes: list[Tensor] = []
         self._rates: list[float] = []
-        self._tokens, self._interrupted = 0, False
+        self._tokens, self._steps_a_reading = 0, 1
+        self._stops: list[int] = []
         self._read_at = self._saved_at = time.perf_counter()
 
     @contextmanager
     def saving_on_interrupt(self) -> Iterator[None]:
-        """The first Ctrl-C stops at the next checkpoint, which it brings forward. The second stops at once."""
-        before = signal.getsignal(signal.SIGINT)
-        if threading.current_thread() is not threading.main_thread() or not callable(before):
-            yield
-            return
+        """Ctrl-C or SIGTERM stops at the next checkpoint, which it brings forward. A second Ctrl-C stops at once.
 
-        def note(*_: Any) -> None:
-            self._interrupted = True
-            signal.signal(signal.SIGINT, before)
+        A second SIGTERM does not: a rank gets one from its scheduler and another from torchrun.
+        """
 
-        signal.signal(signal.SIGINT, note)
-        try:
+        def note(number: int) -> None:
+            if number == signal.SIGINT and self._stops:
+                stop(number)
+            self._stops.append(number)
+
+        with handling(note, *STOPS):
             yield
-        finally:
-            signal.signal(signal.SIGINT, before)
 
     def add_pass(self, loss: Tensor, tokens: int) -> None:
         self._passes.append(loss)
@@ -95,8 +94,8 @@ class Monitor(TrainerCallback):
         last, every = self.step == self.steps, self.recipe.save_every
         evaluate = bool(self.evaluation.chosen) and (last or self.step % self.eval_every == 0)
         save = every is not None and self.step % every == 0
-        routine = self.ranks.device.type == "cpu" or self.step % _STEPS_A_READING == 0 or self.step == self.start + 1
-        if not (routine or last or evaluate or save or (self._interrupted and self.ranks.count == 1)):
+        routine = self.ranks.device.type == "cpu" or self.step % self._steps_a_reading == 0
+        if not (routine or last or evaluate or save or (self._stops and self.ranks.count == 1)):
             return
         entries, overdue, interrupted = self._read()
         if evaluate:
@@ -108,11 +107,14 @@ class Monitor(TrainerCallback):
             self.ranks.on_first(lambda: self.folder.record(TRAINING))
             self.folder.state = TRAINING
         if last:
-            self._check_weights()
+            self._save(None)  # so that a failure to write the result loses nothing
         elif save:
-            self._save()
+            self._save(self.optimizer)
+            if self.ranks.first:
+                self.draw()
+            self._saved_at = time.perf_counter()
             if interrupted:
-                raise KeyboardInterrupt
+                stop(self._stops[0] if self._stops else signal.SIGINT)
         self._read_at = time.perf_counter()
 
     def draw(self) -> None:
@@ -121,9 +123,13 @@ class Monitor(TrainerCallback):
 
     def _read(self) -> tuple[list[Entry], bool, bool]:
         """The steps since the last reading, and whether any rank finds a save overdue or was interrupted."""
-        mine = [self._tokens, time.perf_counter() - self._saved_at > _SECONDS_A_SAVE, self._interrupted]
+        now = time.perf_counter()
+        mine = [self._tokens, now - self._read_at, now - self._saved_at > _SECONDS_A_SAVE, len(self._stops)]
         shares = torch.stack(self._passes).view(len(self._rates), -1).sum(1)
-        *losses, tokens, overdue, interrupted = self.ranks.sum(torch.cat([shares, shares.new_tensor(mine)])).tolist()
+        totals = self.ranks.sum(torch.cat([shares, shares.new_tensor(mine)]))
+        *losses, tokens, spent, overdue, interrupted = totals.tolist()
+        fitting = int(_SECONDS_A_READING * len(losses) * self.ranks.count / max(spent, 1e-9))
+        self._steps_a_reading = min(max(fitting, 1), _STEPS_A_READING)
         speed, peak = None, peak_bytes(self.ranks.device)
         if self.step > self.start + 1:  # the first step compiles
             seconds = time.perf_counter() - self._read_at
@@ -146,15 +152,12 @@ class Monitor(TrainerCallback):
             append_log(self.folder.log, entries)
         self.show(entries[-1])
 
-    def _save(self) -> None:
+    def _save(self, optimizer: torch.optim.Optimizer | None) -> None:
         self._check_weights()
         if self.ranks.first:
             flush(self.folder.log)
-        save_checkpoint(self.folder.checkpoints, self.step, self.objective.model, self.optimizer, self.ranks)
+        save_checkpoint(self.folder.checkpoints, self.step, self.objective.model, optimizer, self.ranks)
         self.saved = self.step
-        if self.ranks.first:
-            self.draw()
-        self._saved_at = time.perf_counter()
 
     def _check_weights(self) -> None:
         """A finite loss can still have had a gradient that was not."""

@@ -9,7 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.data.rows import IGNORE
+from fusewright.train.rotary import DocumentTables
 from fusewright.train.shapes import training_dtype
+
+_PIECES = "piece_lengths"
 
 
 @dataclass(frozen=True)
@@ -30,9 +33,23 @@ class Objective(nn.Module):
         parameters = inspect.signature(model.forward).parameters.values()
         takes_cache = any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
         self.options = {"use_cache": False} if takes_cache else {}
+        self.balances = bool(getattr(model.config.get_text_config(), "output_router_logits", False))
+        """Whether its loss has a term for the experts' balance, over every token that is not masked."""
+        self.tables = DocumentTables(model)
 
-    def inputs(self, ids: np.ndarray, positions: np.ndarray, labels: np.ndarray | None = None) -> dict[str, Any]:
-        """The model's arguments for `[rows, tokens]` arrays. Nothing here waits for the device."""
+    @property
+    def needs_lengths(self) -> bool:
+        """Whether tokens that are neither attended to nor predicted can change the loss."""
+        return self.balances or bool(self.tables.thresholds)
+
+    def inputs(
+        self,
+        ids: np.ndarray,
+        positions: np.ndarray,
+        labels: np.ndarray | None = None,
+        lengths: np.ndarray | None = None,
+    ) -> dict[str, Any]:
+        """What `outputs` takes, for `[rows, tokens]` arrays that are padded after `lengths`. Nothing here waits."""
         if (highest := ids.max()) >= self.vocabulary:
             raise ValueError(f"the data holds token {highest}, but the model has {self.vocabulary}; use its tokenizer")
         inputs: dict[str, Any] = {"input_ids": self._sent(ids)}
@@ -42,14 +59,21 @@ class Objective(nn.Module):
             inputs["labels"] = self._sent(labels)
         if self.convention.documents:
             inputs["position_ids"] = self._sent(positions)
+        if self.balances:
+            real = np.ones(ids.shape) if lengths is None else np.arange(ids.shape[1]) < lengths[:, None]
+            inputs["attention_mask"] = self._sent(real.astype(np.int64))
+        begins = np.diff(positions, prepend=positions[:, :1]) != 1
+        edges = np.append(np.flatnonzero(begins), positions.size).astype(np.int32)
+        if self.tables.thresholds:
+            inputs[_PIECES] = np.diff(edges).tolist()
         if self.convention.documents == "boundaries":
-            begins = np.diff(positions, prepend=positions[:, :1]) != 1
-            edges = np.append(np.flatnonzero(begins), positions.size).astype(np.int32)
             inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = self._sent(edges)
             inputs["max_length_q"] = inputs["max_length_k"] = int(np.diff(edges).max())
         return inputs
 
     def outputs(self, inputs: dict[str, Any]) -> Any:
+        inputs = dict(inputs)
+        self.tables.lengths = inputs.pop(_PIECES, [])
         # Not Accelerate's autocast, which converts every output to float32.
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.dtype is torch.bfloat16):
             return self.model(**inputs, **self.options)

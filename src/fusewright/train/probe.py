@@ -12,7 +12,6 @@ from fusewright.train.ranks import reshard
 
 _FIRST, _SECOND = 11, 13
 """The lengths of the two documents in a row."""
-_POSITIONS = np.tile(np.concatenate([np.arange(_FIRST), np.arange(_SECOND)]), (2, 1))
 
 
 def _distance(found: Tensor, wanted: Tensor) -> float:
@@ -23,12 +22,13 @@ def _distance(found: Tensor, wanted: Tensor) -> float:
 
 
 def _logits(objective: Objective, *documents: np.ndarray) -> Tensor:
-    return objective.outputs(objective.inputs(np.concatenate(documents, 1), _POSITIONS)).logits.float()
+    positions = np.tile(np.concatenate([np.arange(document.shape[1]) for document in documents]), (2, 1))
+    return objective.outputs(objective.inputs(np.concatenate(documents, 1), positions)).logits.float()
 
 
 def _shifts_labels(objective: Objective, ids: np.ndarray) -> bool:
     """The decoders of translation models do not. Only a loss that shifts them ignores the first label."""
-    inputs = objective.inputs(ids, _POSITIONS, ids)
+    inputs = objective.inputs(ids, np.indices(ids.shape)[1], ids)
     logits = objective.outputs({"input_ids": inputs["input_ids"]}).logits[:, 0].float()
     losses = []
     for first in (logits.argmax(-1), logits.argmin(-1)):

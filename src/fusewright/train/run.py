@@ -8,20 +8,25 @@ from typing import Any
 
 import torch
 
-from fusewright.data.corpus import Corpus, Layout, Use, prepare_corpus
+from fusewright.data.corpus import Corpus, Layout, fingerprints, prepare_corpus
 from fusewright.quant.batches import longest_input
 from fusewright.runtime.device import device_facts
+from fusewright.runtime.errors import first_line
 from fusewright.train.batches import Batches, Plan
-from fusewright.train.checkpoint import latest_step, load_checkpoint
+from fusewright.train.checkpoint import load_checkpoint
 from fusewright.train.display import Display
 from fusewright.train.evaluate import Evaluation
-from fusewright.train.folder import FINISHED, PREPARING, RunFolder
+from fusewright.train.folder import FINISHED, PREPARING, SAMPLED, TRAINING, RunFolder
+from fusewright.train.identity import identity, sampled_weights
 from fusewright.train.log import rewind_log
 from fusewright.train.monitor import Monitor
 from fusewright.train.objective import Convention, Objective
 from fusewright.train.probe import settle_convention
 from fusewright.train.ranks import Ranks
 from fusewright.train.recipe import Recipe
+from fusewright.train.result import Result, check_result
+from fusewright.train.room import check_room
+from fusewright.train.scratch import latest_step
 from fusewright.train.subject import Loader, Subject
 from fusewright.train.tokenizer import BYTES, byte_tokenizer, ensure_chat_template
 from fusewright.train.trainer import RecipeTrainer, make_optimizer
@@ -33,15 +38,12 @@ class Run:
     def __init__(self, recipe: Recipe, ranks: Ranks, display: Display) -> None:
         recipe.check_ranks(ranks.count)
         self.recipe, self.ranks, self.display = recipe, ranks, display
-        self.folder = RunFolder(recipe.out)
+        self.folder = RunFolder(recipe.out, recipe.data_cache)
 
     def complete(self, load_tokenizer: Callable[[str], Any], load_model: Loader) -> None:
         recipe, folder, say = self.recipe, self.folder, self.display.say
         with folder.claimed(self.ranks, recipe.resume):
             self._expect_flags()
-            if folder.state == FINISHED:
-                self._finished_before()
-                return
             name = recipe.tokenizer_name
             tokenizer = byte_tokenizer() if name == BYTES else load_tokenizer(name)
             if recipe.sft and ensure_chat_template(tokenizer):
@@ -53,21 +55,21 @@ class Run:
                 column=recipe.column,
                 held_out=recipe.held_out_share,
             )
-            folder.expect({"tokens": layout.tokens, "model": subject.fingerprint})
-            say(subject.describe())
+            self._expect_model(subject)
+            folder.expect({"tokens": layout.tokens})
+            if folder.state == FINISHED:
+                self._finished_before(tokenizer, layout)
+                return
             try:
-                monitor = self._train(subject, layout)
+                monitor, result = self._train(subject, layout)
             except torch.OutOfMemoryError as error:
                 remedy = "or lower --tokens" if folder.state == PREPARING else "and pass --resume"
                 raise ValueError(
                     f"{self.ranks.device} ran out of memory; raise --accumulate or pass --gradient-checkpointing, "
                     f"which leave the losses as they are, {remedy}"
                 ) from error
-            subject.write(folder.path)
-            if self.ranks.first:
-                monitor.draw()
-                folder.record(FINISHED)
-                folder.tidy()
+            gathered = subject.gather()
+            self.ranks.on_first(lambda: self._finish(monitor, result, gathered))
         if monitor.timed_seconds:
             say(f"Trained at {monitor.timed_tokens / monitor.timed_seconds:,.0f} tokens/s.")
         say(f"Wrote the model, {folder.log.name} and {folder.plot.name} to {folder.path}. Try it:")
@@ -91,36 +93,81 @@ class Run:
             }
         )
 
-    def _finished_before(self) -> None:
-        if self.ranks.first:
-            self.folder.tidy()
-        self.display.say(f"{self.folder.path} has finished its {self.folder.settings.get('steps')} steps already.")
+    def _expect_model(self, subject: Subject) -> None:
+        folder, name = self.folder, self.recipe.model
+        if not name:
+            return
+        found = self.ranks.on_first(lambda: identity(name))
+        if SAMPLED in folder.settings:
+            folder.expect({SAMPLED: sampled_weights(subject.model)})
+            del folder.settings[SAMPLED]
+            folder.settings |= found
+        folder.expect(found)
 
-    def _corpus(self, path: Path, tokenizer: Any, layout: Layout, only: Use | None) -> Corpus:
-        with self.display.tokenising(path.name) as progress:
-            corpus = prepare_corpus(path, tokenizer, self.recipe.data_cache or self.folder.tokens, layout, progress)
-        for line in corpus.describe(only):
-            self.display.say(line)
-        return corpus
-
-    def _rows(self, tokenizer: Any, layout: Layout) -> tuple[Any, Plan, Evaluation]:
+    def _expect_plan(self, rows: int) -> Plan:
         recipe = self.recipe
-        corpus = self._corpus(recipe.data, tokenizer, layout, "train" if recipe.eval_data else None)
-        separate = self._corpus(recipe.eval_data, tokenizer, layout, "held out") if recipe.eval_data else None
-        self.folder.expect({"data": corpus.fingerprint, "eval-data": separate and separate.fingerprint})
-        batch = recipe.rows_a_step(len(corpus.train), self.ranks.count)
-        plan = Plan(recipe.step_count(len(corpus.train), batch), batch, recipe.accumulate, recipe.seed)
+        batch = recipe.rows_a_step(rows, self.ranks.count)
+        plan = Plan(recipe.step_count(rows, batch), batch, recipe.accumulate, recipe.seed)
         self.folder.expect({"batch": plan.batch, "steps": plan.steps})
-        return corpus.train, plan, Evaluation(separate.train if separate else corpus.held_out, plan, bool(separate))
+        self.folder.facts["rows"] = rows
+        return plan
 
-    def _train(self, subject: Subject, layout: Layout) -> Monitor:
+    @property
+    def _sources(self) -> dict[str, Path | None]:
+        """By the setting that holds each one's fingerprint."""
+        return {"data": self.recipe.data, "eval-data": self.recipe.eval_data}
+
+    def _finished_before(self, tokenizer: Any, layout: Layout) -> None:
+        folder = self.folder
+
+        def check() -> None:
+            for name, path in self._sources.items():
+                # Whether the rows were packed followed from the model, which is the same.
+                layouts = (replace(layout, pack=pack) for pack in (True, False))
+                if not path or not any(
+                    folder.settings.get(name) in fingerprints(path, tokenizer, way) for way in layouts
+                ):
+                    folder.expect({name: path and "other"})
+            if rows := folder.facts.get("rows"):
+                self._expect_plan(rows)
+            check_result(folder.path, folder.facts.get("files", {}), self.recipe.lora)
+            folder.tidy()
+
+        self.ranks.on_first(check)
+        self.display.say(f"{folder.path} has finished its {folder.settings.get('steps')} steps already.")
+
+    def _corpora(self, tokenizer: Any, layout: Layout) -> list[Corpus]:
+        """The data, then any evaluation data."""
+        corpora, store = [], self.recipe.data_cache or self.folder.tokens
+        for name, path in self._sources.items():
+            if path:
+                with self.display.tokenising(path.name) as progress:
+                    corpora.append(
+                        prepare_corpus(path, tokenizer, store, layout, progress, self.folder.settings.get(name))
+                    )
+        return corpora
+
+    def _rows(self, tokenizer: Any, layout: Layout) -> tuple[Corpus, Plan, Evaluation]:
+        corpus, separate, *_ = *self._corpora(tokenizer, layout), None
+        assert corpus
+        for line in corpus.describe("train") + separate.describe("held out") if separate else corpus.describe():
+            self.display.say(line)
+        self.folder.expect({"data": corpus.fingerprint, "eval-data": separate and separate.fingerprint})
+        plan = self._expect_plan(len(corpus.train))
+        return corpus, plan, Evaluation(separate.train if separate else corpus.held_out, plan, bool(separate))
+
+    def _train(self, subject: Subject, layout: Layout) -> tuple[Monitor, Result]:
         recipe, ranks, folder, say = self.recipe, self.ranks, self.folder, self.display.say
-        subject.prepare()
+        if folder.state == PREPARING:
+            folder.facts["additions"] = subject.plan_additions(lambda: self._corpora(subject.tokenizer, layout))
+        subject.prepare(folder.facts.get("additions", {}))
+        say(subject.describe())
         objective = Objective(subject.model, ranks.device, Convention())
         if recipe.model and (reason := settle_convention(objective)):
             say(f"Documents are not packed for this model, because {reason}. Each gets a row of its own.")
             layout = replace(layout, pack=False)
-        rows, plan, evaluation = self._rows(subject.tokenizer, layout)
+        corpus, plan, evaluation = self._rows(subject.tokenizer, layout)
+        rows, result = corpus.train, Result(subject, corpus.stop_tokens)
 
         where = device_facts(ranks.device).name
         if ranks.count > 1:
@@ -140,22 +187,41 @@ class Run:
 
         optimizer = make_optimizer(subject.model, recipe)
         start = ranks.on_first(lambda: 0 if folder.state == PREPARING else latest_step(folder.checkpoints))
-        if start >= plan.steps:
+        if start > plan.steps:
             raise ValueError(f"{folder.checkpoints} holds step {start} of {plan.steps}, so it is another run's")
         if start:
             ranks.each(lambda: load_checkpoint(folder.checkpoints, start, subject.model, optimizer, ranks))
+        saves_on_the_way = start + (recipe.save_every or plan.steps) < plan.steps
+        ranks.on_first(lambda: check_room(folder.path, subject.model, saves_on_the_way))
+        if folder.state == TRAINING:
+            ranks.on_first(lambda: folder.record(TRAINING))  # in today's format
         if recipe.resume:
             say(f"Resuming after step {start}." if start else "There is no checkpoint yet, so this starts from step 0.")
         ranks.on_first(lambda: rewind_log(folder.log, start))
         batches = Batches(rows, objective, plan, ranks, start)
         with self.display.training(start, plan.steps) as show:
             monitor = Monitor(recipe, batches, optimizer, evaluation, folder, show)
-            with monitor.saving_on_interrupt():
-                RecipeTrainer(recipe, batches, optimizer, monitor).train()
-        return monitor
+            if start < plan.steps:
+                with monitor.saving_on_interrupt():
+                    RecipeTrainer(recipe, batches, optimizer, monitor).train()
+        return monitor, result
+
+    def _finish(self, monitor: Monitor, result: Result, gathered: dict[str, torch.Tensor]) -> None:
+        """The last step's checkpoint goes only once the result is whole."""
+        folder = self.folder
+        try:
+            folder.facts["files"] = result.write(folder.path, *result.subject.unsharded(gathered))
+            monitor.draw()
+            folder.record(FINISHED)
+        except Exception as error:  # safetensors, transformers and PEFT have no common base for their failures
+            raise OSError(
+                f"cannot write the result to {folder.path}: {first_line(error)}. The weights of the last step are "
+                "saved; mend that, then repeat the command with --resume, which trains nothing again"
+            ) from error
+        folder.tidy()
 
     def farewell(self) -> str:
-        """What to say after Ctrl-C."""
+        """What to say after Ctrl-C or SIGTERM."""
         step = latest_step(self.folder.checkpoints)
         saved = f"Step {step} is saved" if step else "No step is saved yet"
         return f"Interrupted. {saved}; to continue, repeat the command with --resume."

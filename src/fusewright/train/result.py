@@ -1,0 +1,87 @@
+"""The model folder that a run leaves. All of it that does not depend on training is made before the first step."""
+
+import copy
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from fusewright.quant.checkpoint.companions import copy_companions
+from fusewright.quant.checkpoint.folder import CONFIG, GENERATION_CONFIG, replacing
+from fusewright.quant.checkpoint.shards import Tensors, open_file, read_json
+from fusewright.runtime.errors import first_line
+from fusewright.train.adapters import Adapters
+from fusewright.train.records import checksum, verify
+from fusewright.train.subject import Subject
+from fusewright.train.whole import put_back
+
+ADAPTER = "adapter"
+Files = dict[str, str | None]
+"""By path in the folder. Weights have a checksum. The rest have none, since users edit settings."""
+
+
+def _write_generation_config(model: Any, stops: list[int | None], folder: Path) -> None:
+    config = copy.deepcopy(model.generation_config)
+    known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
+    if new := [token for token in dict.fromkeys(stops) if token not in (None, *known)]:
+        config.eos_token_id = [token for token in (*known, *new) if token is not None]
+    # Its own `save_pretrained` refuses settings that it loads, such as a temperature without `do_sample`.
+    config.to_json_file(folder / GENERATION_CONFIG, use_diff=True, keys_to_pop=["compile_config"])
+
+
+class Result:
+    def __init__(self, subject: Subject, stop_tokens: list[int]) -> None:
+        self.subject, recipe, tokenizer = subject, subject.recipe, copy.deepcopy(subject.tokenizer)
+        if recipe.preset and not (recipe.sft or stop_tokens):
+            tokenizer.chat_template = None  # it has not learned to chat, so `generate` must continue text
+        with tempfile.TemporaryDirectory() as name:
+            folder = Path(name)
+            try:
+                (subject.whole_config or subject.model.config).save_pretrained(folder)
+                (folder / CONFIG).unlink()  # only a trial: the model writes its own
+                _write_generation_config(subject.model, [tokenizer.eos_token_id, *stop_tokens], folder)
+                tokenizer.save_pretrained(folder)
+            except Exception as error:  # each config and tokenizer checks itself in its own way
+                raise ValueError(
+                    f"the result could not be saved, so nothing is trained: {first_line(error)}"
+                ) from error
+            if recipe.model:
+                copy_companions(recipe.model, folder)
+            self.ready = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    @torch.no_grad()
+    def write(self, folder: Path, model: Any, adapters: Adapters | None) -> Files:
+        """With LoRA it holds the merged model, and the adapter in a folder of its own."""
+        from transformers import GenerationConfig
+
+        recipe = self.subject.recipe
+        with replacing(folder) as draft:
+            if adapters:
+                adapters.save_and_merge(draft / ADAPTER, recipe.seed)
+            if self.subject.whole_config:
+                model = put_back(recipe.model or "", model)
+            model.generation_config = GenerationConfig()  # the real one is among those that are ready
+            model.save_pretrained(draft)
+            for name, content in self.ready.items():
+                (draft / name).parent.mkdir(exist_ok=True)
+                (draft / name).write_bytes(content)
+            files: Files = {}
+            for path in sorted(draft.rglob("*")):
+                if is_weights := path.suffix == ".safetensors":
+                    shutil.copymode(draft / CONFIG, path)  # safetensors lets only the owner read them
+                if path.is_file() and path.suffix != ".md":
+                    files[path.relative_to(draft).as_posix()] = checksum(path) if is_weights else None
+        return files
+
+
+def check_result(folder: Path, files: Files, lora: bool) -> None:
+    """Raises unless the model is whole. A run of format 1 lists no `files`, so its weights can only be opened."""
+    for name, recorded in ({CONFIG: None} | files).items():
+        verify(folder / name, recorded)
+        if name.endswith(".json"):
+            read_json(folder / name)
+    Tensors(folder)
+    if lora:
+        open_file(folder / ADAPTER / "adapter_model.safetensors")
