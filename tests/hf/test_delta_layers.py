@@ -249,7 +249,8 @@ def test_where_positions_begin_a_document(positions, mask, bounds):
     for given in (positions, positions.expand(4, 1, 4)):
         found = documents.from_positions(given, mask, 1, 4)
         assert (found and found.bounds.tolist()) == bounds
-    assert documents.from_positions(positions.expand(3, 1, 4), mask, 1, 4) is None
+    image = torch.tensor([[0, 0, 0, 0], [0, 0, 1, 1], [0, 1, 0, 1]])[:, None]  # time, height and width
+    assert documents.from_positions(image, mask, 1, 4) is None
 
 
 def test_documents_are_counted_once_and_only_if_they_must_be():

@@ -129,6 +129,60 @@ def test_layers_that_cannot_keep_documents_apart_refuse_them(model_type, device)
     assert_same_step(step(model, in_rows(device)), step(stock, in_rows(device)), 1e-3)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("llama", {"target_modules": ["embed_tokens", "q_proj"]}),
+        ("llama", {"trainable_token_indices": [10, 11], "modules_to_save": ["norm"]}),
+        ("qwen3_moe", {"target_modules": ["q_proj"], "target_parameters": ["mlp.experts.gate_up_proj"]}),
+    ],
+)
+def test_under_pefts_other_wrappers(model_type, options, device):
+    stock = get_peft_model(tiny(model_type, device), LoraConfig(init_lora_weights=False, **options))
+    fw.patch(model := copy.deepcopy(stock))
+    assert_apart(model, stock, device)
+
+
+def test_chunks_of_attention_are_counted_from_each_documents_start(device):
+    assert_apart(*pair("llama4_text", device, attention_chunk_size=5), device)
+
+
+def test_positions_with_three_axes(device):
+    model, stock = pair("qwen3_5_text", device)
+    batch = packed(device)
+    assert_apart(model, stock, device, batch | {"position_ids": batch["position_ids"].expand(3, 1, -1)}, 1e-3)
+
+
+LEFT = {"attention_mask": [[0, 0, 0] + [1] * 9]}
+NOT_PACKED = {
+    "one document by its bounds": ("roberta", {"cu_seq_lens_q": [0, 12]}),
+    "the same, padded": ("opt", {"cu_seq_lens_q": [0, 12], **LEFT}),
+    "filling in the middle": ("llama", {"position_ids": [[0, 1, 2, 3, 8, 9, 10, 11, 4, 5, 6, 7]], **LEFT}),
+    "no positions": ("llama", {"position_ids": [[0] * 12], **LEFT}),
+    "padding at position 0": ("mamba", {"position_ids": [[*range(9), 0, 0, 0]]}),
+}
+
+
+@pytest.mark.parametrize("case", NOT_PACKED)
+def test_other_batches_are_not_taken_for_packed_ones(case, device):
+    model_type, extra = NOT_PACKED[case]
+    batch = {name: torch.tensor(x, device=device) for name, x in (extra | {"input_ids": [DOCUMENTS[1]]}).items()}
+    model, stock = pair(model_type, device)
+    torch.testing.assert_close(model(**batch).logits[:, 3:], stock(**batch).logits[:, 3:], rtol=1e-4, atol=1e-4)
+    assert APART not in ran(model)
+
+
+@pytest.mark.parametrize("source", [24, 20])
+def test_a_decoder_does_not_read_its_encoders_marks_and_refuses_its_own(source, device):
+    stock = transformers.AutoModelForSeq2SeqLM.from_config(tiny_config("t5gemma")).to(device).eval()
+    fw.patch(model := copy.deepcopy(stock))
+    ids, positions = (packed(device)[name] for name in ("input_ids", "position_ids"))
+    batch = {"input_ids": ids[:, :source], "position_ids": positions[:, :source], "decoder_input_ids": ids}
+    torch.testing.assert_close(model(**batch).logits, stock(**batch).logits, rtol=1e-4, atol=1e-4)
+    with pytest.raises(fw.PatchError, match="cross-attention"):
+        model(**batch, decoder_position_ids=positions)
+
+
 def test_the_stock_behaviour_can_be_asked_for(device):
     stock = tiny("llama", device)
     fw.patch(model := copy.deepcopy(stock), attention=False, delta=False)

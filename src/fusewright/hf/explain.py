@@ -97,7 +97,7 @@ def _explain_model(model: nn.Module) -> ModelExplanation:
     ran = {}
     for path, module in modules.items():
         if path in plan:
-            ran[path] = _own_code(module, "it was added or reset after the patch, so call fusewright.patch again")
+            ran[path] = _own_code(module, "it is not patched, so call fusewright.patch again, on the whole model")
         elif path in report.skipped:
             ran[path] = _own_code(module, report.skipped[path])
         elif path in patches and (patches[path].recipe or patches[path].record):

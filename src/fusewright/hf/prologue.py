@@ -98,7 +98,7 @@ def _quick_mask(mask: Any) -> Any:
 
 def _mask_maker(names: dict[str, Any], name: str) -> Callable[..., Any]:
     """It follows the global, which other code may replace later."""
-    return lambda *args, **kwargs: masks.made_apart(_quick_mask(names[name]), *args, **kwargs)
+    return lambda *args, **kwargs: masks.made_apart(name, _quick_mask(names[name]), *args, **kwargs)
 
 
 def _is_causal_body(module: Any) -> bool:
@@ -128,7 +128,9 @@ def recognise(reads_labels: bool, delta_layers: list[str], module: nn.Module) ->
     forward = traceable = stock
     if makers:
         forward = rebind.rebind(stock, {name: _mask_maker(unwrap(stock).__globals__, name) for name in makers})
-        traceable = rebind.rebind(stock, {n: partial(masks.made_apart, f) for n, f in makers.items()}, traceable=True)
+        traceable = rebind.rebind(
+            stock, {n: partial(masks.made_apart, n, f) for n, f in makers.items()}, traceable=True
+        )
     names = tuple(probe.parameter_names(stock)[0][1:])
     packing = Packing(forward, names, probe.takes_keywords(stock), bool(delta_layers))
     return PrologueRecipe(stock, packing, traceable, reads_labels)

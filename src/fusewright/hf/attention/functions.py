@@ -39,7 +39,7 @@ def _skipping_padding(q: Any, k: Any, v: Any, mask: Any, dropout: float, scale: 
     if forced_backend() == "torch":
         return "the torch backend is forced"
     if reason := choice.device_refusal(autocast_operands(q[:0])[0]):
-        return reason
+        return f"skipping padding takes a kernel for variable lengths, and {reason}"
     if q.shape[2] < _LEAST_QUERIES:
         return f"skipping padding pays from {_LEAST_QUERIES} tokens a row"
     if (plans := plan_of(mask, q, k)) is None:
@@ -49,7 +49,7 @@ def _skipping_padding(q: Any, k: Any, v: Any, mask: Any, dropout: float, scale: 
     batch, pattern = q.shape[0], plans.main._pattern
     q, k, v = autocast_operands(q, k, v)
     if (pattern.packed is not None or plans.trailing) and (reason := choice.flash_refusal(pattern, q, k, v)):
-        return reason  # it would take a larger mask, or two
+        return f"the kernel for variable lengths cannot run, since {reason}"  # else a larger mask, or two
     if pattern.packed is not None:
         q, k, v = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v))
     y = attention(q, k, v, plan=plans.main, dropout=dropout, scale=scale).transpose(1, 2)

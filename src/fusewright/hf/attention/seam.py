@@ -12,7 +12,7 @@ from typing import Any
 from torch import nn
 
 from fusewright.hf import rebind
-from fusewright.hf.attention.functions import instead_of_sdpa
+from fusewright.hf.attention.functions import attention_forward, instead_of_sdpa
 from fusewright.hf.recipe import Declined, Recipe
 from fusewright.runtime.decisions import note
 
@@ -26,7 +26,11 @@ class _Interface:
         self._stock = stock
 
     def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        return partial(instead_of_sdpa, function) if getattr(function, "__module__", None) == _SDPA else function
+        if getattr(function, "__module__", None) == _SDPA:
+            return partial(instead_of_sdpa, function)
+        if function is not attention_forward:
+            note("attention, in the implementation that the model is set to", "only 'sdpa' is taken over")
+        return function
 
     def get_interface(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         return self._fused(self._stock.get_interface(*args, **kwargs))

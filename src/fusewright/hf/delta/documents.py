@@ -80,22 +80,27 @@ def from_keywords(kwargs: dict[str, Any], rows: int, tokens: int) -> Documents |
 
 
 def from_positions(positions: Any, mask: Any, rows: int, tokens: int) -> Documents | None:
-    """A document begins where the position falls, or is the row's lowest again. Other positions may repeat within one
-    document, as over an image. Padding has made-up positions, which are passed over."""
-    if isinstance(positions, Tensor) and positions.dim() == 3 and positions.shape[0] in (1, 4):
-        positions = positions[0]  # the text's own. The three axes of an image repeat positions within one document.
+    """A document begins where the position is the row's lowest again. Other positions may repeat within one, as over
+    an image, or come out of order. Without a mask, transformers takes any fall for a beginning, and so does this.
+    Padding has made-up positions, which are passed over."""
+    falls_count = mask is None
+    if isinstance(positions, Tensor) and positions.dim() == 3:
+        # The first of four axes is the text's own. An image's three are all at their lowest only where a text begins.
+        positions, falls_count = (positions.amax(0), False) if len(positions) == 3 else (positions[0], falls_count)
     if tokens < 2 or rows < 1 or not _covers(positions, rows, tokens):
         return None
     if not _covers(mask, rows, tokens):
-        return _from_starts(_restarts(positions, positions[:, :-1], positions), rows)
+        restarts = _at_lowest(positions, positions, positions)
+        return _from_starts(restarts | (positions[:, 1:] < positions[:, :-1]) if falls_count else restarts, rows)
     positions, real = positions.expand(rows, -1), mask.to(positions.device).expand(rows, -1) != 0
-    previous = torch.where(real, torch.arange(tokens, device=real.device), -1).cummax(1).values[:, :-1]
-    falls = _restarts(positions, positions.gather(1, previous.clamp(min=0)), positions.where(real, positions.max()))
-    return _from_starts(falls & real[:, 1:] & (previous >= 0), rows)
+    restarts = _at_lowest(positions, positions.where(real, positions.max()), positions.where(real, positions.min()))
+    return _from_starts(restarts & real[:, 1:] & (real.cumsum(1)[:, :-1] > 0), rows)
 
 
-def _restarts(positions: Tensor, before: Tensor, counted: Tensor) -> Tensor:
-    return (positions[:, 1:] < before) | (positions[:, 1:] == counted.amin(1, keepdim=True))
+def _at_lowest(positions: Tensor, lows: Tensor, highs: Tensor) -> Tensor:
+    """Positions that are all equal mark nothing."""
+    lowest = lows.amin(1, keepdim=True)
+    return (positions[:, 1:] == lowest) & (highs.amax(1, keepdim=True) > lowest)
 
 
 def _covers(value: Any, rows: int, tokens: int) -> bool:

@@ -12,7 +12,7 @@ from fusewright.runtime.device import may_wait
 
 INPUTS = ("input_ids", "inputs_embeds")
 CACHES = ("cache", "past_key_values", "cache_params")
-POSITIONS, MASK = "position_ids", "attention_mask"
+POSITIONS, MASK, SOURCE = "position_ids", "attention_mask", "encoder_hidden_states"
 
 
 class Marks(NamedTuple):
@@ -55,11 +55,23 @@ def read(given: dict[str, Any], rows: int, tokens: int) -> Marks | None:
     continues = any([_holds_tokens(cache) for cache in caches])
     if by_keyword:
         found = documents.from_keywords(given, rows, tokens)
+        if found is not None and may_wait(numbers := found.numbers()) and not numbers.any():
+            found = None
     elif continues or (caches and has_own_mask):  # as in `generate`, whose whole masks hide which positions are padding
         found = None
     else:
         found = documents.from_positions(given[POSITIONS], given.get(MASK), rows, tokens)
     return None if found is None else Marks(found, has_own_mask, continues)
+
+
+def holds_several(found: Marks, positions: Any) -> Tensor:
+    """Whether a row has two documents that are more than padding, whose made-up positions do not rise."""
+    numbers = found.documents.numbers()
+    goes_on = numbers[:, 1:] == numbers[:, :-1]
+    if isinstance(positions, Tensor) and positions.dim() == 2:
+        goes_on = goes_on & (positions[:, 1:] > positions[:, :-1]).to(numbers.device)
+    numbers = numbers[:, 1:]
+    return (numbers.where(goes_on, -1).amax(1) > numbers.where(goes_on, numbers.shape[1]).amin(1)).any()
 
 
 def completed(index: Tensor, given: dict[str, Any]) -> dict[str, Any]:

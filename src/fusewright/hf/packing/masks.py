@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,10 +15,16 @@ MAKERS = ("create_causal_mask", "create_sliding_window_causal_mask", "create_chu
 _SOFTMAX_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
+class Packed(NamedTuple):
+    index: Tensor
+    """`[rows, tokens]`, each token's document."""
+    positions: Tensor
+
+
 class _Local(threading.local):
     def __init__(self) -> None:
-        self.index: Tensor | None = None
-        """`[rows, tokens]`, each token's document, while a stack runs on a packed batch."""
+        self.packed: Packed | None = None
+        """While a stack runs on a packed batch."""
 
 
 local = _Local()
@@ -59,9 +65,14 @@ def apart(mask: Any, index: Tensor, config: Any) -> Any:
     return mask & together if mask.dtype is torch.bool else torch.where(together, mask, torch.finfo(mask.dtype).min)
 
 
-def made_apart(make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+def made_apart(name: str, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
     """Takes the place of one of `MAKERS`."""
-    if (index := local.index) is None:
+    if (packed := local.packed) is None:
         return make(*args, **kwargs)
-    config = args[0] if args else kwargs.get("config")
+    config: Any = args[0] if args else kwargs.get("config")
+    index = packed.index
+    if name == MAKERS[2]:  # its chunks would be counted from the row's start, and not from each document's
+        from transformers.masking_utils import create_causal_mask as make
+
+        index = index.long() * 2**32 + packed.positions // config.attention_chunk_size
     return apart(make(*args, **{**kwargs, "allow_is_causal_skip": False}), index, config)

@@ -28,7 +28,8 @@ from fusewright.runtime.errors import first_line
 
 _FIRST, _SECOND = 7, 10
 """The documents' lengths."""
-_WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod")
+_WRAPPED = "_fsdp_wrapped_module _checkpoint_wrapped_module _orig_mod base_layer original_module token_adapter".split()
+"""The children through which FSDP, checkpointing, the compiler and PEFT reach the model's own modules."""
 _OWN_REFUSAL = "keep packed sequences apart without"
 """In transformers' error for a layer that needs a kernel library. The real call then has that library, or raises."""
 
@@ -98,10 +99,8 @@ class _Builder:
             if (inner := module._modules.get(name)) is not None:
                 return self(inner)
         is_foreign = not type(module).__module__.startswith(("transformers.models.", "transformers_modules."))
-        if is_foreign and (widths := probe.linear_widths(module)):  # adapted, quantised or plain
+        if is_foreign and (widths := probe.linear_widths(module)):  # quantised or plain
             module = nn.Linear(*widths, bias=getattr(module, "bias", None) is not None, device="meta")
-        elif isinstance(base := module._modules.get("base_layer", module._modules.get("original_module")), nn.Module):
-            return self(base)  # under another of PEFT's wrappers
         elif experts.is_stack(module) and hasattr(module, "has_gate"):
             return probe.with_forward(module, lambda x, *routing, **more: x)
         twin = probe.shell(module)
@@ -193,4 +192,4 @@ def objection(run: Callable[..., Any], module: nn.Module, form: Form) -> str | N
     except Exception as error:  # the model's own code
         if _OWN_REFUSAL in str(error):
             return None
-        return f"a trial on a small stand-in raised {type(error).__name__}: {first_line(error)}"
+        return f"to confirm it, a small stand-in was run, which raised {type(error).__name__}: {first_line(error)}"

@@ -39,7 +39,7 @@ def refusal(x: Any) -> str | None:
     if forced_backend() == "torch":
         return "the torch backend is forced"
     reason = triton_refusal(x)
-    return reason and f"not a Triton kernel, since {reason}"
+    return reason and f"fusing across modules takes Triton, and {reason}"
 
 
 def pays(x: Any) -> bool:
