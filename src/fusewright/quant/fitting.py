@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 _STEPS = 30
+_TINY = 1e-30
 
 
 class Statistics(NamedTuple):
@@ -29,27 +30,32 @@ class Statistics(NamedTuple):
     height: int
 
 
+def _terms(reader: Statistics) -> tuple[Any, ...]:
+    """Apple's GPUs lack float64. Relative to its row's largest entry, an eighth power stays in float32's range."""
+    channels, moments, columns, weight, height = reader
+    moments, columns, weight = (x.to(channels.device, torch.float32) for x in (moments, columns, weight))
+    tops = weight.abs().amax(1).clamp(min=_TINY)
+    return channels, *moments, columns, (weight / tops[:, None]) ** 8, tops**2 * (height / len(weight))
+
+
 def fit(readers: Sequence[Statistics], width: int) -> Tensor:
     """A channel without input or weights gets 1, the median."""
-    device = readers[0].channels.device
-    layers: list[Any] = [
-        (channels, *(x.to(device).double() for x in (*moments, columns, weight.double() ** 8)), height / len(weight))
-        for channels, moments, columns, weight, height in readers
-    ]
-    scales = torch.ones(width, dtype=torch.float64, device=device)
+    device, layers = readers[0].channels.device, list(map(_terms, readers))
+    scales = torch.ones(width, dtype=torch.float32, device=device)
     for _ in range(_STEPS):
-        falling, rising = torch.zeros(2, width, dtype=torch.float64, device=device)
-        for channels, second, fourth, columns, eighth, repeats in layers:
+        falling, rising = scales.new_zeros(2, width)
+        for channels, second, fourth, columns, eighth, squared_tops in layers:
             s = scales[channels]
             peaks, weights, inputs = fourth / s**4, columns * s**2, second / s**2
-            peak, rows = peaks.sum().sqrt() + 1e-100, eighth @ s**8 + 1e-200
-            row_peaks, shares = repeats * (rows**0.25).sum(), repeats * (rows**-0.75 @ eighth) * s**8
+            peak, rows = peaks.sum().sqrt() + _TINY, eighth @ s**8 + _TINY
+            row_peaks, shares = squared_tops @ rows**0.25, (squared_tops * rows**-0.75) @ eighth * s**8
             falling.index_add_(0, channels, peaks / peak * weights.sum() + inputs * row_peaks)
             rising.index_add_(0, channels, peak * weights + shares * inputs.sum())
         # The two sides of the gradient by log s. Their ratio falls at most as s**-12, so these steps are stable.
-        live = (falling > 0) & (rising > 0)
+        steps = falling**0.1 / rising**0.1
+        live = (steps > 0) & steps.isfinite()
         if not live.any():
             break
-        scales = scales * (falling / rising) ** 0.1
-        scales = torch.where(live, scales / scales[live].median(), 1)
-    return scales.float().clamp_(1e-3, 1e3)
+        scales = scales * steps
+        scales = torch.where(live, scales / scales[live].median(), 1).clamp_(1e-3, 1e3)
+    return scales

@@ -22,7 +22,7 @@ def _divided(group: Group, scales: Tensor) -> Tensor:
     weight = group.weight
     # A float32 model that came from a 16-bit checkpoint may be saved as one again.
     dtype = next(d for d in (torch.bfloat16, torch.float16, weight.dtype) if _holds(d, weight))
-    return ((weight.double() + group.offset) / scales - group.offset).to(dtype).to(weight.dtype)
+    return ((weight.float() + group.offset) / scales - group.offset).to(dtype).to(weight.dtype)
 
 
 def representable(group: Group, scales: Tensor) -> Tensor:

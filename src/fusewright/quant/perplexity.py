@@ -1,5 +1,6 @@
 """How well a model predicts text."""
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -17,4 +18,7 @@ def perplexity(model: nn.Module, windows: Sequence[Tensor], advance: Callable[[]
             for logits, row in zip(batches.run(model, ids), ids, strict=True):
                 total += float(F.cross_entropy(logits[:-1].float(), row[1:].to(logits.device), reduction="sum"))
             advance()
-    return float(torch.tensor(total / sum(ids[:, 1:].numel() for ids in windows), dtype=torch.float64).exp())
+    try:
+        return math.exp(total / sum(ids[:, 1:].numel() for ids in windows))
+    except OverflowError:
+        return math.inf

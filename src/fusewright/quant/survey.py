@@ -110,7 +110,9 @@ def _orientation(module: Any, args: Any, kwargs: Any, output: Any) -> bool | Non
     tolerance = 1e-3 if x.dtype is torch.float32 else 0.02
     for transposed, weight in ((False, module.weight), (True, module.weight.T)):
         if x.shape[-1] == weight.shape[1] and x.dtype is weight.dtype is output.dtype:
-            if type(module).forward is nn.Linear.forward or probe.close(output, F.linear(x, weight, bias), tolerance):
+            if type(module).forward is nn.Linear.forward:
+                return transposed
+            if probe.close(output.cpu(), F.linear(x, weight, bias).cpu(), tolerance):  # Apple's GPUs lack its float64
                 return transposed
     return None
 
