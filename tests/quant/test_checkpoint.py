@@ -68,6 +68,7 @@ def test_a_round_trip_is_exact(family, dtype, level, device, tmp_path):
 def test_the_files_follow_the_format(folder):
     assert sorted(path.name for path in folder.iterdir()) == [
         "config.json",
+        "fusewright-files.json",
         "generation_config.json",
         "model.safetensors",
     ]
@@ -256,6 +257,7 @@ def test_wrong_tensors_are_named(folder, change, message):
 
 def test_each_truncated_or_missing_file_is_named(tmp_path):
     pair("gpt2")[1].save_pretrained(tmp_path, max_shard_size="200KB")
+    (tmp_path / "fusewright-files.json").unlink()  # only a save reads it
     for path in list(tmp_path.iterdir()):
         whole = path.read_bytes()
         for size in (0, 5, len(whole) // 2, len(whole) - 2):
@@ -319,7 +321,7 @@ def test_a_failed_save_changes_nothing(folder, error):
 
 def test_a_process_that_dies_at_any_step_leaves_one_whole_checkpoint(folder, model, tmp_path_factory):
     (folder / "notes.txt").write_text("mine")
-    other, states = pair("gpt2")[1], []
+    before, other, states = contents(folder), pair("gpt2")[1], []
     copies = tmp_path_factory.mktemp("states")
 
     def copying(real):
@@ -338,7 +340,7 @@ def test_a_process_that_dies_at_any_step_leaves_one_whole_checkpoint(folder, mod
         assert contents(state) == contents(folder)
     for state in states[:2]:
         model.save_pretrained(state)
-        assert sorted(contents(state)) == ["config.json", "generation_config.json", "model.safetensors", "notes.txt"]
+        assert contents(state) == before
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2"])
@@ -349,8 +351,8 @@ def test_the_backbone_saves_too(family, tmp_path):
 
 
 def test_a_new_tokenizer_replaces_the_old_one_and_loose_sampling_settings_are_kept(folder):
-    (folder / "chat_template.jinja").write_text("old")
     _, model, _ = pair()
+    model.save_pretrained(folder, tokenizer=GPT2Tokenizer({"b": 0}, [], chat_template="old"))
     model.generation_config.temperature = 0.6
     model.save_pretrained(folder)
     assert (folder / "chat_template.jinja").exists() and fw.load_quantized(folder).generation_config.temperature == 0.6

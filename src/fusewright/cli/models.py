@@ -16,11 +16,11 @@ from fusewright.nn.int8 import Int8Linear
 from fusewright.ops.int8.extensions import BY_DEVICE
 from fusewright.quant.batches import check_length, longest_input
 from fusewright.quant.checkpoint.config import KEYS
-from fusewright.quant.checkpoint.folder import CONFIG, READY
+from fusewright.quant.checkpoint.folder import READY
+from fusewright.quant.checkpoint.layout import CONFIG, RUN_RECORD
 from fusewright.quant.checkpoint.load import load_quantized, locate
 from fusewright.quant.checkpoint.shards import read_json
 from fusewright.runtime.errors import first_line
-from fusewright.train.folder import RECORD
 from fusewright.train.shapes import training_dtype
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A causal language model: a folder or a hub name.")]
@@ -37,7 +37,7 @@ DtypeOption = Annotated[
 
 def stored_config(name: str) -> dict[str, Any]:
     folder = Path(name).expanduser()
-    if (folder / RECORD).is_file() and not any((folder / file).exists() for file in (CONFIG, READY)):
+    if (folder / RUN_RECORD).is_file() and not any((folder / file).exists() for file in (CONFIG, READY)):
         raise FileNotFoundError(f"the run in {folder} is unfinished; repeat its train command with --resume")
     return read_json(locate(name, weights=False) / CONFIG)
 
@@ -75,10 +75,23 @@ def load_tokenizer(name: str) -> Any:
     return tokenizer
 
 
-def load_model(name: str, device: torch.device, dtype_name: str | None) -> Any:
-    """Float or int8."""
-    from transformers import AutoModelForCausalLM
+def _auto_classes(config: dict[str, Any], whole: bool) -> list[Any]:
+    """In the order to try them. Of some vision-language models, the causal class builds the text model alone."""
+    from transformers import AutoModelForCausalLM, AutoModelForMultimodalLM
+    from transformers.models.auto import modeling_auto
 
+    kind = str(config.get("model_type"))
+    causal = modeling_auto.MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(kind)
+    multimodal = modeling_auto.MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(kind)
+    if multimodal and not causal:
+        return [AutoModelForMultimodalLM]
+    if whole and multimodal not in (None, causal) and causal not in (config.get("architectures") or ()):
+        return [AutoModelForMultimodalLM, AutoModelForCausalLM]
+    return [AutoModelForCausalLM]
+
+
+def load_model(name: str, device: torch.device, dtype_name: str | None, whole: bool = False) -> Any:
+    """Float or int8. `whole` keeps the parts that text never reaches, such as a vision tower."""
     prepare_transformers()
     config = stored_config(name)
     dtype = getattr(torch, dtype_name) if dtype_name else stored_dtype(config)
@@ -88,20 +101,24 @@ def load_model(name: str, device: torch.device, dtype_name: str | None) -> Any:
         if not (model := load_quantized(name, device=device, dtype=dtype)).can_generate():
             raise ValueError(f"{name} is a {type(model).__name__}; the commands take causal language models")
         return model
-    try:
-        model, notes = AutoModelForCausalLM.from_pretrained(
-            name,
-            dtype=dtype,
-            use_safetensors=True,
-            trust_remote_code=False,
-            use_kernels=False,
-            output_loading_info=True,
-        )
-    except Exception as error:
-        raise ValueError(f"cannot load {name}: {first_line(error)}") from error
-    if notes["missing_keys"]:
-        raise ValueError(f"{name} lacks the tensor {min(notes['missing_keys'])}, so it is no whole causal model")
-    return model.to(device)
+    for auto in _auto_classes(config, whole):
+        try:
+            model, notes = auto.from_pretrained(
+                name,
+                dtype=dtype,
+                use_safetensors=True,
+                trust_remote_code=False,
+                use_kernels=False,
+                output_loading_info=True,
+            )
+        except Exception as error:
+            raise ValueError(f"cannot load {name}: {first_line(error)}") from error
+        if auto.__name__ != "AutoModelForCausalLM" and model.config.is_encoder_decoder:
+            raise ValueError(f"{name} is an encoder-decoder; the commands take causal language models")
+        if not notes["missing_keys"]:
+            return model.to(device)
+        del model  # the checkpoint may have been stripped of its vision tower
+    raise ValueError(f"{name} lacks the tensor {min(notes['missing_keys'])}, so it is no whole causal model")
 
 
 def advise_build(console: Console, model: Any) -> None:

@@ -1,7 +1,7 @@
 """`fusewright quantize`."""
 
 import gc
-import tempfile
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -15,9 +15,8 @@ from fusewright.cli.common import DeviceOption, choose_device, make_console
 from fusewright.cli.perplexity import measured
 from fusewright.data.documents import Document, read_documents
 from fusewright.quant.api import quantize as convert
-from fusewright.quant.checkpoint.config import Groups
-from fusewright.quant.checkpoint.folder import CONFIG, finish_save
-from fusewright.quant.checkpoint.shards import read_json
+from fusewright.quant.checkpoint.destination import check_destination, claimed
+from fusewright.quant.checkpoint.save import check_float_model, check_folder
 
 _LEAST_TOKENS = 32
 
@@ -31,23 +30,6 @@ def _alpha(text: str) -> Any:
     except ValueError:
         pass
     raise typer.BadParameter(f"{text} is not a number from 0 to 1, auto or none", param_hint="--alpha")
-
-
-def _check_out(out: Path) -> None:
-    nearest = next(path for path in (out, *out.parents) if path.exists())
-    if nearest.is_file():
-        raise typer.BadParameter(f"{nearest} is a file; name a folder", param_hint="--out")
-    try:
-        tempfile.TemporaryDirectory(dir=nearest).cleanup()
-    except OSError as error:
-        raise typer.BadParameter(f"cannot write in {nearest}: {error.strerror}", param_hint="--out") from error
-    finish_save(out)
-    if (out / CONFIG).exists() or any(out.glob("model*.safetensors")):
-        try:
-            Groups(out / CONFIG, read_json(out / CONFIG))
-        except (ValueError, OSError) as error:
-            message = f"{out} holds a model that is not W8A8, and it would be lost; name another folder"
-            raise typer.BadParameter(message, param_hint="--out") from error
 
 
 def _split(
@@ -94,41 +76,47 @@ def quantize(
 ) -> None:
     """Convert a model to int8 weights and activations with SmoothQuant, save it, and show the cost in perplexity."""
     console, chosen, smoothing = make_console(), choose_device(device), _alpha(alpha)
-    _check_out(out := out.expanduser())
-    documents = read_documents(data, column)
-    held_out = read_documents(eval_data, column) if eval_data else None
-    if models.is_quantized(config := models.stored_config(model)):
-        raise ValueError(f"{model} is quantised already; start from its float checkpoint")
-    console.print(f"Loading {model}")
-    tokenizer, loaded = models.load_tokenizer(model), models.load_model(model, chosen, dtype)
-    length, count = models.window_length(loaded, tokens), windows or (32 if chosen.type == "cpu" else 512)
-    batches, scored = _split(data, documents, tokenizer, count, 0 if held_out else eval_windows, length)
-    if eval_data and held_out and eval_windows:
-        scored = models.windows_of(eval_data, held_out, tokenizer, eval_windows, length)
-    console.print(f"Calibrating on {models.describe(batches, data)}")
+    with claimed(out := out.expanduser()):
+        check_destination(out)
+        documents = read_documents(data, column)
+        held_out = read_documents(eval_data, column) if eval_data else None
+        if models.is_quantized(config := models.stored_config(model)):
+            raise ValueError(f"{model} is quantised already; start from its float checkpoint")
+        check_folder(out, tokenizer := models.load_tokenizer(model), model)
+        console.print(f"Loading {model}")
+        loaded = models.load_model(model, chosen, dtype, whole=True)
+        saved_dtype = (None if dtype else models.stored_dtype(config)) or loaded.dtype
+        check_float_model(loaded, out, saved_dtype, int8_experts)
+        length, count = models.window_length(loaded, tokens), windows or (32 if chosen.type == "cpu" else 512)
+        batches, scored = _split(data, documents, tokenizer, count, 0 if held_out else eval_windows, length)
+        if eval_data and held_out and eval_windows:
+            scored = models.windows_of(eval_data, held_out, tokenizer, eval_windows, length)
+        console.print(f"Calibrating on {models.describe(batches, data)}")
 
-    with Progress(console=console) as progress:
-        before = measured(progress, "Scoring the float model", loaded, scored) if scored else None
-        tasks: dict[str, TaskID] = {}
+        with Progress(console=console) as progress:
+            before = measured(progress, "Scoring the float model", loaded, scored) if scored else None
+            tasks: dict[str, TaskID] = {}
 
-        def show(stage: str, done: int, total: int) -> None:
-            if stage not in tasks:
-                tasks[stage] = progress.add_task(stage, total=total)
-            progress.update(tasks[stage], completed=done)
+            def show(stage: str, done: int, total: int) -> None:
+                if stage not in tasks:
+                    tasks[stage] = progress.add_task(stage, total=total)
+                progress.update(tasks[stage], completed=done)
 
-        options = {"alpha": smoothing, "level": level, "per_channel": per_channel, "ignore": ignore or ()}
-        report = convert(loaded, batches, progress=show, **options)
-        show("Saving", 0, 1)
-        if not dtype and (stored := models.stored_dtype(config)) not in (None, loaded.dtype):
-            loaded.to(stored)
-        loaded.save_pretrained(out, tokenizer=tokenizer, int8_experts=int8_experts)
-        show("Saving", 1, 1)
-        del loaded
-        gc.collect()
-        if before is not None:
-            loaded = models.load_model(str(out), chosen, dtype)
-            models.advise_build(console, loaded)
-            after = measured(progress, "Scoring the saved model", loaded, scored)
+            options = {"alpha": smoothing, "level": level, "per_channel": per_channel, "ignore": ignore or ()}
+            report = convert(loaded, batches, progress=show, **options)
+            show("Saving", 0, 1)
+            if saved_dtype is not loaded.dtype:
+                loaded.to(saved_dtype)
+            with warnings.catch_warnings(record=True) as caveats:
+                warnings.filterwarnings("always", "vLLM")
+                loaded.save_pretrained(out, tokenizer=tokenizer, processor_from=model, int8_experts=int8_experts)
+            show("Saving", 1, 1)
+            del loaded
+            gc.collect()
+            if before is not None:
+                loaded = models.load_model(str(out), chosen, dtype)
+                models.advise_build(console, loaded)
+                after = measured(progress, "Scoring the saved model", loaded, scored)
 
     console.print(f"\n{report!r}\n", soft_wrap=True)
     if before is not None:
@@ -137,3 +125,5 @@ def quantize(
             f"on {models.describe(scored, eval_data or data)}"
         )
     console.print(f"Wrote {out}")
+    for caveat in caveats:
+        console.print(str(caveat.message), soft_wrap=True)

@@ -3,6 +3,7 @@
 import shutil
 from pathlib import Path
 
+from fusewright.quant.checkpoint.layout import CONFIG
 from fusewright.runtime.errors import first_line
 
 _PATTERNS = ("*processor_config.json", "audio_tokenizer_config.json", "chat_template.json", "normalizer.json")
@@ -15,8 +16,8 @@ def companions(source: str) -> list[Path]:
 
     folder = Path(source).expanduser()
     if not folder.is_dir():
-        try:
-            folder = Path(snapshot_download(source, allow_patterns=list(_PATTERNS), ignore_patterns=["*/*"]))
+        try:  # with the config, since the hub client warns if nothing matches
+            folder = Path(snapshot_download(source, allow_patterns=[CONFIG, *_PATTERNS], ignore_patterns=["*/*"]))
         except Exception as error:  # the hub client has no common base for its failures
             raise FileNotFoundError(f"the hub did not give the processor of {source}: {first_line(error)}") from error
     return sorted(path for pattern in _PATTERNS for path in folder.glob(pattern) if path.is_file())

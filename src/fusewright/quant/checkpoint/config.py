@@ -40,6 +40,12 @@ def describe(per_channel: bool, targets: Mapping[Activations, list[str]], ignore
     }
 
 
+def is_as_we_write(config: Mapping[str, Any]) -> bool:
+    """Other tools add keys of their own, such as their version."""
+    found = config.get(KEYS[0])
+    return isinstance(found, dict) and found.keys() == describe(True, {}, []).keys()
+
+
 class Groups:
     """A checked `quantization_config`."""
 

@@ -10,7 +10,7 @@ from fusewright.nn.int8 import Int8Linear, frozen
 from fusewright.quant import experts
 from fusewright.quant.checkpoint import names, sidecar
 from fusewright.quant.checkpoint.config import Groups
-from fusewright.quant.checkpoint.folder import SIDECAR
+from fusewright.quant.checkpoint.layout import SIDECAR
 from fusewright.quant.checkpoint.names import Piece
 from fusewright.quant.checkpoint.shards import Tensors
 from fusewright.quant.scheme import to_int8

@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from fusewright.ops.int8.scales import NARROW_FLOATS
 from fusewright.quant.checkpoint.config import KEYS, Groups
-from fusewright.quant.checkpoint.folder import CONFIG, GENERATION_CONFIG, SIDECAR, finish_save
+from fusewright.quant.checkpoint.folder import finish_save
 from fusewright.quant.checkpoint.layers import LayerReader, Stored
+from fusewright.quant.checkpoint.layout import CONFIG, GENERATION_CONFIG, SIDECAR
 from fusewright.quant.checkpoint.shards import Tensors, read_json
 from fusewright.quant.serving import prepare
 from fusewright.runtime.errors import first_line

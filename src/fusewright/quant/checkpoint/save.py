@@ -3,20 +3,28 @@
 import copy
 import os
 import re
+import shutil
+import tempfile
+import warnings
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from fusewright.hf.experts import is_stack
 from fusewright.nn.int8 import Activations, Int8Linear
-from fusewright.quant.checkpoint import config, names, sidecar
-from fusewright.quant.checkpoint.folder import GENERATION_CONFIG, replacing
+from fusewright.quant.checkpoint import config, names, sidecar, vllm
+from fusewright.quant.checkpoint.companions import copy_companions
+from fusewright.quant.checkpoint.destination import check_destination
+from fusewright.quant.checkpoint.folder import rehearsing, replacing
+from fusewright.quant.checkpoint.layout import GENERATION_CONFIG
 from fusewright.quant.checkpoint.names import Piece
 from fusewright.quant.checkpoint.shards import write_shards
 from fusewright.quant.experts import STACKS, Int8Experts
 from fusewright.quant.survey import is_matrix_layer
+from fusewright.runtime.errors import first_line
 
 Foreign = Mapping[str, bool]
 """The path of each int8 layer that was no `nn.Linear`: whether its weight was `[in, out]`."""
@@ -38,7 +46,10 @@ class _Matrix(NamedTuple):
     shape: tuple[int, ...]
     pieces: list[Piece]
     on_grid: bool
-    """Stock transformers loads int8 into `nn.Linear` alone, so the others are stored as the floats they stand for."""
+    """Stock transformers loads int8 into `nn.Linear` alone, so the others are stored as the floats they stand for.
+
+    So is a layer that vLLM joins to a float one.
+    """
     transposed: bool
 
 
@@ -62,11 +73,20 @@ class _Plan:
         self.matrices: list[_Matrix] = []
         self.ignore: dict[str, None] = {}
         self.targets: dict[Activations, list[str]] = {}
-        modules = dict(model.named_modules())
-        for key, pieces in names.stored_pieces(model, shapes).items():
+        self.stacks: dict[str, bool] = {}
+        """As in `vllm.obstacles`."""
+        modules, published = dict(model.named_modules()), names.stored_pieces(model, shapes)
+        is_int8 = {
+            piece.name: isinstance(modules.get(key.removesuffix(".weight")), Int8Linear)
+            for key, pieces in published.items()
+            for piece in pieces
+        }
+        joined = vllm.joined_to([name for name in is_int8 if not is_int8[name]], is_int8, model.config.model_type)
+        for key, pieces in published.items():
             path, shape = key.removesuffix(".weight"), shapes[key]
             layer, stacked = modules.get(path), len(shape) > 1
             as_floats = not isinstance(layer, Int8Linear) or path in foreign or (stacked and not int8_experts)
+            as_floats |= any(piece.name in joined for piece in pieces)
             if pieces[0].is_stack and not as_floats:
                 pieces = names.expert_pieces(key, shape)
             known = [path, *(piece.name for piece in pieces)]
@@ -75,12 +95,21 @@ class _Plan:
             if as_floats:
                 self.ignore |= dict.fromkeys(known)
             if as_floats and stacked:
+                usual, quantised = pieces[0].name, is_int8[pieces[0].name]
+                if pieces[0].is_stack and quantised:  # a float one keeps its published name
+                    (usual,) = names.renamed(model, {key: model.get_submodule(path).weight})
+                if usual != key:
+                    self.stacks[usual] = quantised
                 pieces = names.own_pieces(key, shape)
             if isinstance(layer, Int8Linear):
                 self.matrices.append(_Matrix(path, layer, shape, pieces, as_floats, foreign.get(path, False)))
                 self.targets.setdefault(layer.activations, []).extend(dict.fromkeys(known))
-        scales = [m.layer.weight_scale[piece.rows] for m in self.matrices if not m.on_grid for piece in m.pieces]
-        self.per_channel = not scales or any(bool((scale != scale[0]).any()) for scale in scales)
+        stored = [matrix for matrix in self.matrices if not matrix.on_grid]
+        experts = {matrix.layer.activations for matrix in stored if len(matrix.shape) > 1}
+        scales = [matrix.layer.weight_scale[piece.rows] for matrix in stored for piece in matrix.pieces]
+        # vLLM takes int8 experts only with a scale for each channel, so a single scale is repeated.
+        self.per_channel = "token" in experts or not scales or any(bool((s != s[0]).any()) for s in scales)
+        self.obstacles = vllm.obstacles(model.config.model_type, self.targets, experts, self.stacks)
 
     def _scales(self, matrix: _Matrix) -> Iterator[tuple[str, Tensor]]:
         for piece in matrix.pieces:
@@ -126,14 +155,48 @@ class _Plan:
                 tensors[f"{matrix.pieces[0].name}.output_scales"] = matrix.layer.output_scales
         sidecar.write(folder, tensors, layers)
 
-    def write_configs(self, folder: Path) -> None:
-        written = copy.deepcopy(self.model.config)
-        written.dtype, written.architectures = self.model.dtype, [type(self.model).__name__]
-        written.quantization_config = config.describe(self.per_channel, self.targets, list(self.ignore))
+
+def _write_configs(model: Any, quantization: dict[str, Any], folder: Path) -> None:
+    written = copy.deepcopy(model.config)
+    written.dtype, written.architectures = model.dtype, [type(model).__name__]
+    written.quantization_config = quantization
+    try:
         written.save_pretrained(folder)
-        if self.model.can_generate():
+        if model.can_generate():
             # Its own `save_pretrained` refuses settings that many published models have.
-            self.model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+            model.generation_config.to_json_file(folder / GENERATION_CONFIG)
+    except OSError:
+        raise
+    except Exception as error:  # each architecture checks its config in its own way
+        raise ValueError(f"transformers cannot save the model's config: {first_line(error)}") from error
+
+
+def _write_preprocessing(tokenizer: Any, processor_from: str | None, folder: Path) -> None:
+    if tokenizer is not None:
+        tokenizer.save_pretrained(folder)
+    if processor_from is not None:
+        copy_companions(processor_from, folder)
+
+
+def check_folder(folder: Path, tokenizer: Any, processor_from: str | None) -> None:
+    """Raises if a save there would replace a file of the user's, or cannot write the tokenizer or the processor."""
+    with rehearsing(folder) as draft:
+        _write_preprocessing(tokenizer, processor_from, draft)
+
+
+def check_float_model(model: Any, folder: Path, dtype: torch.dtype, int8_experts: bool) -> None:
+    """Raises what saving the model in `dtype` would, once it is int8."""
+    with tempfile.TemporaryDirectory() as draft:
+        _write_configs(model, config.describe(True, {}, []), Path(draft))
+    narrow = {m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not model.get_output_embeddings()}
+    narrow |= {weight for m in model.modules() if int8_experts and is_stack(m) for weight in m.parameters()}
+    least = sum(weight.numel() * (1 if weight in narrow else dtype.itemsize) for weight in model.parameters())
+    usage = shutil.disk_usage(folder)
+    if usage.total and usage.free < least:  # some network drives report no size
+        raise OSError(
+            f"the checkpoint needs at least {least / 1e6:,.1f} MB, and {folder} has {usage.free / 1e6:,.1f} MB free; "
+            "make room, or choose another folder"
+        )
 
 
 def _bytes(size: int | str) -> int:
@@ -153,16 +216,20 @@ def save_pretrained(
     *,
     max_shard_size: int | str = "2GB",
     tokenizer: Any = None,
+    processor_from: str | None = None,
     int8_experts: bool = False,
     **options: Any,
 ) -> None:
     """Writes a compressed-tensors checkpoint. If that fails or is interrupted, the earlier one stays whole.
+
+    It refuses to replace a file that fusewright did not write, and warns if vLLM cannot load the result.
 
     Pickles of int8 models name this function and hold its first two arguments, so those must stay.
 
     Args:
         max_shard_size: also the memory that saving takes.
         tokenizer: saved in the same step.
+        processor_from: the float checkpoint's folder or hub name. Its processor's files are copied in the same step.
         int8_experts: stores a mixture's experts as int8, at half the size. Stock transformers cannot load that.
     """
     for name, value in options.items():
@@ -173,9 +240,11 @@ def save_pretrained(
     limit = _bytes(max_shard_size)
     if is_main_process:
         plan = _Plan(model, foreign, int8_experts)
-        with replacing(Path(save_directory).expanduser()) as folder:
-            if tokenizer is not None:
-                tokenizer.save_pretrained(folder)
-            plan.write_configs(folder)
-            write_shards(folder, plan.tensors(), limit)
-            plan.write_sidecar(folder)
+        check_destination(folder := Path(save_directory).expanduser())
+        with replacing(folder) as draft:
+            _write_preprocessing(tokenizer, processor_from, draft)
+            _write_configs(model, config.describe(plan.per_channel, plan.targets, list(plan.ignore)), draft)
+            write_shards(draft, plan.tensors(), limit)
+            plan.write_sidecar(draft)
+        for obstacle in plan.obstacles:
+            warnings.warn(obstacle, stacklevel=2)

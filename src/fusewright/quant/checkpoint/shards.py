@@ -10,7 +10,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from fusewright.quant.checkpoint.folder import CONFIG, INDEX, WEIGHTS
+from fusewright.quant.checkpoint.layout import CONFIG, INDEX, WEIGHTS
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -32,7 +32,7 @@ def open_file(path: Path) -> Any:
         raise ValueError(f"{path} is truncated or damaged ({error}); fetch or save it again") from error
 
 
-def _shard_names(folder: Path) -> dict[str, list[str]]:
+def shard_names(folder: Path) -> dict[str, list[str]]:
     """Each file, with the tensors that it must hold."""
     if (folder / WEIGHTS).is_file():
         return {WEIGHTS: []}
@@ -53,7 +53,7 @@ class Tensors:
     def __init__(self, folder: Path) -> None:
         self.folder = folder
         self.files: dict[str, tuple[Path, Any]] = {}
-        for name, keys in _shard_names(folder).items():
+        for name, keys in shard_names(folder).items():
             self.add(folder / name)
             if missing := [key for key in keys if key not in self.files]:
                 raise ValueError(f"{folder / name} lacks {missing[0]}, which {INDEX} puts there")

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from fusewright.nn.int8 import ACTIVATIONS, Activations
-from fusewright.quant.checkpoint.folder import SIDECAR
+from fusewright.quant.checkpoint.layout import SIDECAR
 from fusewright.quant.checkpoint.shards import Tensors, write_file
 
 FORMAT = "1"
