@@ -134,7 +134,7 @@ def vision_language(kind):
 
 @pytest.mark.parametrize("kind", ["gemma3", "qwen3_5", "qwen2_vl", "llava"])
 def test_a_vision_language_checkpoint_stays_whole(kind, capsys):
-    stock = vision_language(kind)
+    (stock := vision_language(kind)).bfloat16().save_pretrained("float")
     companions = ["preprocessor_config.json", "video_preprocessor_config.json", "processor_config.json"]
     others = ["processing_custom.py", "training_args.bin"]
     for name in (*companions, *others):
@@ -145,6 +145,7 @@ def test_a_vision_language_checkpoint_stays_whole(kind, capsys):
     vision = [key for key in before if re.search("vis|projector", key)]
     assert vision and all(torch.equal(before[key], after[key]) for key in vision)
     assert any(tensor.dtype is torch.int8 for tensor in after.values())
+    assert "float32" not in Path("out/config.json").read_text()
     theirs, notes = transformers.AutoModelForImageTextToText.from_pretrained("out", output_loading_info=True)
     assert not any(notes.values())
     ids = text().clamp(max=200)
@@ -157,12 +158,22 @@ def test_a_vision_language_checkpoint_stays_whole(kind, capsys):
 
 def test_the_int8_model_still_reads_images():
     stock = vision_language("llava")
+    size, patch = stock.config.vision_config.image_size, stock.config.vision_config.patch_size
+    images = transformers.CLIPImageProcessorPil(size=size, crop_size=size, image_mean=[0.1, 0.2, 0.3])
+    transformers.LlavaProcessor(images, make_tokenizer(), patch, chat_template="w4").save_pretrained("float")
     assert not run()
-    vision = stock.config.vision_config
-    ids = torch.tensor([[stock.config.image_token_id] * (vision.image_size // vision.patch_size) ** 2 + [5, 6]])
-    first, second = torch.randn(2, 1, 3, vision.image_size, vision.image_size)
+    processor = transformers.AutoProcessor.from_pretrained("out")
+    assert (processor.patch_size, processor.chat_template) == (patch, "w4")
+    assert list(processor.image_processor.image_mean) == [0.1, 0.2, 0.3]
+    ids = torch.tensor([[stock.config.image_token_id] * (size // patch) ** 2 + [5, 6]])
+    first, second = torch.randn(2, 1, 3, size, size)
     found, wanted = logits(fw.load_quantized("out"), ids, pixel_values=first), logits(stock, ids, pixel_values=first)
     assert distances(found, wanted).median() < 0.05 < distances(found, logits(stock, ids, pixel_values=second)).median()
+
+
+def test_a_model_that_needs_an_image_is_refused(capsys):
+    vision_language("blip")
+    assert_refused_early("float does not run on text alone", capsys)
 
 
 def test_a_checkpoint_that_was_stripped_of_its_vision_tower_is_a_text_model():

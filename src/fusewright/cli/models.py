@@ -14,7 +14,7 @@ from fusewright.data.tokens import token_windows
 from fusewright.models import register
 from fusewright.nn.int8 import Int8Linear
 from fusewright.ops.int8.extensions import BY_DEVICE
-from fusewright.quant.batches import check_length, longest_input
+from fusewright.quant.batches import check_length, longest_input, run
 from fusewright.quant.checkpoint.config import KEYS
 from fusewright.quant.checkpoint.folder import READY
 from fusewright.quant.checkpoint.layout import CONFIG, RUN_RECORD
@@ -90,6 +90,14 @@ def _auto_classes(config: dict[str, Any], whole: bool) -> list[Any]:
     return [AutoModelForCausalLM]
 
 
+def _check_reads_text(name: str, model: Any) -> None:
+    try:
+        with torch.no_grad():
+            run(model, torch.ones(1, 2, dtype=torch.int64))
+    except Exception as error:  # the model's own code, which may need an image
+        raise ValueError(f"{name} does not run on text alone, as the commands need: {first_line(error)}") from error
+
+
 def load_model(name: str, device: torch.device, dtype_name: str | None, whole: bool = False) -> Any:
     """Float or int8. `whole` keeps the parts that text never reaches, such as a vision tower."""
     prepare_transformers()
@@ -113,10 +121,11 @@ def load_model(name: str, device: torch.device, dtype_name: str | None, whole: b
             )
         except Exception as error:
             raise ValueError(f"cannot load {name}: {first_line(error)}") from error
-        if auto.__name__ != "AutoModelForCausalLM" and model.config.is_encoder_decoder:
-            raise ValueError(f"{name} is an encoder-decoder; the commands take causal language models")
         if not notes["missing_keys"]:
-            return model.to(device)
+            model.to(device)
+            if auto.__name__ != "AutoModelForCausalLM":
+                _check_reads_text(name, model)
+            return model
         del model  # the checkpoint may have been stripped of its vision tower
     raise ValueError(f"{name} lacks the tensor {min(notes['missing_keys'])}, so it is no whole causal model")
 

@@ -160,6 +160,8 @@ def _write_configs(model: Any, quantization: dict[str, Any], folder: Path) -> No
     written = copy.deepcopy(model.config)
     written.dtype, written.architectures = model.dtype, [type(model).__name__]
     written.quantization_config = quantization
+    for part in filter(None, (getattr(written, name, None) for name in written.sub_configs)):
+        part.dtype = model.dtype  # each holds the one that it was loaded in
     try:
         written.save_pretrained(folder)
         if model.can_generate():
