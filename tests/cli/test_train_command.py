@@ -1,7 +1,9 @@
 """`fusewright train`: what it shows and writes, and what it refuses."""
 
 import json
+import os
 import shutil
+import sys
 import time
 from unittest import mock
 
@@ -15,7 +17,7 @@ from fusewright.train.log import Entry, read_log
 from fusewright.train.tokenizer import byte_tokenizer
 from fusewright.train.trainer import rate_share
 from tests.support.processes import run_python
-from tests.train.support import before_call, save_model, train, write_documents
+from tests.train.support import before_call, interrupted, save_model, train, write_documents
 
 SHORT = ("--tokens", 32, "--batch", 2, "--steps", 2)
 
@@ -79,6 +81,28 @@ def test_runs_share_a_data_cache(llama, documents, tmp_path):
     train(*args, "--out", tmp_path / "first")
     with mock.patch("fusewright.data.corpus.write_rows", side_effect=AssertionError("tokenised again")):
         train(*args, "--out", tmp_path / "second")
+
+
+@pytest.mark.parametrize("name", ["run:100:x", "[bold]a[red]", "$\\frac$", "中文"])
+def test_names_print_as_typed(name, llama, documents, tmp_path):
+    model, data = shutil.copytree(llama, tmp_path / name), shutil.copy(documents, tmp_path / f"{name}.jsonl")
+    output = train("--model", model, "--data", data, "--out", tmp_path / f"{name}-out", *SHORT)
+    assert f"{model}: " in output and f"to {tmp_path / name}-out." in output
+    console = Console(force_terminal=True, force_interactive=True, width=100)
+    with console.capture() as capture, Display(console).tokenising(name):
+        pass
+    assert name in capture.get()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+@pytest.mark.parametrize("options", [(), ("--lora",)], ids=["whole", "lora"])
+def test_names_that_are_not_utf_8(options, llama, documents, tmp_path):
+    name = os.fsdecode(b"caf\xe9")
+    data, out = shutil.copy(documents, tmp_path / f"{name}.jsonl"), tmp_path / name
+    args = ("--model", llama, "--data", data, "--out", out, *SHORT, *options, "--resume")
+    interrupted(1, *args)
+    assert "caf\\udce9" in train(*args)
+    assert (out / "loss.png").exists() and "already" in train(*args)
 
 
 def test_a_terminal_gets_a_bar():

@@ -1,4 +1,5 @@
 import json
+from itertools import groupby
 
 import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
@@ -38,3 +39,18 @@ def prepare(tmp_path, tokenizer):
         return prepare_corpus(path, tokenizer, tmp_path / "out", Layout(tokens, held_out=held_out, **layout))
 
     return prepare
+
+
+@pytest.fixture
+def shown(tokenizer):
+    """Each row as text, without its padding, and with what is trained on in «»."""
+
+    def shown(corpus, tokenizer=tokenizer):
+        texts = []
+        for index, row in enumerate(corpus.train):
+            pairs = list(zip(row["input_ids"].tolist(), row["labels"] >= 0, strict=True))[: corpus.train.length(index)]
+            runs = [(on, tokenizer.decode([t for t, _ in run])) for on, run in groupby(pairs, lambda pair: pair[1])]
+            texts.append("".join(f"«{text}»" if on else text for on, text in runs))
+        return texts
+
+    return shown

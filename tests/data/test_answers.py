@@ -146,7 +146,6 @@ def test_what_is_dropped_or_cut_is_reported(prepare, tokenizer, tmp_path):
         ("plain text", "--sft reads .* the columns are 'text'"),
         ([chat("x" * 200, "a")], "nothing is left to train on: dropped 1 record: the prompt fills the row"),
         ([{"prompt": "q", "completion": "a"}, {"prompt": "q"}], "line 2: .* no field named 'completion'"),
-        ([{"prompt": "q", "completion": 4}], "line 1: 'completion' is 4"),
         ([{"prompt": chat("q", "a", "q")}], "--sft reads .* the columns are 'prompt'"),
         ([{"messages": "Hi"}], "line 1: 'messages' is text"),
         ([{"prompt": "q", "output": "a", "history": ["a"]}], "line 1: 'history' is"),

@@ -58,7 +58,9 @@ def test_a_truncated_folder_is_built_again(prepare, tmp_path, builds, name):
 
 
 def test_a_newer_format_is_refused(prepare, tmp_path):
-    (tmp_path / "out" / prepare(TEXT).fingerprint / "corpus.json").write_text(json.dumps({"version": store.VERSION + 1}))
+    (tmp_path / "out" / prepare(TEXT).fingerprint / "corpus.json").write_text(
+        json.dumps({"version": store.VERSION + 1})
+    )
     with pytest.raises(ValueError, match="newer fusewright"):
         prepare(TEXT)
 

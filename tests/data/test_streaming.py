@@ -4,6 +4,7 @@ import os
 import random
 import threading
 import tracemalloc
+from contextlib import nullcontext
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -20,6 +21,10 @@ def saved_as(suffix, texts):
     items = [{"id": number * 1.5e-7, "ok": True, "text": text} for number, text in enumerate(texts)]
     if suffix == "csv":
         return "text\n" + "".join('"' + text.replace('"', '""') + '"\n' for text in texts)
+    if suffix == "wrapper.json":
+        return json.dumps({"data": items, "version": 1})
+    if suffix == "columns.json":
+        return json.dumps({key: [item[key] for item in items] for key in items[0]})
     if suffix == "jsonl":
         return "\n".join(json.dumps(item, ensure_ascii=False) for item in items)
     return json.dumps(items, indent=1) if suffix == "json" else "".join(texts)
@@ -29,7 +34,7 @@ def saved_as(suffix, texts):
 def small_blocks(monkeypatch):
     monkeypatch.setattr(files, "BLOCK", 7)
     monkeypatch.setattr(records, "BLOCK", 7)
-    monkeypatch.setattr(json_rows, "LONG_LIST", 100)
+    monkeypatch.setattr(json_rows, "_FIRST_LINE", 100)
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
@@ -49,8 +54,9 @@ def test_a_block_may_end_anywhere(tmp_path, small_blocks, suffix, encoding):
         ("a.jsonl", b"", b'"a" "long enough to be dropped" {"text": x}', r"line 101: invalid JSON \(.*: column 42\)"),
         ("a.json", b"[", b'"a" "b"]', "line 101: invalid JSON .Expecting ','"),
         ("a.json", b"[", b'"a",]', "line 101: invalid JSON"),
-        ("a.json", b"[", b'"a"', "line 101: invalid JSON .the list is not closed"),
-        ("a.json", b"[", b'"a"]\n["b"]', "line 102: invalid JSON .more follows"),
+        ("a.json", b"[", b'"a"', "line 101: invalid JSON .Unterminated list"),
+        ("a.json", b"[", b'"a"]\n]', "line 102: invalid JSON"),
+        ("a.json", b"[", b'"caf\xe9"]', "line 101: byte 0xe9"),
     ],
 )
 def test_errors_far_into_a_file_keep_their_place(tmp_path, small_blocks, name, start, end, message, shift):
@@ -65,9 +71,11 @@ def test_a_long_conversation_is_not_a_list_of_records(tmp_path, small_blocks):
     assert read_documents(tmp_path / "a.jsonl") == [chat, chat]
 
 
-@pytest.mark.parametrize("name", ["a.txt", "a.csv", "a.jsonl.gz", "a.json", "a.parquet", "a.parquet.gz"])
+@pytest.mark.parametrize(
+    "name", ["a.txt", "a.csv", "a.jsonl.gz", "a.json", "a.wrapper.json", "a.columns.json", "a.parquet", "a.parquet.gz"]
+)
 def test_memory_does_not_grow_with_the_file(tmp_path, name):
-    path, texts, suffix = tmp_path / name, [f"{n:05} " * 500 for n in range(10_000)], name.split(".")[1]
+    path, texts, suffix = tmp_path / name, [f"{n:05} " * 500 for n in range(10_000)], name[2:].removesuffix(".gz")
     if suffix == "parquet":
         pq.write_table(pa.table({"text": texts}), path)
     else:
@@ -105,3 +113,35 @@ def test_a_folder_of_shards(tmp_path):
     (tmp_path / "notes.txt").write_text("e")
     with pytest.raises(ValueError, match="several kinds of file"):
         read_documents(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("names", "refused"),
+    [
+        ("train.txt eval.txt", True),
+        ("training.txt testing.txt", True),
+        ("data.txt test.txt", True),
+        ("reviews.txt reviews_val.txt", True),
+        ("wiki.train.txt wiki.valid.txt", True),
+        ("TrainSet.txt DevSet.txt", True),
+        ("train/a.txt test/b.txt", True),
+        ("train.txt my-holdout.txt", True),
+        ("train_sft-00000-of-00002-a1b2c3d4e5f6.txt test_sft-00000-of-00001-0f9e8d7c6b5a.txt", True),
+        ("test-0.txt test-1.txt", False),
+        ("the-night-train.txt the-acid-test.txt", False),
+        ("a_valid_reason.txt contest.txt latest.txt", False),
+    ],
+)
+def test_splits_are_told_from_titles(tmp_path, names, refused):
+    for name in names.split():
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text("a")
+    with pytest.raises(ValueError, match="several splits") if refused else nullcontext():
+        assert len(read_documents(tmp_path)) == len(names.split())
+
+
+def test_what_windows_and_macos_leave_in_a_folder_is_passed_over(tmp_path):
+    (tmp_path / "__MACOSX").mkdir()
+    for name in ("a.txt", "desktop.ini", "Thumbs.db", "~$notes.docx", "a.txt.Zone.Identifier", "__MACOSX/a.bin"):
+        (tmp_path / name).write_text(name)
+    assert read_documents(tmp_path) == ["a.txt"]

@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 from fusewright.cli import app
 from fusewright.train.log import read_log
+from fusewright.train.tokenizer import byte_tokenizer
 from tests.support.models import tiny
 from tests.support.words import make_tokenizer, words
 
@@ -50,6 +51,39 @@ def save_model(folder, model_type="llama", **overrides):
     tiny(model_type, **overrides).save_pretrained(folder)
     make_tokenizer(eos_token="w2").save_pretrained(folder)
     return folder
+
+
+START, END = 260, 261
+CHATML = (
+    "{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}<|stop|>{% endfor %}"
+    "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
+)
+
+
+def save_chat_tokenizer(folder):
+    """Bytes, and the markers START and END, of which neither is its end token."""
+    tokenizer = byte_tokenizer()
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<|unused|>", "<|start|>", "<|stop|>"]})
+    tokenizer.chat_template = CHATML
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def save_chat_model(folder, model_type="llama", **overrides):
+    tiny(model_type, **overrides).save_pretrained(folder)
+    return save_chat_tokenizer(folder)
+
+
+def chat(question, answer):
+    return [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+
+
+def write_chats(path, *chats):
+    return write_records(path, ({"messages": messages} for messages in chats or [chat("Jam?", "Top shelf.")]))
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"}
 
 
 def curves(out):
@@ -101,12 +135,12 @@ def in_bfloat16():
 STEP_END = "fusewright.train.monitor.Monitor.on_step_end"
 
 
-def interrupted(step, *args):
-    """Trains until a Ctrl-C in `step`."""
+def interrupted(step, *args, signals=(signal.SIGINT,)):
+    """Trains until a Ctrl-C, or other `signals`, in `step`."""
     before = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
     try:
-        with before_call(STEP_END, lambda: signal.raise_signal(signal.SIGINT), step):
-            return train(*args, code=130)
+        with before_call(STEP_END, lambda: [signal.raise_signal(number) for number in signals], step):
+            return train(*args, code=128 + signals[0])
     finally:
         signal.signal(signal.SIGINT, before)
 

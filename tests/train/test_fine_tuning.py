@@ -35,7 +35,7 @@ def loss_of_each_alone(folder, documents):
         ("qwen3_next", True),  # packed only once patched
         ("mamba", False),  # a state
         ("lfm2", False),  # a convolution
-        ("bloom", False),  # it takes no positions
+        ("bloom", True),  # it takes no positions, but its bias depends only on distances
         ("bart", False),  # it neither shifts labels nor takes num_items_in_batch
     ],
 )

@@ -1,38 +1,49 @@
 """Two gloo ranks under torchrun match one process."""
 
 import json
+import os
 import shutil
 import socket
+import subprocess
 import sys
 
 import pytest
 
+from fusewright.train.log import read_log
+from fusewright.train.scratch import latest_step
 from tests.support.processes import run_python
-from tests.train.support import assert_same_run, interrupted, train
+from tests.train.support import assert_same_run, chat, interrupted, save_chat_model, train, write_chats
 
 TOLERANCE = 2e-5
 SCHEDULE = ("--steps", 4, "--tokens", 64, "--batch", 4, "--eval-every", 2, "--held-out", 0.1, "--device", "cpu")
 WAYS = {"ddp": ("--accumulate", 2), "fsdp": ("--fsdp", "--gradient-checkpointing")}
-SUBJECTS = ("dense", "experts", "llama", "lora")
+SUBJECTS = ("dense", "experts", "llama", "lora", "markers")
+ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
+def launcher():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        port = server.getsockname()[1]
+    return f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
 
 
 def torchrun(*args):
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        port = server.getsockname()[1]
-    launcher = f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
-    loopback = "lo0" if sys.platform == "darwin" else "lo"
-    return run_python(*launcher, *map(str, args), CUDA_VISIBLE_DEVICES="", GLOO_SOCKET_IFNAME=loopback).stdout
+    return run_python(*launcher(), *map(str, args), **ENVIRONMENT).stdout
 
 
 @pytest.fixture(scope="module")
-def flags(documents, llama):
+def flags(documents, llama, tmp_path_factory):
+    root = tmp_path_factory.mktemp("markers")
+    mixture = save_chat_model(root / "model", "gpt_oss", num_hidden_layers=2, vocab_size=260)
+    chats = write_chats(root / "chats.jsonl", *(chat(f"{n}?", "ab" * n) for n in range(1, 17)))
     subjects = {
         "dense": ("--preset", "tiny"),
         "experts": ("--preset", "tiny", "--experts"),
         "llama": ("--model", llama, "--learning-rate", 1e-3),
         "lora": ("--model", llama, "--learning-rate", 1e-2, "--lora", "--lora-rank", 1),  # a rank holds none of A
+        "markers": ("--model", mixture, "--learning-rate", 1e-3, "--lora", "--sft", "--data", chats),
     }
-    return {name: (*subject, "--data", documents, *SCHEDULE) for name, subject in subjects.items()}
+    return {name: ("--data", documents, *subject, *SCHEDULE) for name, subject in subjects.items()}
 
 
 @pytest.fixture(scope="module")
@@ -51,6 +62,7 @@ def runs(flags, tmp_path_factory):
     add("experts", "sharded", "--fsdp", stop=2)
     add("lora", "sharded-lora", "--fsdp", stop=2)
     add("lora", "sharded-lora", "--fsdp", "--resume")
+    add("dense", "dense", "--resume")
     add("dense", "dense", error="a finished run")
     add("dense", "odd", "--batch", 3, error="pass a multiple of 2")
     (root / "plan.json").write_text(json.dumps(plan))
@@ -80,3 +92,17 @@ def test_two_ranks_match_one(flags, runs, subtests, tmp_path):
         )
         assert output.count("Resuming after step 2") == 1 and "2 ranks" in output
         assert_same_run(runs / "sharded", runs / "experts-fsdp", TOLERANCE)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="SIGTERM cannot be caught there")
+def test_sigterm_to_torchrun_saves(flags, tmp_path):
+    args = ("-m", "fusewright", "train", *flags["llama"], "--steps", 10**6, "--out", tmp_path)
+    options = {"env": os.environ | ENVIRONMENT, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+    with subprocess.Popen([sys.executable, *launcher(), *map(str, args)], **options) as process:
+        try:
+            assert any("held-out loss" in line for line in process.stdout)
+        finally:
+            process.terminate()
+        output = process.stdout.read()
+    step = read_log(tmp_path / "log.jsonl")[-1].step
+    assert latest_step(tmp_path / "checkpoints") == step and f"Step {step} is saved" in output

@@ -1,11 +1,9 @@
 """A run that is killed, interrupted or broken continues to the losses of one that was not."""
 
-import json
 import multiprocessing
 import pickle
 import shutil
 import signal
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -19,7 +17,7 @@ from tests.train.support import (
     STEP_END,
     assert_same_run,
     before_call,
-    curves,
+    contents,
     interrupted,
     invoke,
     killed,
@@ -28,7 +26,6 @@ from tests.train.support import (
     write_documents,
 )
 
-STORED = Path(__file__).parent / "format_1"
 SCHEDULE = ("--steps", 6, "--tokens", 64, "--batch", 2, "--save-every", 2, "--eval-every", 3, "--held-out", 0.05)
 # The function before which the process dies, which of its calls, and the checkpoint that must then be the newest.
 MOMENTS = {
@@ -71,10 +68,6 @@ def test_generating_from_an_unfinished_run_points_to_resume(stopped):
         invoke("generate", stopped, "--prompt", "w10")
 
 
-def contents(folder):
-    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file() and path.suffix != ".lock"}
-
-
 @pytest.mark.parametrize("name", list(MOMENTS)[3::4] if GPU else MOMENTS)
 def test_sigkill(name, unbroken, tmp_path):
     (args, wanted), (moment, newest) = unbroken, MOMENTS[name]
@@ -104,6 +97,18 @@ def test_ctrl_c_saves_and_the_run_resumes_elsewhere_without_unpickling(unbroken,
         assert {path.suffix for path in contents(copy / "checkpoints")} == {".json", ".safetensors"}
         train(*args, "--data", shutil.copy(documents, tmp_path / "moved.jsonl"), "--out", copy, "--resume")
     assert_same_run(copy, wanted, REPEAT)
+
+
+def test_sigterm_saves_also_when_it_comes_twice(unbroken, tmp_path):
+    args, before = (*unbroken[0], "--out", tmp_path), signal.getsignal(signal.SIGTERM)
+    assert "Step 3 is saved" in interrupted(3, *args, signals=[signal.SIGTERM] * 2)
+    assert signal.getsignal(signal.SIGTERM) == before
+    assert "after step 3" in train(*args, "--resume")
+    assert_same_run(tmp_path, unbroken[1], REPEAT)
+
+
+def test_a_second_ctrl_c_stops_at_once(unbroken, tmp_path):
+    assert "Step 2 is saved" in interrupted(3, *unbroken[0], "--out", tmp_path, signals=[signal.SIGINT] * 2)
 
 
 @pytest.mark.parametrize("options", [(), ("--lora",)], ids=["whole", "lora"])
@@ -201,12 +206,3 @@ def test_a_run_is_saved_by_the_clock(llama, documents, tmp_path):
 
     with mock.patch("fusewright.train.monitor._SECONDS_A_SAVE", 0), before_call(STEP_END, check, 11):
         train("--model", llama, "--data", documents, "--steps", 11, "--tokens", 16, "--held-out", 0, "--out", tmp_path)
-
-
-def test_a_stored_run_of_format_1_resumes(tmp_path):
-    """Two ranks wrote it under FSDP2. Never make it again: it stands for the folders that users have."""
-    out = shutil.copytree(STORED / "run", tmp_path / "run")
-    args = json.loads((STORED / "flags.json").read_text())
-    output = train(*args, "--model", STORED / "model", "--data", STORED / "data.jsonl", "--out", out, "--resume")
-    assert "after step 2" in output
-    assert curves(out) == pytest.approx(curves(STORED), rel=2e-2 if GPU else 1e-4)

@@ -10,20 +10,17 @@ import typer
 
 from fusewright.cli import models
 from fusewright.cli.common import DeviceOption, choose_device, make_console
+from fusewright.data.tokens import prompt_tokens
 from fusewright.hf.patch import patch
 
 
 def _prompt_ids(tokenizer: Any, prompt: str, chat: bool | None) -> list[int]:
     if chat and not tokenizer.chat_template:
         raise typer.BadParameter("this model's tokenizer has no chat template", param_hint="--chat")
-    if chat is False or not tokenizer.chat_template:
-        ids = tokenizer(prompt, verbose=False)["input_ids"]
-    else:
-        messages = [{"role": "user", "content": prompt}]
-        ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True)["input_ids"]
+    ids = prompt_tokens(tokenizer, prompt, chat is not False and bool(tokenizer.chat_template))
     if not ids:
         raise typer.BadParameter("it is empty", param_hint="--prompt")
-    return list(ids)
+    return ids
 
 
 def _timed_streamer(tokenizer: Any, times: list[float]) -> Any:

@@ -1,6 +1,7 @@
 """`fusewright train`."""
 
 import signal
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -32,10 +33,10 @@ def _device_of_rank(name: str | None) -> torch.device:
     return choose_device(kind if kind == "cpu" else f"{kind}:{rank}")
 
 
-def _load_float_model(name: str, dtype: torch.dtype) -> Any:
+def _load_float_model(name: str, dtype: torch.dtype, whole: bool) -> Any:
     if models.is_quantized(models.stored_config(name)):
         raise ValueError(f"{name} is quantised, so it cannot be trained; train the float model, then quantise that")
-    return models.load_model(name, torch.device("cpu"), str(dtype).removeprefix("torch."))
+    return models.load_model(name, torch.device("cpu"), str(dtype).removeprefix("torch."), whole)
 
 
 def train(
@@ -51,7 +52,9 @@ def train(
         str | None, _option("Model", "A folder, a hub name or 'bytes'. By default the preset's or the model's.")
     ] = None,
     sft: Annotated[bool, _option("Data", "Read conversations, and train on the answers only.", "--sft")] = False,
-    column: Annotated[str | None, _option("Data", "The column that holds the text. By default it is found.")] = None,
+    column: Annotated[
+        str | None, _option("Data", "The text's column, or with --sft several: a,b,answer. By default they are found.")
+    ] = None,
     held_out: Annotated[float | None, _option("Data", "The share of --data to evaluate on. By default 0.01.")] = None,
     eval_data: Annotated[Path | None, _option("Data", "A file to evaluate on instead.")] = None,
     data_cache: Annotated[
@@ -91,7 +94,7 @@ def train(
         run = Run(recipe, ranks, Display(console))
         try:
             with handling(stop, signal.SIGTERM):
-                run.complete(models.load_tokenizer, lambda dtype: _load_float_model(model or "", dtype))
+                run.complete(models.load_tokenizer, partial(_load_float_model, model or ""))
         except KeyboardInterrupt as cause:
             console.print(run.farewell())
             raise typer.Exit(128 + (signal.SIGTERM if isinstance(cause, Terminated) else signal.SIGINT)) from None

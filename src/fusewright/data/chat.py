@@ -1,34 +1,121 @@
-"""Conversations, in the role/content form that chat templates take or in ShareGPT's from/value form."""
+"""Conversations, from the forms that data sets and APIs use to the one that chat templates take."""
 
 from typing import Any
 
-Message = dict[str, str]
-SHAREGPT_ROLES = {"human": "user", "gpt": "assistant"}
+from fusewright.data import names
+from fusewright.data.json_values import as_text, parsed
+from fusewright.data.switches import SWITCHES, switched_off
+
+Message = dict[str, Any]
+"""`role` and `content`, and maybe `tool_calls`, `REASONING`, `OFF` and keys that only a template knows."""
+REASONING, OFF = "reasoning_content", "switched_off"
+NO_MEDIA = (
+    "and the commands read only text; train a vision-language model with TRL's SFTTrainer and fusewright.patch, "
+    "or name the fields of text with --column"
+)
+_ROLES = {
+    **dict.fromkeys(("human", "prompter"), "user"),
+    **dict.fromkeys(("gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+    **dict.fromkeys(
+        ("observation", "function", "function_response", "tool_response", "tool_result", "ipython"), "tool"
+    ),
+}
+_CALLERS = ("function_call", "tool_call")
+_KEYS = (("role", "content"), ("from", "value"), ("role", "text"), ("role", "parts"), ("role", "tool_calls"))
+
+
+class Chat(list[Message]):
+    def __init__(self, messages: Any = (), options: dict[str, Any] | None = None) -> None:
+        super().__init__(messages)
+        self.options = options or {}
+        """The template's other arguments, such as `tools`."""
 
 
 def is_chat(value: Any) -> bool:
-    return isinstance(value, list) and bool(value) and _role_and_content(value[0]) is not None
+    if not isinstance(value, list) or not value or not isinstance(value[0], dict):
+        return False
+    keys = set(map(names.fold, value[0]))
+    return any(map(keys.issuperset, _KEYS))
 
 
 def to_messages(where: str, chat: list[Any]) -> list[Message]:
-    messages = []
-    for number, message in enumerate(chat, 1):
-        role, content = _role_and_content(message) or (None, None)
-        if isinstance(content, list) and all(isinstance(p, dict) and isinstance(p.get("text"), str) for p in content):
-            content = "".join(part["text"] for part in content)
-        if not isinstance(role, str) or not isinstance(content, str) or message.get("tool_calls"):
+    messages: list[Message] = []
+    for number, given in enumerate(chat, 1):
+        try:
+            messages += _converted(f"{where}: message {number}", given)
+        except (TypeError, KeyError, AttributeError) as error:
             raise ValueError(
-                f"{where}: message {number} is {message!r:.80}; give it a role and text content, "
-                "without images or tool calls"
-            )
-        role = role.strip().lower()
-        messages.append({"role": SHAREGPT_ROLES.get(role, role), "content": content})
+                f"{where}: message {number} is {given!r:.80}; give it a role, and text or tool calls that have a name"
+            ) from error
     return messages
 
 
-def _role_and_content(message: Any) -> tuple[Any, Any] | None:
-    fields = {key.strip().lower(): value for key, value in message.items()} if isinstance(message, dict) else {}
-    for role, content in (("role", "content"), ("from", "value")):
-        if role in fields and content in fields:
-            return fields[role], fields[content]
-    return None
+def _converted(where: str, given: dict[str, Any]) -> list[Message]:
+    fields = {names.fold(key): value for key, value in given.items()}
+    role = (fields.pop("role", None) or fields.pop("from")).strip().lower()
+    if not fields.keys() & {"content", "value", "text", "parts", "tool_calls", "function_call"}:
+        raise KeyError("content")
+    content = next((fields.pop(key) for key in ("content", "value", "text", "parts") if key in fields), None)
+    fields = {key: value for key, value in fields.items() if not names.is_empty(value)}
+    if media := next((key for key in fields if key in names.MEDIA), None):
+        raise ValueError(f"{where} has {media!r}, {NO_MEDIA}")
+    if "train_detail" in fields:
+        raise ValueError(f"{where} has 'train_detail', but a turn is trained on whole or not at all; remove it")
+    calls = [call for key in ("tool_calls", "function_call") for call in _listed(fields.pop(key, []))]
+    reasoning = [fields.pop(key) for key in names.REASONING[:4] if key in fields]
+    if role in _CALLERS:
+        role, content, calls = "assistant", None, _listed(content)
+    role, results = _ROLES.get(role, role), list[Message]()
+    if isinstance(content, list) and all(isinstance(p, dict) and ("type" in p or "text" in p) for p in content):
+        content = _parts(where, content, calls, reasoning, results)
+    message = {key: value for key, value in fields.items() if key not in SWITCHES}
+    message |= {"role": role, "content": "" if content is None or content != content else as_text(content)}
+    if role == "assistant":
+        message |= {"tool_calls": list(map(_call, calls))} if calls else {}
+        message |= {REASONING: as_text(reasoning[0])} if reasoning else {}
+        message |= {OFF: True} if switched_off(where, fields) else {}
+    return results if results and not message["content"] else [*results, message]
+
+
+def _parts(where: str, parts: list[dict[str, Any]], calls: list[Any], reasoning: list[Any], results: list[Any]) -> str:
+    """The text. The other parts are added to the lists."""
+    texts = []
+    for part in parts:
+        kind = part.get("type") or "text"
+        if kind in ("text", "input_text", "output_text"):
+            texts.append(part["text"] if "text" in part else part["content"])
+        elif kind in ("thinking", "reasoning"):
+            reasoning.append(part.get(kind) or part["text"])
+        elif kind in ("tool_use", "tool_call"):
+            calls.append(part)
+        elif kind == "tool_result":
+            result = {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
+            results += _converted(where, result)
+        else:
+            raise ValueError(f"{where} has a part of type {kind!r:.40}, {NO_MEDIA}")
+    return "".join(texts)
+
+
+def _listed(value: Any) -> list[Any]:
+    return value if isinstance(value := parsed(value), list) else [value]
+
+
+def _call(call: dict[str, Any]) -> dict[str, Any]:
+    """Templates take the arguments as an object, where OpenAI's form has a string of JSON."""
+    function = call.get("function") or call
+    arguments = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+    made = {"type": "function", "function": {"name": function["name"].strip(), "arguments": parsed(arguments)}}
+    return made | {"id": call["id"]} if call.get("id") else made
+
+
+def to_tools(where: str, value: Any) -> list[dict[str, Any]]:
+    tools = list(map(parsed, _listed(value)))
+    if not all(isinstance(tool, dict) for tool in tools):
+        raise ValueError(f"{where}: the tools are {value!r:.60}; make them a list of JSON schemas")
+    return [
+        tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
+    ]
+
+
+def says_something(message: Message) -> bool:
+    return not names.is_empty(message["content"]) or "tool_calls" in message or REASONING in message

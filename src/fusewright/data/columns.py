@@ -1,34 +1,18 @@
 """Which column holds the text."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
 
+from fusewright.data import forms, names
 from fusewright.data.chat import is_chat
+from fusewright.data.names import fold
+from fusewright.data.record import Record, list_columns
 
-if TYPE_CHECKING:
-    from fusewright.data.records import Record
-
-CHAT_COLUMNS = ("messages", "conversations")
-CONVENTIONAL = ("text", "content", *CHAT_COLUMNS)
-NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 
 
-def fold(name: str) -> str:
-    return name.strip().casefold()
-
-
-def is_empty(value: Any) -> bool:
-    """NaN counts, because pandas writes it for a missing text."""
-    return not value.strip() if isinstance(value, str) else value is None or value == [] or value != value
-
-
-def list_columns(records: Sequence["Record"]) -> str:
-    names = list(dict.fromkeys(name for record in records for name in record.fields))
-    return ", ".join(f"{name!r:.40}" for name in names[:30]) + (", ..." if len(names) > 30 else "")
-
-
-def choose_column(records: Sequence["Record"], column: str | None) -> str:
+def choose_column(records: Sequence[Record], column: str | None) -> str:
     folded = {fold(name): name for record in records for name in record.fields}
     where, from_csv = records[0].where, records[0].from_csv
     remedy = f"the columns are {list_columns(records)}; choose one with --column"
@@ -38,19 +22,29 @@ def choose_column(records: Sequence["Record"], column: str | None) -> str:
         if fold(column) not in folded:
             raise ValueError(f"{where}: no column {column!r}; {remedy}")
         return column
-    filled = {fold(name) for record in records for name, value in record.fields.items() if not is_empty(value)}
-    if conventional := [name for name in CONVENTIONAL if name in folded]:
+    values = [item for record in records for item in record.filled().items()]
+    filled = {name for name, _ in values}
+    if conventional := [name for name in names.TEXTS if name in folded]:
         return next((name for name in conventional if name in filled), conventional[0])
-    textual = {fold(name) for r in records for name, value in r.fields.items() if _is_text(value, from_csv)}
-    if len(textual) != 1:
-        raise ValueError(f"{where}: {'several columns hold' if textual else 'no column holds'} text; {remedy}")
-    # Only a name above a column of numbers shows that the first row is a header, and not a text that would be lost.
-    if from_csv and (filled == textual or any(NUMBER.fullmatch(name) for name in filled - textual)):
+    if len(filled.intersection(names.PREFERENCES)) > 1:
+        raise ValueError(f"{where}: {forms.PREFERENCES}; {remedy}")
+    sizes = Counter[str]()
+    for name, value in values:
+        sizes[name] += 0 if names.is_about_the_record(name) else forms.text_in(value, from_csv)
+    whole = {name for name, value in values if sizes[name] and (isinstance(value, str) or is_chat(value))}
+    # A little text in a list or an object annotates the document. More may be the document.
+    longest = max((sizes[name] for name in whole), default=0)
+    textual = whole | {name for name, size in sizes.items() if 2 * size > longest}
+    if len(textual) > 1:
+        pairs = ", or pass --sft to train on the answers" * bool(textual.intersection(names.ANSWERS))
+        raise ValueError(f"{where}: several columns hold text; {remedy}{pairs}")
+    if not whole.difference(names.TITLES):
+        raise ValueError(f"{where}: no column holds whole texts, and not only ids, links or titles; {remedy}")
+    # Only a name above numbers or ids shows that the first row is a header, and not a text that would be lost.
+    if from_csv and (filled == whole or not all(_is_a_name(folded[name]) for name in filled - whole)):
         raise ValueError(f"{where}: the row above may be data, not a header; {remedy}")
-    return folded[textual.pop()]
+    return folded[whole.pop()]
 
 
-def _is_text(value: Any, from_csv: bool) -> bool:
-    if isinstance(value, str):
-        return not is_empty(value) and not (from_csv and NUMBER.fullmatch(value))
-    return is_chat(value)
+def _is_a_name(cell: str) -> bool:
+    return not _NUMBER.fullmatch(cell) and (cell.isidentifier() or not names.is_address(cell))

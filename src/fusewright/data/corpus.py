@@ -12,7 +12,9 @@ from fusewright.data.examples import stream_examples
 from fusewright.data.files import Progress
 from fusewright.data.fingerprint import names, stamps
 from fusewright.data.layout import Layout
+from fusewright.data.markers import Markers
 from fusewright.data.packing import pack
+from fusewright.data.preview import first_document
 from fusewright.data.rows import Rows, write_rows
 from fusewright.data.shards import data_files
 from fusewright.data.split import Split
@@ -41,6 +43,10 @@ class Corpus:
         `only` is the one use of a corpus that is not split.
         """
         return self._tally.lines(self._length, {"train": only} if only else {"train": "train", "held_out": "held out"})
+
+    def preview(self) -> list[str]:
+        """Lines for the user: the fields used and left out, and one record as the model sees it."""
+        return self._tally.preview()
 
 
 def prepare_corpus(
@@ -102,13 +108,13 @@ def _files(path: Path) -> list[Path]:
 
 
 def _build(path: Path, tokenizer: Any, folder: Path, layout: Layout, progress: Progress) -> Tally:
-    tally, table = Tally(str(path)), folder / "documents"
+    tally, table, markers = Tally(str(path)), folder / "documents", Markers(tokenizer)
     with (folder / "tokens").open("wb") as tokens, table.open("wb") as documents:
-        spool = Spool(tokens, documents, {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids})
+        spool = Spool(tokens, documents, markers.ids)
         if layout.sft:
-            encode_answers(stream_examples(path, layout.column, progress), tokenizer, layout.tokens, spool, tally)
+            encode_answers(stream_examples(path, layout.column, tally, progress), markers, layout.tokens, spool, tally)
         else:
-            encode_text(stream_documents(path, layout.column, progress), tokenizer, spool, tally)
+            encode_text(stream_documents(path, layout.column, progress, tally), markers, spool, tally)
     tally.documents, tally.template_tokens = spool.documents, sorted(spool.seen)
     if not spool.documents:
         causes = "; ".join(tally.event_lines())
@@ -119,5 +125,6 @@ def _build(path: Path, tokenizer: Any, folder: Path, layout: Layout, progress: P
         tally.splits[name] = write_rows(folder, name, pack(split.spans(held_out=name == "held_out"), layout))
     if not tally.splits["train"]["rows"]:
         raise ValueError(f"{path}: {spool.tokens} token(s) are too few to train on; pass more text, or hold less out")
+    tally.sample = first_document(folder / "tokens", table, tokenizer)
     table.unlink()
     return tally

@@ -1,72 +1,97 @@
 """CSV and TSV. Parsing is strict, because a stray quote or separator otherwise swallows text without a sign."""
 
 import csv
-import io
 import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from itertools import chain
+from itertools import chain, islice
 from pathlib import Path
 
-from fusewright.data.files import lead
+from fusewright.data import limits, names
+from fusewright.data.files import lead, lines_of
 
 QUOTING = 'put each text in double quotes, and write a quote inside it as ""'
-LONGEST_FIELD = 1 << 26  # Without a limit, an unclosed quote would pull the rest of the file into memory.
+Row = tuple[int, list[str]]
+_MOST_TITLES = 10
 
 
 def csv_rows(path: Path, blocks: Iterator[str], usual: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row under the header, with the line it starts on. `usual` is the separator that the extension implies."""
-    csv.field_size_limit(max(csv.field_size_limit(), LONGEST_FIELD))
+    csv.field_size_limit(max(csv.field_size_limit(), limits.LONGEST_RECORD))
     text = lead(blocks, 65536)
     if declared := re.match(r'"?sep=(.)"?[,;\t]*$', text, re.IGNORECASE | re.MULTILINE):
-        separator, text = declared[1], text[declared.end() :]
+        separators, text = [declared[1]], text[declared.end() :]
     else:
-        separator = _separator(path, text, usual)
-    rows = _rows(path, chain([text], blocks), separator)
+        separators = list(dict.fromkeys([usual, ",", ";", "\t"]))
+    # The header alone decides, since prose is full of commas and semicolons.
+    start = text[len(text) - len(text.lstrip()) :][:65536]
+    (_, _, titles), separator = max(((_header(path, start, one), one) for one in separators), key=lambda x: x[0][:2])
+    rows = islice(_rows(path, chain([text], blocks), separator), titles, None)
     first, header = next(rows, (1, []))
-    names = [name.strip() or f"unnamed {index}" for index, name in enumerate(header, 1)]
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+    columns = [name.strip() or f"unnamed {index}" for index, name in enumerate(header, 1)]
+    if repeated := [name for name, count in Counter(columns).items() if count > 1]:
         raise ValueError(f"{path}, line {first}: the header repeats {repeated[0]!r:.60}; give each column its own name")
     for line, row in rows:
-        if len(row) != len(names):
+        if len(row) != len(columns):
             raise ValueError(
                 f"{path}, line {line}: {len(row)} {separator!r}-separated field(s), but the header on line {first} "
-                f"has {len(names)}; start the file with the column names, give every row all its fields, {QUOTING}"
+                f"has {len(columns)}; start the file with the column names, give every row all its fields, {QUOTING}"
             )
         if row == header:
             raise ValueError(f"{path}, line {line}: the header again, as in files that were joined; delete this line")
-        yield line, dict(zip(names, row, strict=True))
+        yield line, dict(zip(columns, row, strict=True))
 
 
-def _separator(path: Path, text: str, usual: str) -> str:
-    """The header alone decides, since prose is full of commas and semicolons."""
-    start = re.sub(r"\A[\s,;]*\n", "", text[:65536])
-    widths = dict.fromkeys([usual, ",", ";", "\t"], 0)
-    for separator in widths:
-        with suppress(ValueError, StopIteration):
-            widths[separator] = len(next(_rows(path, [start], separator))[1])
-    return max(widths, key=widths.__getitem__)
+def _is_column_name(cell: str) -> bool:
+    return (name := names.fold(cell)) in names.KNOWN or name == "id"
 
 
-def _lines(blocks: Iterable[str]) -> Iterator[str]:
-    parts = []
-    for block in blocks:
-        for part in io.StringIO(block):
-            parts.append(part)
-            if part.endswith("\n"):
-                yield "".join(parts)
-                parts.clear()
-    yield "".join(parts)
+def _header(path: Path, start: str, separator: str) -> tuple[bool, int, int]:
+    """Whether it has a known name, its width, and the rows above it. Those are titles only if they are narrower than
+    such a header, or set apart from it."""
+    rows: list[Row] = []
+    with suppress(ValueError):
+        for row in islice(_rows(path, [start], separator), _MOST_TITLES):
+            rows.append(row)
+    for place, (line, cells) in enumerate(rows):
+        if any(map(_is_column_name, cells)) and max(map(len, cells)) < 80:
+            filled = [sum(bool(cell.strip()) for cell in above) for _, above in rows[: place + 1]]
+            if not place or max(filled[:-1]) < filled[-1] or line > rows[place - 1][0] + 1:
+                return True, len(cells), place
+    return False, len(rows[0][1]) if rows else 0, 0
 
 
-def _rows(path: Path, blocks: Iterable[str], separator: str) -> Iterator[tuple[int, list[str]]]:
-    reader = csv.reader(_lines(blocks), delimiter=separator, strict=True)
-    line = 1
-    try:
-        for row in reader:
-            if any(field.strip() for field in row):
-                yield line, row
-            line = reader.line_num + 1
-    except csv.Error as error:
-        raise ValueError(f"{path}, line {line}: an unclosed or stray quote ({error}); {QUOTING}") from error
+def _rows(path: Path, blocks: Iterable[str], separator: str) -> Iterator[Row]:
+    taken: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for text in lines_of(path, blocks):
+            taken.append(text if taken else text.removeprefix("\ufeff"))  # Files that were joined keep their marks.
+            yield taken[-1]
+
+    reader, line = csv.reader(lines(), delimiter=separator, strict=True), 1
+    while True:
+        try:
+            if (row := next(reader, None)) is None:
+                return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise limits.too_long(f"{path}, line {line}") from error
+            if separator != "\t" or len(taken) > 1 or "end of data" in str(error):
+                raise ValueError(f"{path}, line {line}: an unclosed or stray quote ({error}); {QUOTING}") from error
+            row = taken[0].removesuffix("\n").split("\t")  # Much TSV is written with no quoting.
+        if (
+            separator == "\t"
+            and len(taken) > 1
+            and len(row) > 1
+            and {text.count("\t") for text in taken} == {len(row) - 1}
+        ):
+            raise ValueError(
+                f"{path}, line {line}: a quote that opens here joins {len(taken)} lines, each of which could be a row; "
+                f"save the data as JSON Lines, or {QUOTING}"
+            )
+        if any(field.strip() for field in row):
+            yield line, row
+        line += len(taken)
+        taken.clear()

@@ -1,22 +1,24 @@
 """A data file as the texts and conversations that a model reads. docs/data.md gives the rules."""
 
-import json
 import os
 import re
 from collections.abc import Iterator
-from itertools import chain
 from typing import Any
 
-from fusewright.data.chat import Message, is_chat, to_messages
-from fusewright.data.columns import CHAT_COLUMNS, choose_column, fold, is_empty
+from fusewright.data import forms, names
+from fusewright.data.chat import OFF, Chat, Message, is_chat, says_something, to_messages, to_tools
+from fusewright.data.columns import choose_column
 from fusewright.data.files import Progress
-from fusewright.data.records import Record, read_records
+from fusewright.data.json_values import as_text, parsed
+from fusewright.data.record import Record
+from fusewright.data.records import sample_records
+from fusewright.data.switches import switched_off
+from fusewright.data.tally import Tally
 
-__all__ = ["Document", "Message", "read_documents", "stream_documents"]
+__all__ = ["Document", "read_documents", "stream_documents"]
 
-Document = str | list[Message]
-SURROGATE = re.compile("[\ud800-\udfff]")
-SAMPLE_RECORDS, SAMPLE_CHARACTERS = 1000, 1 << 22
+Document = str | Chat
+_SURROGATE = re.compile("[\ud800-\udfff]")
 
 
 def read_documents(path: str | os.PathLike[str], column: str | None = None) -> list[Document]:
@@ -24,75 +26,100 @@ def read_documents(path: str | os.PathLike[str], column: str | None = None) -> l
     return [
         document + "".join(record.rest or ()) if isinstance(document, str) else document
         for record, document in stream_documents(path, column)
-        if document
     ]
 
 
 def stream_documents(
-    path: str | os.PathLike[str], column: str | None = None, progress: Progress | None = None
-) -> Iterator[tuple[Record, Document | None]]:
-    """Each record and its document, None if that is empty. A plain text file goes on in `record.rest`."""
+    path: str | os.PathLike[str],
+    column: str | None = None,
+    progress: Progress | None = None,
+    tally: Tally | None = None,
+) -> Iterator[tuple[Record, Document]]:
+    """Each document with its record. A plain text file goes on in `record.rest`."""
     sample, records = sample_records(path, progress)
-    column, found = choose_column(sample, column), False
+    chosen, found, tally = choose_column(sample, column), False, tally or Tally(str(path))
     for record in records:
-        document = None if is_blank(record) else to_document(record, column)
-        found = found or bool(document)
+        tally.records += 1
+        if not (document := None if record.is_blank() else to_document(record, chosen)):
+            tally.note("dropped", "empty", record.where)
+            continue
+        found, form = True, forms.Form(chat=names.fold(chosen))
+        if not isinstance(document, str):
+            form = forms.chat_form(record, names.fold(chosen), chosen=column is not None)
+            document = with_companions(record, form, document)
+        if record.rest is None:
+            tally.use(record, form.used)
+        if form.switches and (switch := switched_off(record.where, {n: record.field(n) for n in form.switches})):
+            tally.note("dropped", f"switched off by {switch!r}", record.where)
+            continue
+        check_characters(record.where, document)
         yield record, document
     if not found:
-        raise ValueError(f"{path}: no text, column {column!r} is empty throughout; choose another with --column")
+        raise ValueError(f"{path}: no text, column {chosen!r} is empty throughout; choose another with --column")
 
 
-def sample_records(path: str | os.PathLike[str], progress: Progress | None) -> tuple[list[Record], Iterator[Record]]:
-    """The first records that hold anything, to choose columns by, and then all the records."""
-    records, size = read_records(path, progress), 0
-    taken: list[Record] = []
-    for record in records:
-        if is_blank(record) and len(taken) >= 10 * SAMPLE_RECORDS:  # Not even these may pile up.
-            continue
-        taken.append(record)
-        size += len(str(record.fields))
-        if (len(taken) >= SAMPLE_RECORDS or size >= SAMPLE_CHARACTERS) and not is_blank(record):
-            break
-    if not (sample := [record for record in taken if not is_blank(record)]):
-        raise ValueError(f"{path}: no text, the file is empty or has only a header; pass a file that holds text")
-    return sample, chain(taken, records)
-
-
-def is_blank(record: Record) -> bool:
-    return all(map(is_empty, record.fields.values()))
-
-
-def field(record: Record, column: str) -> Any:
-    where, fields = record.where, record.fields
-    names = [column] if column in fields else [name for name in fields if fold(name) == fold(column)]
-    if len(names) != 1:
-        raise ValueError(
-            f"{where}: this record has {list(fields)}, so {'several fields' if names else 'no field'} named "
-            f"{column!r}; give each record exactly one, null to skip it, or choose another with --column"
-        )
-    return fields[names[0]]
-
-
-def to_document(record: Record, column: str) -> Document | None:
-    where, value = record.where, field(record, column)
-    if fold(column) in CHAT_COLUMNS and isinstance(value, str) and re.match(r"\s*\[\s*[{\]]", value):
-        try:
-            value = json.loads(value)
-        except ValueError as error:
-            raise ValueError(f"{where}: {column!r} is not JSON ({error}); save the chats as JSON Lines") from error
-    if is_empty(value):
+def to_document(record: Record, column: str, spelt: bool = False) -> str | list[Message] | None:
+    """With `spelt`, or in a column named for them, messages may be a string of JSON, as they must be in CSV."""
+    where, value = record.where, record.field(column)
+    if (spelt or names.fold(column) in names.CHATS) and isinstance(value, str) and re.match(r"\s*\[\s*[{\]]", value):
+        if isinstance(value := parsed(value), str):
+            raise ValueError(f"{where}: {column!r} is not JSON; save the chats as JSON Lines")
+    if names.is_empty(value):
         return None
-    if not isinstance(value, str) and not is_chat(value):
+    if isinstance(value, str):
+        return value
+    if not is_chat(value):
         raise ValueError(
             f"{where}: {column!r} is {value!r:.60}, neither text nor a list of role/content messages; "
             "correct it, or choose another column with --column"
         )
-    document = value if isinstance(value, str) else to_messages(where, value)
-    text = document if isinstance(document, str) else "".join(message["content"] for message in document)
-    check_characters(where, text)
-    return document if text.strip() else None
+    return messages if any(map(says_something, messages := to_messages(where, value))) else None
 
 
-def check_characters(where: str, text: str) -> None:
-    if half := SURROGATE.search(text):  # JSON can spell one, and tokenizers refuse it.
-        raise ValueError(f"{where}: {half[0]!r} is half of a character, as when an emoji is cut; remove it")
+def with_companions(record: Record, form: forms.Form, messages: list[Message]) -> Chat:
+    """The messages, with the record's system prompt and the template's other arguments."""
+    filled, chat = record.filled(), Chat(messages)
+    given = {name: filled[name] for name in form.companions if name in filled and messages}
+    for name in names.SYSTEM:
+        if name in given:
+            own = chat.pop(0) if chat[0]["role"] == "system" else {"role": "system", "content": ""}
+            text, said = as_text(given[name]), own["content"]
+            chat.insert(0, own if text.strip() in said else own | {"content": "\n\n".join(filter(None, (text, said)))})
+    for name, value in given.items():
+        if name in names.TOOLS and not names.is_empty(parsed(value)):
+            tools = to_tools(record.where, value)
+            described = chat[0]["content"] if chat[0]["role"] == "system" else ""
+            # Some sets write them into the system prompt as well.
+            if not all(re.search(rf"""["']{re.escape(_name(tool))}["']""", described) for tool in tools):
+                chat.options["tools"] = tools
+        elif name == "documents":
+            found = value if isinstance(value := parsed(value), list) else [value]
+            chat.options[name] = [one if isinstance(one, dict) else {"title": "", "text": one} for one in found]
+        elif name in names.OPTIONS:
+            if not isinstance(options := parsed(value), dict) or _NOT_OPTIONS.intersection(options):
+                raise ValueError(
+                    f"{record.where}: {name!r} is {value!r:.60}; make it an object of a template's variables"
+                )
+            chat.options |= options
+    return chat
+
+
+_NOT_OPTIONS = frozenset("chat_template conversation tokenize add_generation_prompt continue_final_message".split())
+"""Arguments of `apply_chat_template` that data may not set."""
+
+
+def _name(tool: dict[str, Any]) -> str:
+    return str(tool["function"].get("name") if isinstance(tool.get("function"), dict) else None)
+
+
+def check_characters(where: str, document: Document) -> None:
+    """JSON can spell half of a character, and tokenizers refuse it."""
+    parts = [document] if isinstance(document, str) else (v for m in (*document, document.options) for v in m.values())
+    for part in parts:
+        if not (text := as_text(part)).isascii() and (half := _SURROGATE.search(text)):
+            raise ValueError(f"{where}: {half[0]!r} is half of a character, as when an emoji is cut; remove it")
+
+
+def refuse_switched_turns(where: str, chat: Chat) -> None:
+    if any(OFF in message for message in chat):
+        raise ValueError(f"{where}: a turn is switched off, but without --sft every token is trained on; pass --sft")

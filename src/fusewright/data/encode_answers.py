@@ -5,27 +5,34 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.data.chat import OFF, Chat, says_something
 from fusewright.data.encode_text import batches
 from fusewright.data.examples import Example
+from fusewright.data.markers import ANSWER, QUESTION, Markers, Tokens
 from fusewright.data.spool import Spool
 from fusewright.data.tally import Tally
-from fusewright.data.template import Template, Unusable, Written, shared
+from fusewright.data.template import LeftOut, Template, Unusable
+from fusewright.data.writer import Writer, Written, shared
 
-# The template writes the special tokens, as it does when the model is used.
-OPTIONS = {"add_special_tokens": False, "split_special_tokens": False, "return_attention_mask": False, "verbose": False}
+UNSETTLED = 64
+"""The last tokens of a cut text may differ from the whole text's."""
 
 
-def encode_answers(examples: Iterable[Example], tokenizer: Any, length: int, spool: Spool, tally: Tally) -> None:
-    offsets = {"return_offsets_mapping": True} if getattr(tokenizer, "is_fast", False) else {}
-    marks = {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids}
-    for batch in batches(_write(examples, Template(tokenizer), tally), lambda item: len(item[1].text)):
-        encoded = tokenizer([written.text for _, written in batch], **OPTIONS, **offsets)
-        for index, (where, written) in enumerate(batch):
-            ids = encoded["input_ids"][index]
-            if offsets:
-                trained = _by_offsets(written, encoded["offset_mapping"][index][:length])
-            else:
-                trained = _by_prefixes(written, ids, tokenizer)[:length]
+def encode_answers(examples: Iterable[Example], markers: Markers, length: int, spool: Spool, tally: Tally) -> None:
+    """A tokenizer needs about a hundred times its text's size, so it gets no more of a record than fills a row."""
+    _check_template(markers)
+    usual, stops = 8 * (length + UNSETTLED), set[int]()
+    for batch in batches(_write(examples, Writer(markers), tally), lambda item: len(item[1].text)):
+        encoded = markers.encode([written.text[:usual] for _, written in batch], offsets=True)
+        for (where, written), tokens in zip(batch, encoded, strict=True):
+            size = usual
+            while size < len(written.text) and len(tokens.ids) < length + UNSETTLED:
+                size *= 2
+                tokens = next(markers.encode([written.text[:size]], offsets=True))
+            ids, spans = tokens.ids, _spans(written, size, tokens, markers)
+            trained = np.zeros(min(len(ids), length), bool)
+            for start, end in spans:
+                trained[start:end] = True
             if not trained[1:].any():
                 cause = f"the prompt fills the row of {length:,} tokens" if len(ids) > length else "no answer"
                 tally.note("dropped", cause, where)
@@ -34,38 +41,43 @@ def encode_answers(examples: Iterable[Example], tokenizer: Any, length: int, spo
                 tally.note("cut", f"longer than the row of {length:,} tokens", where)
             elif written.shortened:
                 tally.note("cut", "the chat template leaves out part of an answer, such as its reasoning", where)
-            last = np.flatnonzero(trained & ~np.append(trained[1:], len(ids) > length))
-            tally.stop_tokens = sorted({*tally.stop_tokens, *(ids[at] for at in last if ids[at] in marks)})
+            stops.update(ids[end - 1] for start, end in spans if start < end <= length)
             spool.extend(ids[:length], trained)
             spool.end_document()
+    tally.stop_tokens = sorted(stops & markers.ids)
 
 
-def _write(examples: Iterable[Example], template: Template, tally: Tally) -> Iterator[tuple[str, Written]]:
-    for where, messages, first in examples:
-        tally.records += 1
-        filled = [turn for turn, message in enumerate(messages) if message["content"].strip()]
-        turns = [turn for turn in filled if turn >= first and messages[turn]["role"] == "assistant"]
+def _check_template(markers: Markers) -> None:
+    if not markers.tokenizer.chat_template:
+        raise ValueError("the tokenizer has no chat template, which --sft needs; use one that has, or set one")
+    try:
+        Template(markers).render(Chat([QUESTION, ANSWER]))
+    except Unusable as error:
+        raise ValueError(f"{error}, even a plain question and answer; repair the template") from error
+
+
+def _write(examples: Iterable[Example], writer: Writer, tally: Tally) -> Iterator[tuple[str, Written]]:
+    for where, chat in examples:
+        filled = [turn for turn, message in enumerate(chat) if says_something(message)]
+        turns = [turn for turn in filled if chat[turn]["role"] == "assistant" and OFF not in chat[turn]]
         try:
             if not turns:
                 raise Unusable("no answer from the assistant" if filled else "empty")
-            if all(messages[turn]["role"] == "assistant" for turn in filled):
+            if all(chat[turn]["role"] == "assistant" for turn in filled):
                 raise Unusable("no prompt")
-            yield where, template.write(messages[: turns[-1] + 1], turns)
+            yield where, writer.with_answers(Chat(chat[: turns[-1] + 1], chat.options), turns)
         except Unusable as reason:
             tally.note("dropped", str(reason), where)
+        except LeftOut as part:
+            raise part.at(where) from None
 
 
-def _by_offsets(written: Written, offsets: list[tuple[int, int]]) -> np.ndarray:
-    """A token that holds both the header's last space and the answer's first word is the answer's."""
-    starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
-    return np.any([(ends > start) & (starts < end) for start, end in written.answers], axis=0)
-
-
-def _by_prefixes(written: Written, ids: list[int], tokenizer: Any) -> np.ndarray:
-    """For tokenizers written in Python, which give no offsets."""
-    trained = np.zeros(len(ids), bool)
-    for span in written.answers:
-        prefixes = tokenizer([written.text[:edge] for edge in span], **OPTIONS)["input_ids"]
-        start, end = (shared(prefix, ids) for prefix in prefixes)
-        trained[start:end] = True
-    return trained
+def _spans(written: Written, size: int, tokens: Tokens, markers: Markers) -> Any:
+    """The answers as ranges of tokens. One that holds the header's last space and the answer's first word counts."""
+    answers = [span for span in written.answers if span[0] < size]
+    if tokens.offsets is None:
+        prefixes = markers.encode([written.text[: min(edge, size)] for span in answers for edge in span] or [""])
+        edges = [shared(prefix.ids, tokens.ids) for prefix in prefixes]
+        return list(zip(edges[::2], edges[1::2], strict=False))
+    starts, ends = np.maximum.accumulate(tokens.offsets).T
+    return [(np.searchsorted(ends, start, "right"), np.searchsorted(starts, end)) for start, end in answers]

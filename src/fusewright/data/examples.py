@@ -1,128 +1,207 @@
-"""Records for supervised fine-tuning, in whichever of the usual forms, as conversations."""
+"""Records as conversations, for supervised fine-tuning."""
 
-import json
 import os
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from fusewright.data.chat import Message, is_chat, to_messages
-from fusewright.data.columns import CHAT_COLUMNS, fold, is_empty, list_columns
-from fusewright.data.documents import check_characters, field, is_blank, sample_records, to_document
+from fusewright.data import choices, forms, names
+from fusewright.data.chat import OFF, REASONING, Chat, Message, is_chat, to_messages
+from fusewright.data.documents import check_characters, to_document, with_companions
 from fusewright.data.files import Progress
-from fusewright.data.records import Record
+from fusewright.data.forms import Form
+from fusewright.data.json_values import as_text, parsed
+from fusewright.data.record import Record, list_columns
+from fusewright.data.records import sample_records
+from fusewright.data.switches import setting, switched_off
+from fusewright.data.tally import Tally
 
-PROMPTS = ("instruction", "prompt", "question", "input")
-ANSWERS = ("completion", "output", "response", "answer")
-INPUTS = ("input", "context")
-FORMS = "--sft reads a column of chat messages, prompt and completion, or instruction, input and output"
+_LEAST_REPEAT = 20
+"""A shorter part of a prompt may be inside another by chance."""
 
 
 class Example(NamedTuple):
     where: str
-    messages: list[Message]  # Empty if the record is.
-    first: int = 0  # The messages before this one are prompt, even the assistant's.
+    chat: Chat
+    """Empty if the record is."""
 
 
 def stream_examples(
-    path: str | os.PathLike[str], column: str | None = None, progress: Progress | None = None
+    path: str | os.PathLike[str], column: str | None, tally: Tally, progress: Progress | None = None
 ) -> Iterator[Example]:
     sample, records = sample_records(path, progress)
-    usual = _choose_columns(sample, column)
-    for record in records:
-        if is_blank(record):
-            yield Example(record.where, [])
+    sample = [part for record in sample for part in _questions(record)]
+    columns = _named(sample, column)
+
+    def form_of(record: Record) -> Form:
+        return forms.named_form(record, columns) if columns else forms.found_form(record, sample)
+
+    formed = [(record, form_of(record)) for record in sample]
+    _check_labels(formed, bool(columns))
+    first = _first_place(formed)
+    for record in (part for whole in records for part in _questions(whole)):
+        tally.records += 1
+        if record.is_blank():
+            tally.note("dropped", "empty", record.where)
             continue
-        columns = usual
-        if column is None and not all(_has(record, name) for name in usual):  # Files that were joined mix forms.
-            with suppress(ValueError):
-                columns = _choose_columns([record], None)
-        messages, first = _chat(record, columns[0]) if len(columns) == 1 else _pair(record, *columns)
-        if messages and messages[0]["role"] != "system" and (system := _optional(record, "system")):
-            messages, first = [{"role": "system", "content": system}, *messages], first + 1
-        yield Example(record.where, messages, first)
+        form, filled = form_of(record), record.filled()
+        tally.use(record, form.used)
+        if switch := switched_off(record.where, {name: filled[name] for name in form.switches}):
+            tally.note("dropped", f"switched off by {switch!r}", record.where)
+            continue
+        messages = _chat(record, form) if form.chat else _pair(record, form, first, tally)
+        chat = with_companions(record, form, messages)
+        check_characters(record.where, chat)
+        yield Example(record.where, chat)
 
 
-def _choose_columns(sample: Sequence[Record], column: str | None) -> tuple[str, ...]:
-    """The column of conversations, or those of the prompt and the answer."""
-    where, listed = sample[0].where, list_columns(sample)
-    values = [(fold(name), value) for record in sample for name, value in record.fields.items()]
-    names, filled = {name for name, _ in values}, {name for name, value in values if not is_empty(value)}
-    if column is not None:
-        if fold(column) not in names:
-            raise ValueError(f"{where}: no column {column!r}; the columns are {listed}; choose one with --column")
-        return (column,)
-    chats = {name for name, value in values if is_chat(value)} - {*PROMPTS, *ANSWERS}
-    for among in (filled, names):
-        chat, prompt, answer = ([name for name in kind if name in among] for kind in (CHAT_COLUMNS, PROMPTS, ANSWERS))
-        if chat:
-            return (chat[0],)
-        if prompt and answer:
-            return prompt[0], answer[0]
-    if len(chats) == 1:
-        return (chats.pop(),)
-    remedy = "choose one with --column" if chats else "rename them, or leave out --sft to train on whole texts"
-    raise ValueError(f"{where}: {FORMS}, but the columns are {listed}; {remedy}")
+def _questions(record: Record) -> Iterator[Record]:
+    """SQuAD's own files nest the questions in paragraphs, and those in an article."""
+    for nest in ("paragraphs", "qas"):
+        if isinstance(inner := record.fields.get(nest), list) and inner and all(isinstance(x, dict) for x in inner):
+            outer = {name: value for name, value in record.fields.items() if name != nest}
+            for fields in inner:
+                yield from _questions(record._replace(fields=outer | fields))
+            return
+    yield record
 
 
-def _chat(record: Record, column: str) -> tuple[list[Message], int]:
-    document = _turns(record, column)
-    if isinstance(document, str):
+def _named(sample: Sequence[Record], column: str | None) -> list[str]:
+    if column is None:
+        return []
+    present = {names.fold(name) for record in sample for name in record.fields}
+    columns = [names.fold(name) for name in ([column] if names.fold(column) in present else column.split(","))]
+    for name in columns:
+        if name not in present:
+            raise ValueError(
+                f"{sample[0].where}: no column {name!r}; the columns are {list_columns(sample)}; choose with --column"
+            )
+    return columns
+
+
+def _check_labels(formed: Sequence[tuple[Record, Form]], named: bool) -> None:
+    labels = [(record, setting(record.filled().get("label"))) for record, form in formed if "label" not in form.used]
+    if not named and {label for _, label in labels} <= {0, 1, None}:
+        for record, label in labels:
+            if label == 0:
+                raise ValueError(
+                    f"{record.where}: 'label' is 0, which may mark a bad answer or a class; write true and false to "
+                    f"leave the bad ones out, or {forms.CHOOSE}"
+                )
+
+
+def _choices(record: Record, form: Form) -> dict[str, Any] | str:
+    filled = record.filled()
+    return choices.read_choices([filled[name] for name in form.choices if name in filled] or [""])
+
+
+def _first_place(formed: Sequence[tuple[Record, Form]]) -> int | None:
+    chosen = [(record, form) for record, form in formed if form.choices]
+    cases = [(_choices(record, form), record.filled().get(form.answers[0])) for record, form in chosen]
+    return choices.first_place(cases, all(len(form.choices) == 1 for _, form in chosen))
+
+
+def _chat(record: Record, form: Form) -> list[Message]:
+    assert form.chat is not None
+    messages = to_document(record, form.chat, spelt=True) or []
+    if isinstance(messages, str):
         raise ValueError(
-            f"{record.where}: {column!r} is text, which does not show where the answer is; {FORMS}; "
+            f"{record.where}: {form.chat!r} is text, which does not show where the answer is; {forms.FORMS}; "
             "correct it, or leave out --sft to train on whole texts"
         )
-    return document or [], 0
-
-
-def _pair(record: Record, prompt_column: str, answer_column: str) -> tuple[list[Message], int]:
-    prompt, answer = _turns(record, prompt_column), _turns(record, answer_column)
-    if not isinstance(prompt, list):
-        inputs = INPUTS if prompt_column in ("instruction", "question") else ()  # A `prompt` already holds them.
-        parts = [prompt, *(_optional(record, name) for name in inputs)]
-        question = "\n\n".join(filter(None, parts))
-        prompt = [*_history(record), {"role": "user", "content": question}] if question else []
-    if not isinstance(answer, list):
-        answer = [{"role": "assistant", "content": answer or ""}]
-    return prompt + answer, len(prompt)
-
-
-def _turns(record: Record, column: str) -> str | list[Message] | None:
-    """CSV can hold messages only as a string of JSON."""
-    value = field(record, column)
-    if record.from_csv and re.match(r"\s*\[\s*{", value):
-        with suppress(ValueError):
-            if is_chat(parsed := json.loads(value)):
-                record = record._replace(fields={column: parsed})
-    return to_document(record, column)
-
-
-def _has(record: Record, column: str) -> bool:
-    return any(fold(name) == column and not is_empty(value) for name, value in record.fields.items())
-
-
-def _optional(record: Record, column: str) -> str:
-    if not _has(record, column):
-        return ""
-    if not isinstance(value := field(record, column), str):
-        raise ValueError(f"{record.where}: {column!r} is {value!r:.60}, not text; correct it, or rename the column")
-    check_characters(record.where, value)
-    return value
-
-
-def _history(record: Record) -> list[Message]:
-    """Alpaca's earlier turns: pairs of a question and its answer."""
-    history: Any = field(record, "history") if _has(record, "history") else []
-    if isinstance(history, str):
-        with suppress(ValueError):
-            history = json.loads(history)
-    if not is_chat(history):
-        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise ValueError(f"{record.where}: 'history' is {history!r:.60}; make it a list of [question, answer]")
-        history = [
-            {"role": r, "content": c} for pair in history for r, c in zip(("user", "assistant"), pair, strict=True)
-        ]
-    messages = to_messages(record.where, history)
-    check_characters(record.where, "".join(message["content"] for message in messages))
+    if messages and form.answers and messages[-1]["role"] != "assistant":
+        return [*messages, *_turns(record, record.field(form.answers[0]), "assistant")]
     return messages
+
+
+def _turns(record: Record, value: Any, role: str) -> list[Message]:
+    value = found if record.from_csv and is_chat(found := parsed(value)) else value
+    if is_chat(value) or is_chat([value]):
+        return to_messages(record.where, value if isinstance(value, list) else [value])
+    return [{"role": role, "content": "" if names.is_empty(value) else as_text(value)}]
+
+
+def _as_context(messages: list[Message]) -> list[Message]:
+    return [message | {OFF: True} if message["role"] == "assistant" else message for message in messages]
+
+
+def _pair(record: Record, form: Form, first: int | None, tally: Tally) -> list[Message]:
+    filled, prompt, parts = record.filled(), list[Message](), list[str]()
+    for name in form.prompts:
+        if name not in filled:
+            continue
+        if is_chat(value := parsed(filled[name]) if record.from_csv else filled[name]):
+            prompt += to_messages(record.where, value)
+        else:
+            parts.append(_passage(filled[name]))
+    parts = _without_repeats(parts, [message["content"] for message in prompt])
+    answer = _answer(record, form, tally)
+    if form.choices:
+        parts.append(choices.listed(options := _choices(record, form)))
+        answer = choices.chosen(record.where, options, answer, first)
+    if parts and prompt and prompt[-1]["role"] == "user":
+        prompt[-1] = prompt[-1] | {"content": "\n\n".join([prompt[-1]["content"], *parts])}
+    elif parts:
+        prompt.append({"role": "user", "content": "\n\n".join(parts)})
+    prompt = [*_history(record, form), *prompt] if prompt else []
+    turns = _calls(record, form, answer) or _turns(record, answer, "assistant")
+    if turns[0]["role"] != "assistant" and any(turn["role"] == "user" for turn in turns):
+        return turns  # The answer repeats the whole conversation, as `chosen` often does.
+    for name in form.answers[1:]:
+        if (result := as_text(filled[name])) not in turns[-1]["content"]:
+            turns[-1]["content"] += f"\n\n{result}"
+    if form.reasoning in filled and (reasoning := as_text(filled[form.reasoning])) not in turns[0]["content"]:
+        turns[0][REASONING] = reasoning
+    return _as_context(prompt) + turns
+
+
+def _passage(value: Any) -> str:
+    is_texts = isinstance(value, list) and all(isinstance(item, str) for item in value)
+    return "\n\n".join(value) if is_texts else as_text(value)
+
+
+def _without_repeats(parts: list[str], said: list[str]) -> list[str]:
+    """A `prompt` often holds the record's other fields already."""
+    parts = list(dict.fromkeys(parts))
+
+    def repeats(part: str) -> bool:
+        others = (other for other in (*parts, *said) if other is not part)
+        return any(part == other or (len(part) >= _LEAST_REPEAT and part in other) for other in others)
+
+    return [part for part in parts if not repeats(part)]
+
+
+def _answer(record: Record, form: Form, tally: Tally) -> Any:
+    """Sets for reading comprehension list each annotator's answer, with its place in the passage."""
+    name = form.answers[0]
+    value = record.field(name)
+    if not name.startswith(("answer", "targets")) or set(form.companions) & set(names.TOOLS):
+        return value
+    found = parsed(value) if record.from_csv else value
+    for _ in range(3):
+        if isinstance(found, dict) and not is_chat([found]):
+            found = next((found[key] for key in ("text", "spans", "value") if key in found), found)
+        elif isinstance(found, list) and not is_chat(found):
+            if len({as_text(item.get("text") if isinstance(item, dict) else item) for item in found}) > 1:
+                tally.note("kept", "only the first of several answers is trained on", record.where)
+            found = found[0] if found else None
+    return value if isinstance(found, dict) else found
+
+
+def _calls(record: Record, form: Form, answer: Any) -> list[Message]:
+    """Where there are tools, an answer may be a list of calls."""
+    if set(form.companions) & set(names.TOOLS) and isinstance(calls := parsed(answer), (list, dict)) and calls:
+        with suppress(ValueError):
+            return to_messages(record.where, [{"role": "assistant", "tool_calls": calls}])
+    return []
+
+
+def _history(record: Record, form: Form) -> list[Message]:
+    """Alpaca's earlier turns: pairs of a question and its answer."""
+    name = next((name for name in form.companions if name in names.HISTORY), "")
+    if not is_chat(history := parsed(record.filled().get(name, []))):
+        if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
+            raise ValueError(f"{record.where}: {name!r} is {history!r:.60}; make it a list of [question, answer]")
+        roles = ("user", "assistant")
+        history = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
+    return to_messages(record.where, history)

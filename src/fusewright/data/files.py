@@ -5,8 +5,10 @@ import gzip
 import io
 import os
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
+
+from fusewright.data import limits
 
 Progress = Callable[[float], object]
 BLOCK = 1 << 18  # Bytes read at a time.
@@ -95,8 +97,22 @@ def decode(path: Path, blocks: Iterator[bytes]) -> Iterator[str]:
 
 
 def lead(blocks: Iterator[str], size: int) -> str:
-    """Takes blocks until they hold `size` characters and more than white space, or run out."""
-    text = ""
-    while (len(text) < size or text.isspace()) and (block := next(blocks, "")):
-        text += block
-    return text
+    """Takes blocks until they hold `size` characters after any white space, or run out."""
+    taken, counted = [], 0
+    while counted < size and (block := next(blocks, "")):
+        taken.append(block)
+        counted += len(block if counted else block.lstrip())
+    return "".join(taken)
+
+
+def lines_of(path: Path, blocks: Iterable[str]) -> Iterator[str]:
+    parts, size, line = [], 0, 1
+    for block in blocks:
+        for part in io.StringIO(block):
+            parts.append(part)
+            if (size := size + len(part)) > limits.LONGEST_RECORD:
+                raise limits.too_long(f"{path}, line {line}")
+            if part.endswith("\n"):
+                yield "".join(parts)
+                parts, size, line = [], 0, line + 1
+    yield "".join(parts)

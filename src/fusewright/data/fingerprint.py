@@ -8,9 +8,9 @@ from typing import Any
 
 from filelock import FileLock
 
-from fusewright.data.encode_text import opening_tokens
 from fusewright.data.layout import Layout
-from fusewright.data.shards import suffix_of
+from fusewright.data.markers import opening_tokens
+from fusewright.data.shards import format_of, suffix_of
 from fusewright.data.store import VERSION
 
 REMEMBER_FROM = 1 << 26  # Bytes. Less is hashed in a moment.
@@ -20,7 +20,7 @@ PROBE = "The  naïve Tokenizer's 12345 test:\n\n\t中文, e\u0301 ﬁ 😀 (x_y)
 def names(files: list[Path], tokenizer: Any, layout: Layout, folder: Path | None = None) -> list[str]:
     """Its name in each format, the newest first. Each reads some files differently. `folder` may hold a memo."""
     decisive = [_content(files, folder), _tokenizer(tokenizer), asdict(layout) | {"held_out": float(layout.held_out)}]
-    return [_hash([version, *decisive]) for version in range(VERSION, 0, -1)]
+    return [_hash([VERSION, *decisive, format_of(files[0])]), _hash([1, *decisive])]
 
 
 def stamps(files: list[Path]) -> list[tuple[Any, ...]]:

@@ -18,6 +18,13 @@ def is_parquet(file: DataFile) -> bool:
     return file.head.startswith(b"PAR1\x15")
 
 
+def _without_nulls(value: Any) -> Any:
+    """A struct has every key that any row uses, such as the arguments of all tools."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None or key == "content"}
+    return [_without_nulls(item) for item in value] if isinstance(value, list) else value
+
+
 def parquet_rows(file: DataFile, progress: Progress | None) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each row with its place."""
     import pyarrow
@@ -40,7 +47,10 @@ def parquet_rows(file: DataFile, progress: Progress | None) -> Iterator[tuple[st
                 for values in zip(*columns, strict=True):
                     row += 1
                     place = f"{file.path}, row {row}"
-                    yield place, {name: value.as_py() for name, value in zip(names, values, strict=True)}
+                    yield (
+                        place,
+                        {name: _without_nulls(value.as_py()) for name, value in zip(names, values, strict=True)},
+                    )
                 if progress:
                     progress(row / max(table.metadata.num_rows, 1))
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:

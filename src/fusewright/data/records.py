@@ -3,23 +3,48 @@
 import os
 from collections.abc import Iterator
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
 
 from fusewright.data.csv_rows import csv_rows
 from fusewright.data.files import BLOCK, EXPORT, DataFile, Progress, decode, lead
-from fusewright.data.json_rows import json_rows
+from fusewright.data.json_rows import LOOKS_LIKE_JSON, json_rows
 from fusewright.data.parquet_rows import is_parquet, parquet_rows
-from fusewright.data.shards import data_files, suffix_of
+from fusewright.data.record import Record
+from fusewright.data.shards import SPLITS, data_files, format_of
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
+SAMPLE_RECORDS, SAMPLE_CHARACTERS = 1000, 1 << 22
+_PROSE_AND_CODE = (".md", ".markdown", ".rst", ".py", ".js", ".ipynb")
+"""Such a file is text even if it begins as JSON does."""
 
 
-class Record(NamedTuple):
-    where: str  # "FILE, line 3" or "FILE, row 3"
-    fields: dict[str, Any]
-    from_csv: bool = False  # Then every value is a string, and the names are whatever the first row held.
-    rest: Iterator[str] | None = None  # In a plain text file, the blocks that follow the start held in "text".
+def sample_records(path: str | os.PathLike[str], progress: Progress | None) -> tuple[list[Record], Iterator[Record]]:
+    """The first records that hold anything, to choose columns by, and then all the records."""
+    records, size = _of_one_split(read_records(path, progress)), 0
+    taken: list[Record] = []
+    for record in records:
+        if record.is_blank() and len(taken) >= 10 * SAMPLE_RECORDS:  # Not even these may pile up.
+            continue
+        taken.append(record)
+        size += len(str(record.fields))
+        if (len(taken) >= SAMPLE_RECORDS or size >= SAMPLE_CHARACTERS) and not record.is_blank():
+            break
+    if not (sample := [record for record in taken if not record.is_blank()]):
+        raise ValueError(f"{path}: no text, the file is empty or has only a header; pass a file that holds text")
+    return sample, chain(taken, records)
+
+
+def _of_one_split(records: Iterator[Record]) -> Iterator[Record]:
+    first = None
+    for record in records:
+        if split := SPLITS.get(str(record.fields.get("split")).strip().lower()):
+            if split != (first := first or split):
+                raise ValueError(
+                    f"{record.where}: its 'split' is for {split}, and an earlier record's for {first}; "
+                    "save the split to use on its own"
+                )
+        yield record
 
 
 def read_records(path: str | os.PathLike[str], progress: Progress | None = None) -> Iterator[Record]:
@@ -40,7 +65,7 @@ def _report(progress: Progress, start: float, weight: float, share: float) -> No
 
 
 def _records(path: Path, progress: Progress | None) -> Iterator[Record]:
-    suffix, file = suffix_of(path), DataFile(path, progress)
+    suffix, file = format_of(path), DataFile(path, progress)
     if suffix in (".pkl", ".pickle"):  # The oldest protocol is ASCII, and would pass for text.
         file.raw.close()
         raise ValueError(f"{path}: this is a pickle, which could run code when loaded; {EXPORT}")
@@ -49,7 +74,9 @@ def _records(path: Path, progress: Progress | None) -> Iterator[Record]:
     text = decode(path, file.blocks())
     if suffix in SEPARATORS:
         return (Record(f"{path}, line {line}", row, True) for line, row in csv_rows(path, text, SEPARATORS[suffix]))
-    if suffix in (".json", ".jsonl", ".ndjson"):
-        return (Record(f"{path}, line {line}", row) for line, row in json_rows(path, text, suffix != ".json"))
     # A short file is read to its end here, so a folder of them never has many open.
-    return iter([Record(f"{path}, line 1", {"text": lead(text, BLOCK)}, rest=text)])
+    start = lead(text, BLOCK)
+    if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in _PROSE_AND_CODE and LOOKS_LIKE_JSON.match(start)):
+        rows = json_rows(path, chain([start] if start else [], text), suffix in (".jsonl", ".ndjson"))
+        return (Record(where, row) for where, row in rows)
+    return iter([Record(f"{path}, line 1", {"text": start}, rest=text)])

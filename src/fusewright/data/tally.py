@@ -1,10 +1,14 @@
 """What became of a data file's records, for the user to read."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from fusewright.data.names import fold
+from fusewright.data.record import Record, list_names
+
 MOST_REASONS = 20  # A template's complaint may quote the record, and so differ each time.
+MOST_COLUMNS = 100
 
 
 @dataclass
@@ -16,6 +20,24 @@ class Tally:
     splits: dict[str, dict[str, int]] = field(default_factory=dict)  # Each one's rows, tokens and labels.
     stop_tokens: list[int] = field(default_factory=list)
     template_tokens: list[int] = field(default_factory=list)
+    columns: dict[str, bool] = field(default_factory=dict)  # Whether each was used.
+    sample: str = ""  # The first document, with what is trained on marked.
+
+    def use(self, record: Record, used: Collection[str]) -> None:
+        for name in record.fields:
+            if (is_used := fold(name) in used) or len(self.columns) < MOST_COLUMNS:
+                self.columns[name] = is_used or self.columns.get(name, False)
+
+    def preview(self) -> list[str]:
+        lines = [
+            f"fields {title}: {list_names(found)}"
+            for title, wanted in (("used", True), ("left out", False))
+            if (found := [name for name, used in self.columns.items() if used == wanted])
+        ]
+        if self.sample:
+            lines.append("the first record as the model sees it, with what is trained on in «»:")
+            lines += [f"  {line}" for line in self.sample.split("\n")]
+        return lines
 
     def note(self, action: str, reason: str, where: str) -> None:
         if f"{action}: {reason}" not in self.events and len(self.events) >= MOST_REASONS:

@@ -1,111 +1,84 @@
-"""A conversation as the model's chat template writes it, and where in that text the answers lie.
-
-Few templates mark their answers, and many rewrite earlier turns, so neither markers nor prefixes can be relied on.
-Instead the conversation is written again with one answer swapped for a placeholder: what changes is that answer.
-"""
+"""A conversation as the model's chat template writes it. Nothing that the template leaves out goes unnoticed."""
 
 import re
-from collections.abc import Sequence
-from typing import Any, NamedTuple
 
-from fusewright.data.chat import Message
+from fusewright.data.chat import OFF, REASONING, Chat, Message
+from fusewright.data.markers import ANSWER, PLACEHOLDER, QUESTION, Markers
 
-PLACEHOLDER = "Zq7fusewrightAnswer7qZ"
-LONGEST_OPENING = 64  # The most characters that a template may put between its role header and an answer.
+_THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
+_KEPT = "Zq7fwKept7qZ"
+"""Put inside `</think>`, so that a template does not cut the answer there."""
 
 
 class Unusable(Exception):
     """A conversation that cannot be trained on. The message is the reason."""
 
 
-class Written(NamedTuple):
-    text: str
-    answers: list[tuple[int, int]]  # Each from the role header's end to the end of the token that closes the turn.
-    shortened: bool  # The template left out part of an answer, as some do with reasoning.
+class LeftOut(Exception):
+    """The template drops the part that the message names."""
 
-
-def shared(one: Sequence[Any], other: Sequence[Any]) -> int:
-    """The length of their common start."""
-    if one == other[: len(one)]:
-        return len(one)
-    return next((at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), len(other))
-
-
-def chat_text(tokenizer: Any, messages: list[Message], name: str) -> str:
-    if not tokenizer.chat_template:
-        return "\n".join(f"{message['role']}: {message['content']}" for message in messages)
-    try:
-        return tokenizer.apply_chat_template(messages, tokenize=False)
-    except Exception as error:  # a template raises what it likes
-        raise ValueError(f"the model's chat template refuses {name}: {error}") from error
+    def at(self, where: str) -> ValueError:
+        return ValueError(
+            f"{where}: the model's chat template leaves out {self}; move that into a user's message, remove it, "
+            "or use a tokenizer whose template writes it"
+        )
 
 
 class Template:
-    def __init__(self, tokenizer: Any) -> None:
-        if not tokenizer.chat_template:
-            raise ValueError("the tokenizer has no chat template, which --sft needs; use one that has, or set one")
-        self._tokenizer, self._eos = tokenizer, tokenizer.eos_token or ""
-        added = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
-        marks = sorted(filter(str.strip, added), key=len, reverse=True)
-        self._mark = re.compile(rf"\s*(?:{'|'.join(map(re.escape, marks)) or '(?!)'})")
-        question, answer = {"role": "user", "content": "a"}, {"role": "assistant", "content": PLACEHOLDER}
-        try:
-            self._prompts = self._render([question], prompt=True) != self._render([question])
-            endings = [
-                self._render([question, answer, *more]).partition(PLACEHOLDER)[2]
-                for more in ([], [question, {**answer, "content": "b"}])
-            ]
-        except Unusable as error:
-            raise ValueError(f"{error}, even a plain question and answer; repair the template") from error
-        self._closing = endings[0][: shared(*endings)]  # What follows an answer, whether or not it is the last.
+    def __init__(self, markers: Markers) -> None:
+        self.markers, self._tokenizer = markers, markers.tokenizer
+        self._takes_parts = False
+        if PLACEHOLDER not in self.attempt(Chat([QUESTION, ANSWER])):  # as the templates of some vision models do
+            self._takes_parts = True
+            self._takes_parts = PLACEHOLDER in self.attempt(Chat([QUESTION, ANSWER]))
+        thinking = ANSWER | {"content": "a", REASONING: PLACEHOLDER}
+        self._writes_reasoning = PLACEHOLDER in self.attempt(Chat([QUESTION, with_aliases(thinking)]))
+        thinking = ANSWER | {"content": f"<think>{PLACEHOLDER}</think>a"}
+        self._keeps_thought = PLACEHOLDER in self.attempt(Chat([QUESTION, thinking]))
 
-    def write(self, messages: list[Message], turns: list[int]) -> Written:
-        """`turns` are the indices of the answers, and the last of them is the last message."""
-        text, answers, shortened = self._render(messages), [], False
-        for turn in turns:
-            start, end = self._locate(messages, turn, text)
-            shortened |= _letters(text[start:end]) < _letters(messages[turn]["content"])
-            closing, stops = self._close(text[end:], last=turn == turns[-1])
-            if turn == turns[-1] and not stops and self._eos:  # Else the model would never learn to stop.
-                text, closing = text[: end + closing] + self._eos, closing + len(self._eos)
-            answers.append((start, end + closing))
-        return Written(text, answers, shortened)
-
-    def _render(self, messages: list[Message], prompt: bool = False) -> str:
+    def render(self, chat: Chat, prompt: bool = False) -> str:
+        messages = [m | {"content": [{"type": "text", "text": m["content"]}]} if self._takes_parts else m for m in chat]
         try:
-            return self._tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=prompt)
+            text = self._tokenizer.apply_chat_template(
+                messages, tokenize=False, add_generation_prompt=prompt, **chat.options
+            )
         except Exception as error:  # a template raises what it likes
             raise Unusable(f"the chat template refuses the conversation ({error!s:.120})") from error
+        return text.replace(_KEPT, "")  # type: ignore[no-any-return]
 
-    def _locate(self, messages: list[Message], turn: int, text: str) -> tuple[int, int]:
-        swapped = [*messages[:turn], {**messages[turn], "content": PLACEHOLDER}, *messages[turn + 1 :]]
-        before, *rest = self._render(swapped).split(PLACEHOLDER)
-        lost = Unusable("the answer cannot be located in what the chat template writes")
-        if len(rest) != 1 or not text.endswith(rest[0]):
-            raise lost
-        start = shared(before, text)
-        end = len(text) - len(rest[0])
-        if len(before) - start > LONGEST_OPENING or not text[start:end].strip():
-            raise lost
-        # The model has to write all that follows the generation prompt, such as an empty reasoning block.
-        if turn and self._prompts:
-            prompt = self._render(messages[:turn], prompt=True)
-            if 0 <= start - len(prompt) <= LONGEST_OPENING and text.startswith(prompt):
-                return len(prompt), end
-        if start < len(before) and turn and messages[turn - 1]["content"].strip()[-8:] in before[max(start - 7, 0) :]:
-            raise lost  # The answer changed how the question is written.
-        return start, end
+    def attempt(self, chat: Chat, prompt: bool = False) -> str:
+        try:
+            return self.render(chat, prompt)
+        except Unusable:
+            return ""
 
-    def _close(self, after: str, last: bool) -> tuple[int, bool]:
-        """How many of the characters after an answer end its turn, and whether they end in a token to stop at."""
-        closing = after[: shared(self._closing, after)]
-        if self._eos and (at := (after if last else closing).find(self._eos)) >= 0:
-            return at + len(self._eos), True
-        if mark := self._mark.match(after) or self._mark.search(closing):
-            return mark.end(), True
-        return len(closing), False
+    def prepared(self, chat: Chat) -> Chat:
+        """With spelt markers escaped, and reasoning where this template looks for it."""
+        messages = [self.markers.escaped({k: v for k, v in message.items() if k != OFF}) for message in chat]
+        messages = [self._reasoned(message, message is messages[-1]) for message in messages]
+        return Chat(messages, self.markers.escaped(chat.options))
+
+    def _reasoned(self, message: Message, last: bool) -> Message:
+        if message["role"] != "assistant":
+            return message
+        if self._writes_reasoning:
+            if REASONING not in message and (inline := _THOUGHT.fullmatch(message["content"])) and inline[1].strip():
+                message = message | {REASONING: inline[1].strip("\n"), "content": inline[2]}
+            return with_aliases(message)
+        content = message["content"]
+        if REASONING in message:
+            content = f"<think>\n{message.pop(REASONING)}\n</think>\n\n{content}"
+        # Earlier thoughts are the template's to drop, as it will when the model is used. The last one is not.
+        if last and "</think>" in content and not self._keeps_thought:
+            content = content.replace("</think>", f"</th{_KEPT}ink>")
+        return message | {"content": content}
+
+    def check_options(self, chat: Chat, text: str) -> None:
+        for name in ("tools", "documents"):
+            if name in chat.options:
+                if self.attempt(Chat(chat, {key: v for key, v in chat.options.items() if key != name})) == text:
+                    raise LeftOut(f"the record's {name}")
 
 
-def _letters(text: str) -> int:
-    """Templates trim answers, and some write reasoning tags their own way."""
-    return len("".join(re.sub("</?think>", "", text).split()))
+def with_aliases(message: Message) -> Message:
+    return message | dict.fromkeys(("thinking", "reasoning"), message[REASONING]) if REASONING in message else message

@@ -1,4 +1,4 @@
-"""Documents as windows of token ids."""
+"""Documents as windows of token ids, and a prompt as the model is asked it."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -6,28 +6,33 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.data.chat import Chat
 from fusewright.data.documents import Document
-from fusewright.data.template import chat_text
+from fusewright.data.encode_answers import UNSETTLED
+from fusewright.data.markers import Markers, opening_tokens
+from fusewright.data.template import Template, Unusable
+from fusewright.data.writer import Writer, chat_text
 
-_UNSETTLED = 64
-"""The last tokens of a cut text may differ from the whole text's."""
 
-
-def _texts(documents: Sequence[Document], tokenizer: Any) -> Iterator[str]:
+def _texts(documents: Sequence[Document], markers: Markers) -> Iterator[str]:
+    writer = Writer(markers) if markers.tokenizer.chat_template else markers
     for number, document in enumerate(documents, 1):
-        yield document if isinstance(document, str) else chat_text(tokenizer, document, f"conversation {number}")
+        if isinstance(document, str):
+            yield markers.as_given(document)
+        else:
+            yield chat_text(writer, Chat(document, getattr(document, "options", None)), f"conversation {number}")
 
 
-def _first_tokens(documents: Sequence[Document], tokenizer: Any, count: int) -> list[int]:
+def _first_tokens(documents: Sequence[Document], markers: Markers, count: int) -> list[int]:
     """It tokenises no more of a large file than it needs."""
-    texts, parts, size, wanted = _texts(documents, tokenizer), [], 0, 8 * (count + _UNSETTLED)
+    texts, parts, size, wanted = _texts(documents, markers), [], 0, 8 * (count + UNSETTLED)
     while True:
         while size < wanted and (text := next(texts, None)) is not None:
             parts.append(text)
             size += len(text)
         joined = "\n\n".join(parts)
-        ids = tokenizer(joined[:wanted], add_special_tokens=False, verbose=False)["input_ids"]
-        if len(ids) >= count + _UNSETTLED or (size < wanted and len(joined) <= wanted):
+        ids = next(markers.encode([joined[:wanted]])).ids
+        if len(ids) >= count + UNSETTLED or (size < wanted and len(joined) <= wanted):
             return list(ids[:count])
         wanted *= 2
 
@@ -37,9 +42,22 @@ def token_windows(documents: Sequence[Document], tokenizer: Any, count: int, len
 
     If the tokenizer starts a text with a special token, so does each window: some models are lost without it.
     """
-    start = [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
+    start = opening_tokens(tokenizer)
     step = length - len(start)
-    ids = _first_tokens(documents, tokenizer, count * step + 1)
+    ids = _first_tokens(documents, Markers(tokenizer), count * step + 1)
     ids = (ids[len(start) :] if ids[:1] == start else ids)[: count * step]  # a chat template may begin with it too
     windows = [start + ids[first : first + step] for first in range(0, len(ids), step)]
     return [torch.tensor([window], device="cpu") for window in windows if len(window) > 1]
+
+
+def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
+    """With `chat`, as a user's message. Without, it may have been written with the chat template already."""
+    markers = Markers(tokenizer)
+    if not chat:
+        ids, start = next(markers.encode([markers.as_given(prompt)])).ids, opening_tokens(tokenizer)
+        return ids if ids[:1] == start else start + ids
+    try:
+        text = Template(markers).render(Chat([{"role": "user", "content": markers.escaped(prompt)}]), prompt=True)
+    except Unusable as error:
+        raise ValueError(f"{error}; pass --no-chat") from error
+    return next(markers.encode([text])).ids

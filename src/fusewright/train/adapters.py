@@ -1,63 +1,14 @@
-"""LoRA: where the adapters go, and merging them into the model."""
+"""LoRA's adapters: adding them to a model, and merging them into it."""
 
-import re
 import warnings
-from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fusewright.quant.batches import run
 from fusewright.runtime.errors import first_line
-
-
-@dataclass(frozen=True)
-class Targets:
-    """How the adapters differ from PEFT's "all-linear". A run records it, since its checkpoints depend on it."""
-
-    excluded: list[str] = field(default_factory=list)
-    """Linear layers that text never reaches."""
-    stacks: list[str] = field(default_factory=list)
-    """Parameters that hold a matrix for each expert."""
-    tokens: list[int] = field(default_factory=list)
-    """Their rows of the embedding and of the head are trained whole."""
-
-
-@torch.no_grad()
-def _unreached(model: Any) -> list[str]:
-    """Such as a vision tower, its projector, and layers that attend to an image."""
-    if not (model.config.sub_configs or getattr(model.config, "cross_attention_layers", None)):
-        return []
-    # A few tokens reach few experts, so each stands for its siblings.
-    kinds = {
-        name: re.sub(r"(experts?[._])\d+", r"\1", name)
-        for name, module in model.named_modules()
-        if isinstance(module, nn.Linear)
-    }
-    called: set[str] = set()
-    hooks = [
-        model.get_submodule(name).register_forward_pre_hook(lambda *_, kind=kind: called.add(kind))
-        for name, kind in kinds.items()
-    ]
-    try:
-        run(model.eval(), torch.arange(8)[None] + len(model.get_input_embeddings().weight) // 8)
-    finally:
-        for hook in hooks:
-            hook.remove()
-    return [name for name, kind in kinds.items() if kind not in called]
-
-
-def find_targets(model: Any, tokens: list[int]) -> Targets:
-    stacks = [
-        f"{place}.{name}"
-        for place, module in model.named_modules()
-        if "expert" in (place + type(module).__name__).lower()
-        for name, parameter in module.named_parameters(recurse=False)
-        if parameter.dim() == 3 and min(parameter.shape) > 1
-    ]
-    return Targets(_unreached(model), stacks, tokens)
+from fusewright.train.targets import Targets
 
 
 class _PlainHead(nn.Linear):
@@ -90,9 +41,8 @@ class Adapters:
             excluded += ["out_proj", "dt_proj"]
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         names = {module: name for name, module in model.named_modules()}
-        self.head = names[head] if targets.tokens else None
-        rows = {names[embedding]: targets.tokens, names[head]: targets.tokens} if targets.tokens else None
-        if getattr(embedding, "padding_idx", None) in targets.tokens:
+        self.head = names[head] if names.get(head) in targets.rows else None
+        if getattr(embedding, "padding_idx", None) in targets.rows.get(names[embedding], ()):
             embedding.padding_idx = None  # that row would get no gradient
         config = LoraConfig(
             r=rank,
@@ -100,7 +50,7 @@ class Adapters:
             target_modules="all-linear",
             exclude_modules=excluded or None,
             target_parameters=targets.stacks or None,
-            trainable_token_indices=rows,
+            trainable_token_indices=targets.rows or None,
             task_type="CAUSAL_LM",
         )
         try:

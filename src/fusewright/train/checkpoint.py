@@ -15,10 +15,11 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
 
+from fusewright.quant.checkpoint.manifest import digest
 from fusewright.quant.checkpoint.shards import open_file
 from fusewright.runtime.durable import draft_of, flush, publish
 from fusewright.train.ranks import Ranks
-from fusewright.train.records import checksum, damaged, read_versioned, verify, write_versioned
+from fusewright.train.records import damaged, read_versioned, verify, write_versioned
 from fusewright.train.scratch import CHECKPOINT_RECORD, latest_step, remove_checkpoints
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
@@ -61,7 +62,7 @@ def save_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, r
             except SafetensorError as error:
                 raise OSError(f"cannot write {path}: {error}; make room, then pass --resume") from error
             flush(path)
-        return checksum(path) if mine else None
+        return digest(path) if mine else None
 
     def commit() -> None:
         draft = draft_of(target)

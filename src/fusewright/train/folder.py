@@ -7,13 +7,15 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from fusewright.quant.checkpoint.folder import finish_save
+from fusewright.quant.checkpoint.layout import CONFIG, RUN_RECORD
 from fusewright.runtime.durable import draft_of
 from fusewright.train.log import read_log
 from fusewright.train.ranks import Ranks
 from fusewright.train.records import damaged, read_versioned, write_versioned
 from fusewright.train.scratch import holds_tokens, remove_checkpoints, remove_tokens
 
-RECORD, _LOCK = "fusewright-run.json", ".fusewright-run.lock"
+_LOG, _LOCK = "log.jsonl", ".fusewright-run.lock"
 PREPARING, TRAINING, FINISHED = "preparing", "training", "finished"
 """Until two steps have worked or one is saved, a run is preparing, and any command may take its folder."""
 SAMPLED = "sampled-weights"
@@ -32,6 +34,13 @@ def _read_record(path: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
         found["facts"] = {}
         if sample := found["settings"].pop("model", None):
             found["settings"][SAMPLED] = sample
+        # It saved no last step. One that was killed after its model was committed has only this left to do.
+        logged = [entry.step for entry in read_log(path.with_name(_LOG))]
+        if found["state"] == TRAINING and found["settings"].get("steps") in logged:
+            finish_save(path.parent)
+            if path.with_name(CONFIG).exists():
+                found["state"] = FINISHED
+                write_versioned(path, **{name: found[name] for name in ("state", "settings", "facts")})
     if found["state"] not in (PREPARING, TRAINING, FINISHED) or not isinstance(found.get("facts"), dict):
         raise damaged(path, "it does not say how far the run has come")
     return found["state"], found["settings"], found["facts"]
@@ -50,7 +59,7 @@ class RunFolder:
     def __init__(self, path: Path, data_cache: Path | None = None) -> None:
         self.path = path
         self.checkpoints, self.tokens = path / "checkpoints", path / "tokens"
-        self.log, self.plot = path / "log.jsonl", path / "loss.png"
+        self.log, self.plot = path / _LOG, path / "loss.png"
         self.state = PREPARING
         self.settings: dict[str, Any] = {}
         """What the command chose, and `--resume` compares."""
@@ -64,7 +73,7 @@ class RunFolder:
         existed = self.path.exists()
         try:
             self.state, self.settings, self.facts = ranks.on_first(lambda: self._claim(resume))
-            if not all(ranks.each((self.path / RECORD).exists)):
+            if not all(ranks.each((self.path / RUN_RECORD).exists)):
                 raise ValueError(f"not every rank sees {self.path}; put --out on a file system that all nodes share")
             yield
         finally:
@@ -73,7 +82,7 @@ class RunFolder:
             if unused:
                 remove_tokens(self.tokens)
                 self.log.unlink(missing_ok=True)
-                (self.path / RECORD).unlink(missing_ok=True)
+                (self.path / RUN_RECORD).unlink(missing_ok=True)
             self._lock.release()
             if unused:
                 with suppress(OSError):
@@ -98,7 +107,7 @@ class RunFolder:
 
     def record(self, state: str) -> None:
         settings, facts = ({}, {}) if state == PREPARING else (self.settings, self.facts)
-        write_versioned(self.path / RECORD, state=state, settings=settings, facts=facts)
+        write_versioned(self.path / RUN_RECORD, state=state, settings=settings, facts=facts)
         self.state = state
 
     def tidy(self) -> None:
@@ -112,7 +121,7 @@ class RunFolder:
 
     def _holds_nothing_of_use(self) -> bool:
         """Data that could not be read leaves only a lock among the tokens, and the digest of a large file."""
-        known = self._holds_only(RECORD, _LOCK, self.log.name, self.tokens.name)
+        known = self._holds_only(RUN_RECORD, _LOCK, self.log.name, self.tokens.name)
         return known and not holds_tokens(self.tokens) and not self._log_is_foreign()
 
     def _log_is_foreign(self) -> bool:
@@ -120,11 +129,11 @@ class RunFolder:
 
     def _never_began(self) -> bool:
         with suppress(OSError, ValueError):
-            return read_versioned(self.path / RECORD).get("state") == PREPARING
+            return read_versioned(self.path / RUN_RECORD).get("state") == PREPARING
         return False
 
     def _claim(self, resume: bool) -> tuple[str, dict[str, Any], dict[str, Any]]:
-        record = self.path / RECORD
+        record = self.path / RUN_RECORD
         if self.path.exists() and not self.path.is_dir():
             raise NotADirectoryError(f"{self.path} is a file; --out needs a folder")
         self.path.mkdir(parents=True, exist_ok=True)

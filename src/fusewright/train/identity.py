@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from fusewright.quant.checkpoint.folder import CONFIG
+from fusewright.quant.checkpoint.layout import CONFIG
 from fusewright.quant.checkpoint.load import locate
 from fusewright.quant.checkpoint.shards import Tensors, read_json
 

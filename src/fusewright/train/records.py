@@ -1,10 +1,10 @@
 """The JSON files that describe a run and its checkpoints."""
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
 
+from fusewright.quant.checkpoint.manifest import digest
 from fusewright.quant.checkpoint.shards import read_json
 from fusewright.runtime.durable import write_file
 
@@ -13,8 +13,7 @@ FORMAT = 2
 
 def read_versioned(path: Path, **kinds: type) -> dict[str, Any]:
     """`kinds` are the fields that it must have."""
-    if not path.is_file():
-        raise FileNotFoundError(f"{path} is missing; restore it, or choose another --out")
+    verify(path)
     found = read_json(path)
     if (version := found.get("format")) not in range(1, FORMAT + 1):
         raise ValueError(
@@ -35,14 +34,9 @@ def damaged(path: Path, cause: str) -> ValueError:
     return ValueError(f"{path} is damaged: {cause}; restore it, or choose another --out")
 
 
-def checksum(path: Path) -> str:
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def verify(path: Path, recorded: str | None) -> None:
+def verify(path: Path, recorded: str | None = None) -> None:
     """Without a recorded checksum, the file need only be there."""
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing; restore it, or choose another --out")
-    if recorded is not None and checksum(path) != recorded:
+    if recorded is not None and digest(path) != recorded:
         raise damaged(path, "it has changed since it was written")

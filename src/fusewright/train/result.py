@@ -9,15 +9,18 @@ from typing import Any
 import torch
 
 from fusewright.quant.checkpoint.companions import copy_companions
-from fusewright.quant.checkpoint.folder import CONFIG, GENERATION_CONFIG, replacing
+from fusewright.quant.checkpoint.folder import rehearsing, replacing
+from fusewright.quant.checkpoint.layout import CONFIG, GENERATION_CONFIG
+from fusewright.quant.checkpoint.manifest import MANIFEST
 from fusewright.quant.checkpoint.shards import Tensors, open_file, read_json
 from fusewright.runtime.errors import first_line
 from fusewright.train.adapters import Adapters
-from fusewright.train.records import checksum, verify
+from fusewright.train.records import verify
 from fusewright.train.subject import Subject
 from fusewright.train.whole import put_back
 
 ADAPTER = "adapter"
+_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 Files = dict[str, str | None]
 """By path in the folder. Weights have a checksum. The rest have none, since users edit settings."""
 
@@ -51,6 +54,20 @@ class Result:
                 copy_companions(recipe.model, folder)
             self.ready = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
+    def _write_ready(self, draft: Path) -> None:
+        for name, content in self.ready.items():
+            (draft / name).parent.mkdir(exist_ok=True)
+            (draft / name).write_bytes(content)
+
+    def rehearse(self, folder: Path) -> None:
+        """Raises if files of the user's are in the way."""
+        with rehearsing(folder) as draft:
+            self._write_ready(draft)
+            if self.subject.adapters:
+                (draft / ADAPTER).mkdir()
+                for name in (_ADAPTER_WEIGHTS, "adapter_config.json", "README.md"):
+                    (draft / ADAPTER / name).touch()
+
     @torch.no_grad()
     def write(self, folder: Path, model: Any, adapters: Adapters | None) -> Files:
         """With LoRA it holds the merged model, and the adapter in a folder of its own."""
@@ -61,19 +78,16 @@ class Result:
             if adapters:
                 adapters.save_and_merge(draft / ADAPTER, recipe.seed)
             if self.subject.whole_config:
-                model = put_back(recipe.model or "", model)
+                model = put_back(model, self.subject.load(model.dtype, True))
             model.generation_config = GenerationConfig()  # the real one is among those that are ready
             model.save_pretrained(draft)
-            for name, content in self.ready.items():
-                (draft / name).parent.mkdir(exist_ok=True)
-                (draft / name).write_bytes(content)
-            files: Files = {}
-            for path in sorted(draft.rglob("*")):
-                if is_weights := path.suffix == ".safetensors":
-                    shutil.copymode(draft / CONFIG, path)  # safetensors lets only the owner read them
-                if path.is_file() and path.suffix != ".md":
-                    files[path.relative_to(draft).as_posix()] = checksum(path) if is_weights else None
-        return files
+            self._write_ready(draft)
+            for weights in draft.rglob("*.safetensors"):
+                shutil.copymode(draft / CONFIG, weights)  # safetensors lets only the owner read them
+        listed = read_json(folder / MANIFEST)["files"].items()
+        return {
+            name: sha if name.endswith(".safetensors") else None for name, sha in listed if not name.endswith(".md")
+        }
 
 
 def check_result(folder: Path, files: Files, lora: bool) -> None:
@@ -84,4 +98,4 @@ def check_result(folder: Path, files: Files, lora: bool) -> None:
             read_json(folder / name)
     Tensors(folder)
     if lora:
-        open_file(folder / ADAPTER / "adapter_model.safetensors")
+        open_file(folder / ADAPTER / _ADAPTER_WEIGHTS)

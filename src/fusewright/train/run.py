@@ -152,6 +152,8 @@ class Run:
         assert corpus
         for line in corpus.describe("train") + separate.describe("held out") if separate else corpus.describe():
             self.display.say(line)
+        for line in corpus.preview():
+            self.display.say(line)
         self.folder.expect({"data": corpus.fingerprint, "eval-data": separate and separate.fingerprint})
         plan = self._expect_plan(len(corpus.train))
         return corpus, plan, Evaluation(separate.train if separate else corpus.held_out, plan, bool(separate))
@@ -161,7 +163,8 @@ class Run:
         if folder.state == PREPARING:
             folder.facts["additions"] = subject.plan_additions(lambda: self._corpora(subject.tokenizer, layout))
         subject.prepare(folder.facts.get("additions", {}))
-        say(subject.describe())
+        for line in subject.describe():
+            say(line)
         objective = Objective(subject.model, ranks.device, Convention())
         if recipe.model and (reason := settle_convention(objective)):
             say(f"Documents are not packed for this model, because {reason}. Each gets a row of its own.")
@@ -193,6 +196,7 @@ class Run:
             ranks.each(lambda: load_checkpoint(folder.checkpoints, start, subject.model, optimizer, ranks))
         saves_on_the_way = start + (recipe.save_every or plan.steps) < plan.steps
         ranks.on_first(lambda: check_room(folder.path, subject.model, saves_on_the_way))
+        ranks.on_first(lambda: result.rehearse(folder.path))
         if folder.state == TRAINING:
             ranks.on_first(lambda: folder.record(TRAINING))  # in today's format
         if recipe.resume:

@@ -1,6 +1,6 @@
 """The model that a run trains: building it, and placing it on the ranks."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -9,15 +9,16 @@ from torch.distributed.tensor import DTensor
 
 from fusewright.data.corpus import Corpus
 from fusewright.hf.patch import patch
-from fusewright.train.adapters import Adapters, Targets, find_targets
+from fusewright.train.adapters import Adapters
 from fusewright.train.checkpoint import trained_tensors
 from fusewright.train.ranks import Ranks, shard
 from fusewright.train.recipe import Recipe
 from fusewright.train.shapes import training_dtype
+from fusewright.train.targets import Targets, find_targets
 from fusewright.train.whole import whole_config
 
-Loader = Callable[[torch.dtype], Any]
-"""Loads `--model` on the CPU."""
+Loader = Callable[[torch.dtype, bool], Any]
+"""Loads `--model` on the CPU. If told to, whole: with the parts that its causal class leaves out."""
 
 
 def _enable_checkpointing(model: Any) -> None:
@@ -45,7 +46,7 @@ class Subject:
             from fusewright.models.presets import preset_config
 
             return KdaHybridForCausalLM(preset_config(recipe.preset, self.tokenizer, recipe.experts))
-        return self.load(training_dtype(self.ranks.device) if recipe.lora else torch.float32)
+        return self.load(training_dtype(self.ranks.device) if recipe.lora else torch.float32, False)
 
     def plan_additions(self, read: Callable[[], list[Corpus]]) -> dict[str, Any]:
         """What the model needs to learn this data: a larger `vocabulary`, and with LoRA the adapters' `targets`."""
@@ -85,13 +86,15 @@ class Subject:
         else:
             self.model.to(self.ranks.device)
 
-    def describe(self) -> str:
+    def describe(self) -> Iterator[str]:
         total = sum(parameter.numel() for parameter in self.model.parameters())
         trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
         text = f"{self.recipe.model or f'Preset {self.recipe.preset}'}: {total:,} parameters"
-        text += "" if trained == total else f", of which {trained:,} are trained"
-        size = self.additions.get("vocabulary")
-        return f"{text}. Its vocabulary grows to {size:,}, for the tokenizer's added tokens" if size else text
+        yield text if trained == total else f"{text}, of which {trained:,} are trained"
+        if size := self.additions.get("vocabulary"):
+            yield f"The embedding grows to {size:,} rows, to hold the tokenizer's added tokens."
+        if missed := self.additions.get("targets", {}).get("missed"):
+            yield f"PEFT cannot adapt this model's {' or '.join(missed)}; to train all of it, leave out --lora."
 
     def gather(self) -> dict[str, torch.Tensor]:
         """Under FSDP2, the trained tensors, whole and on the first rank. Every rank must call it."""

@@ -1,0 +1,77 @@
+"""Where LoRA's adapters go."""
+
+import re
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.quant.batches import run
+
+
+@dataclass(frozen=True)
+class Targets:
+    """How the adapters differ from PEFT's "all-linear". A run records it, since its checkpoints depend on it."""
+
+    excluded: list[str] = field(default_factory=list)
+    """Linear layers."""
+    stacks: list[str] = field(default_factory=list)
+    """Parameters that hold a matrix for each expert."""
+    rows: dict[str, list[int]] = field(default_factory=dict)
+    """The tokens whose rows are trained whole, in the embedding and in the head."""
+    missed: list[str] = field(default_factory=list)
+    """What should be adapted, and PEFT cannot."""
+
+
+def _unreached(model: Any, linears: dict[str, nn.Linear]) -> list[str]:
+    """By text: a vision tower, its projector, and layers that attend to an image."""
+    if not (model.config.sub_configs or getattr(model.config, "cross_attention_layers", None)):
+        return []
+    # A few tokens reach few experts, so each stands for its siblings.
+    kinds = {name: re.sub(r"(experts?[._])\d+", r"\1", name) for name in linears}
+    called: set[str] = set()
+    hooks = [linears[name].register_forward_pre_hook(lambda *_, k=kind: called.add(k)) for name, kind in kinds.items()]
+    try:
+        run(model, torch.arange(8)[None] + len(model.get_input_embeddings().weight) // 8)
+    finally:
+        for hook in hooks:
+            hook.remove()
+    return [name for name, kind in kinds.items() if kind not in called]
+
+
+def _is_router(layer: nn.Linear) -> bool:
+    """Llama 4's is an `nn.Linear` that returns its choices too, so no adapter's output can be added to it."""
+    if type(layer).forward is nn.Linear.forward or "router" not in type(layer).__name__.lower():
+        return False
+    return not isinstance(layer(layer.weight.new_zeros(1, layer.in_features)), Tensor)
+
+
+def _takes_rows(layer: nn.Module, name: str, names: list[str]) -> bool:
+    """PEFT puts a plain look-up or product in the layer's place, and in that of any whose name ends alike."""
+    plain = type(layer).forward in (nn.Embedding.forward, nn.Linear.forward) or hasattr(layer, "embed_scale")
+    return plain and sum(other.endswith(name) for other in names) == 1
+
+
+@torch.no_grad()
+def find_targets(model: Any, tokens: list[int]) -> Targets:
+    modules = dict(model.eval().named_modules())
+    linears = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
+    excluded = _unreached(model, linears) + [name for name, layer in linears.items() if _is_router(layer)]
+
+    stacks, missed = [], []
+    for place, module in modules.items():
+        kind = type(module).__name__.lower()
+        for name, weight in module.named_parameters(recurse=False) if "expert" in place + kind else ():
+            if weight.dim() == 3 and min(weight.shape) > 1:
+                stacks.append(f"{place}.{name}")
+            elif weight.dim() == 2 and "expert" in kind and not re.search("bias|weight", name):
+                missed = ["experts"]  # DBRX's lie end to end, and are read from outside their module
+
+    ends = {"embedding": model.get_input_embeddings(), "head": model.get_output_embeddings()} if tokens else {}
+    names = {role: name for role, layer in ends.items() for name, module in modules.items() if module is layer}
+    able = {role: name for role, name in names.items() if _takes_rows(ends[role], name, list(modules))}
+    if len(able) == 1 and ends["embedding"].weight is ends["head"].weight:
+        able = {}
+    missed += [role for role in ends if role not in able]
+    return Targets(excluded, stacks, dict.fromkeys(able.values(), tokens), missed)

@@ -1,0 +1,189 @@
+"""The layouts of well-known data sets: whatever bears on the answer reaches the model, or the record is refused."""
+
+import csv
+import io
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from fusewright.data.corpus import Layout, prepare_corpus
+
+PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|end|>{% endfor %}"
+PROMPT = "{% if add_generation_prompt %}[assistant]{% endif %}"
+CHAT = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+LETTERS = "q\n\nA. x\nB. y"
+LAYOUTS = {  # the record, the prompt, the answer
+    "instruction and question": ({"instruction": "Be brief.", "question": "q", "answer": "a"}, "Be brief.\n\nq", "a"),
+    "prompt and input": ({"prompt": "p", "input": "i", "completion": "a"}, "p\n\ni", "a"),
+    "a prompt that holds its context": (
+        {"prompt": "Read: Ann won the kettle at last. Who?", "context": "Ann won the kettle at last.", "response": "a"},
+        "Read: Ann won the kettle at last. Who?",
+        "a",
+    ),
+    "Alpaca": ({"instruction": "q", "input": "", "output": "a", "text": "### q\n### a"}, "q", "a"),
+    "a passage named text": (
+        {"text": "Ann won it.", "question": "Who?", "answer": "Ann"},
+        "Who?\n\nAnn won it.",
+        "Ann",
+    ),
+    "Dolly": ({"instruction": "q", "context": "c", "response": "a", "category": "closed qa"}, "q\n\nc", "a"),
+    "FLAN": ({"inputs": "q", "targets": "a", "task": "word problems"}, "q", "a"),
+    "SQuAD": (
+        {"id": "5a7", "title": "T", "context": "c", "question": "q", "answers": {"text": ["a"], "answer_start": [4]}},
+        "q\n\nc",
+        "a",
+    ),
+    "BoolQ": ({"question": "q", "passage": "p", "answer": True}, "q\n\np", "true"),
+    "a number": ({"question": "q", "answer": 42}, "q", "42"),
+    "zero": ({"question": "q", "answer": 0}, "q", "0"),
+    "an object": ({"input": "q", "output": {"name": "é"}}, "q", '{"name": "é"}'),
+    "CNN/DailyMail": ({"article": "p", "highlights": "a", "id": "42c0"}, "p", "a"),
+    "MMLU": ({"question": "q", "subject": "some law", "choices": ["x", "y"], "answer": 1}, LETTERS, "B. y"),
+    "ARC": ({"question": "q", "choices": {"text": ["x", "y"], "label": ["A", "B"]}, "answerKey": "B"}, LETTERS, "B. y"),
+    "HellaSwag": ({"ctx": "q", "endings": ["x", "y"], "label": "0", "activity_label": "Some act"}, LETTERS, "A. x"),
+    "WinoGrande": ({"sentence": "q", "option1": "x", "option2": "y", "answer": "2"}, LETTERS, "B. y"),
+    "a column for each choice": ({"question": "q", "A": "x", "B": "y", "answer": "A"}, LETTERS, "A. x"),
+    "the choice's text": ({"question": "q", "options": {"A": "x", "B": "y"}, "answer": "y"}, LETTERS, "y"),
+    "MATH": ({"problem": "q", "solution": "So 7.", "answer": "7", "level": "Level 1"}, "q", "So 7."),
+    "a solution without its result": ({"problem": "q", "solution": "Add.", "answer": "7"}, "q", "Add.\n\n7"),
+    "reasoning": ({"Question": "q", "Complex_CoT": "r", "Response": "a"}, "q", "<think>\nr\n</think>\n\na"),
+    "a chat and its answer": ({"messages": CHAT[:1], "response": "a"}, "q", "a"),
+    "UltraFeedback": ({"prompt": "q", "chosen": CHAT, "rejected": CHAT, "messages": CHAT}, "q", "a"),
+}
+
+
+@pytest.fixture(autouse=True)
+def plain(tokenizer):
+    tokenizer.chat_template = PLAIN + PROMPT
+
+
+def as_csv(*records):
+    writer = csv.writer(text := io.StringIO(), lineterminator="\n")
+    writer.writerow(records[0])
+    for record in records:
+        writer.writerow(v if isinstance(v, str) else json.dumps(v, ensure_ascii=False) for v in record.values())
+    return text.getvalue()
+
+
+@pytest.mark.parametrize("suffix", ["jsonl", "json", "csv", "parquet"])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(layout, suffix, tmp_path, tokenizer, shown):
+    (record, prompt, answer), path = LAYOUTS[layout], tmp_path / f"a.{suffix}"
+    if suffix == "parquet":
+        pq.write_table(pa.Table.from_pylist([record]), path)
+    else:
+        path.write_text(as_csv(record) if suffix == "csv" else json.dumps(record), "utf-8")
+    corpus = prepare_corpus(path, tokenizer, tmp_path / "out", Layout(128, sft=True))
+    assert shown(corpus) == [f"[user]{prompt}<|end|>[assistant]«{answer}<|end|>»"]
+
+
+def test_squads_own_file(prepare, shown):
+    asked = [{"question": q, "answers": [{"text": a} for a in answers]} for q, answers in (("q", "ab"), ("r", ""))]
+    text = json.dumps({"version": "2", "data": [{"title": "T", "paragraphs": [{"qas": asked, "context": "c"}]}]})
+    corpus = prepare(text, name="a.json", sft=True)
+    assert shown(corpus) == ["[user]q\n\nc<|end|>[assistant]«a<|end|>»"]
+    assert "first of several answers" in (lines := "\n".join(corpus.describe())) and "1 record: no answer" in lines
+
+
+@pytest.mark.parametrize("sft", [True, False])
+@pytest.mark.parametrize("name", ["system", "System Prompt"])
+def test_a_system_field(prepare, shown, name, sft):
+    assert "[system]s<|end|>[user]q" in shown(prepare([{name: "s", "messages": CHAT}], sft=sft))[0]
+
+
+def test_a_wrappers_system_prompt_belongs_to_each_record(prepare, shown):
+    text = json.dumps({"data": [{"prompt": "q", "completion": "a"}], "system": "s"})
+    assert shown(prepare(text, name="a.json", sft=True))[0].startswith("[system]s")
+
+
+def test_numbered_answers_are_counted_as_the_other_records_show(prepare, shown):
+    records = [{"goal": "q", "sol1": "x", "sol2": "y", "label": label} for label in (1, 0)]
+    assert [text.partition("«")[2] for text in shown(prepare(records, sft=True, pack=False))] == [
+        "B. y<|end|>»",
+        "A. x<|end|>»",
+    ]
+    with pytest.raises(ValueError, match="from 0 or from 1"):
+        prepare(records[:1], sft=True)
+
+
+@pytest.mark.parametrize(
+    ("record", "message"),
+    [
+        ({"instruction": "q", "word": "kettle", "output": "a"}, "'word' may bear .* --column instruction,output"),
+        ({"question": "q", "rows": [["a b"]], "answer": "a"}, "'rows' may bear"),
+        ({"messages": CHAT, "context": "c"}, "'context' may bear"),
+        ({"messages": CHAT, "images": ["a.png"]}, "'images'.*SFTTrainer"),
+        ({"question": "q", "image": "a.png", "answer": "a"}, "'image'.*SFTTrainer"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "preference data.*DPOTrainer"),
+        ({"prompt": "q", "completion": "a", "label": 0}, "'label' is 0"),
+        ({"messages": [CHAT[0], CHAT[1] | {"weight": 0.5}]}, "'weight' is 0.5"),
+        ({"messages": CHAT, "tools": [{"name": "f"}]}, "template leaves out the record's tools"),
+        ({"messages": CHAT, "documents": ["d"]}, "template leaves out the record's documents"),
+        ({"messages": CHAT, "chat_template_kwargs": {"chat_template": "x"}}, "a template's variables"),
+        ({"messages": [CHAT[0], CHAT[1] | {"tool_calls": [{"name": "f"}]}]}, "leaves out a tool call of message 2"),
+        ({"question": "q", "choices": ["x"], "answer": 3}, "none of 1 choices"),
+    ],
+)
+def test_what_cannot_reach_the_model_is_named(prepare, record, message):
+    with pytest.raises(ValueError, match=f"a.jsonl, line 1: .*{message}"):
+        prepare([record], sft=True)
+
+
+def test_a_fault_after_the_first_records_is_found_too(prepare):
+    with pytest.raises(ValueError, match=r"line 1501: 'word' may bear"):
+        prepare([{"prompt": "q", "output": "a"}] * 1500 + [{"prompt": "q", "word": "w", "output": "a"}], sft=True)
+
+
+@pytest.mark.parametrize(
+    ("record", "column", "prompt"),
+    [
+        ({"de": "w", "task": "q", "en": "a", "note": "n n"}, "task, DE,en", "q\n\nw"),
+        ({"prompt": "q", "chosen": "a", "rejected": "b"}, "prompt,chosen", "q"),
+        ({"prompt": "q", "chosen": CHAT, "rejected": CHAT}, "prompt,chosen", "q"),
+        ({"messages": CHAT, "images": ["a.png"]}, "messages", "q"),
+    ],
+)
+def test_the_user_may_name_the_fields(prepare, shown, record, column, prompt):
+    assert shown(prepare([record], sft=True, column=column)) == [f"[user]{prompt}<|end|>[assistant]«a<|end|>»"]
+
+
+OFF = [{"weight": 0}, {"train": False}, {"training": False}, {"loss": False}, {"masked": True}, {"label": False}]
+
+
+@pytest.mark.parametrize("switch", OFF, ids=str)
+def test_a_turn_that_is_switched_off_is_context(prepare, shown, switch):
+    record = {"messages": [CHAT[0], {"role": "assistant", "content": "b", **switch}, *CHAT]}
+    assert shown(prepare([record], sft=True)) == [
+        "[user]q<|end|>[assistant]b<|end|>[user]q<|end|>[assistant]«a<|end|>»"
+    ]
+    with pytest.raises(ValueError, match="switched off, but without --sft"):
+        prepare([record])
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize("switch", [*OFF, {"kto_tag": False}], ids=str)
+def test_a_record_that_is_switched_off_is_dropped(prepare, shown, switch, name):
+    ((key, off),) = switch.items()
+    records = [
+        {"prompt": "q", "completion": text, key: state} for text, state in (("b", off), ("a", type(off)(not off)))
+    ]
+    corpus = prepare(as_csv(*records) if name == "a.csv" else records, name=name, sft=True)
+    assert shown(corpus) == ["[user]q<|end|>[assistant]«a<|end|>»"]
+    assert f"dropped 1 record: switched off by {key!r}" in corpus.describe()[-1]
+
+
+def test_a_class_is_no_switch(prepare):
+    assert "2 documents kept" in prepare([{"text": "a b", "label": label} for label in (0, False)]).describe()[0]
+    records = [{"prompt": "q", "completion": "a", "label": label} for label in range(3)]
+    assert "3 documents kept" in prepare(records, sft=True).describe()[0]
+
+
+def test_the_preview_shows_the_fields_and_the_first_record(prepare):
+    record = {"id": 7, "Question": "q\x1b[2J", "context": "c " * 900, "answer": "a", "source": "the web"}
+    used, left, _, *text = prepare([record], 4096, sft=True).preview()
+    assert (used, left) == ("fields used: 'Question', 'context', 'answer'", "fields left out: 'id', 'source'")
+    assert (
+        text[0] == r"  [user]q\x1b[2J" and text[-1].endswith("c <|end|>[assistant]«a<|end|>»") and len(text[-1]) < 600
+    )
