@@ -42,6 +42,7 @@ def test_help_imports_no_transformers():
 def test_tiny_learns_and_reports(documents, tmp_path):
     output = train("--preset", "tiny", "--data", documents, "--out", tmp_path, "--steps", 20, "--batch", 2)
     assert all(text in output for text in ("0 dropped", "step 20/20", "tokens/s", "GiB", "held-out loss", "generate"))
+    assert "fields used: 'text'" in output and "as the model sees it" in output
     assert "\x1b" not in output and "\r" not in output
     entries = read_log(tmp_path / "log.jsonl")
     assert [entry.step for entry in entries] == list(range(21))

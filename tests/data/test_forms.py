@@ -113,7 +113,7 @@ def test_numbered_answers_are_counted_as_the_other_records_show(prepare, shown):
     [
         ({"instruction": "q", "word": "kettle", "output": "a"}, "'word' may bear .* --column instruction,output"),
         ({"question": "q", "rows": [["a b"]], "answer": "a"}, "'rows' may bear"),
-        ({"messages": CHAT, "context": "c"}, "'context' may bear"),
+        ({"messages": CHAT, "context": "a kettle"}, "'context' may bear"),
         ({"messages": CHAT, "images": ["a.png"]}, "'images'.*SFTTrainer"),
         ({"question": "q", "image": "a.png", "answer": "a"}, "'image'.*SFTTrainer"),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, "preference data.*DPOTrainer"),

@@ -49,10 +49,11 @@ def test_large_data_is_hashed_again_only_when_it_changes(tmp_path, tokenizer, mo
 
 
 @pytest.mark.parametrize("name", ["tokens", "train.rows", "train.pieces", "corpus.json"])
-def test_a_truncated_folder_is_built_again(prepare, tmp_path, builds, name):
+@pytest.mark.parametrize("end", [b"", b"\x07" * 8], ids=["truncated", "overwritten"])
+def test_a_damaged_folder_is_built_again(prepare, tmp_path, builds, name, end):
     file = tmp_path / "out" / prepare(TEXT).fingerprint / name
     whole = file.read_bytes()
-    file.write_bytes(whole[:-8])
+    file.write_bytes(whole[:-8] + end)
     prepare(TEXT)
     assert builds.call_count == 2 and len(file.read_bytes()) == len(whole)
 

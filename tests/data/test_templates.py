@@ -49,7 +49,9 @@ def test_the_last_answer_follows_the_prompt_that_the_model_will_get(name, real, 
         [one | {"content": [{"type": "text", "text": one["content"]}]} for one in chat] if name == "smolvlm" else chat
     )
     prompt = tokenizer.apply_chat_template(chat, tokenize=False, add_generation_prompt=True)
-    assert re.sub("[«»]", "", text.rpartition("«")[0]).rstrip(" ") == prompt.rstrip(" ") and "SYSTEM." in prompt
+    given = re.sub("[«»]", "", text.rpartition("«")[0])
+    # Some prompts open a thought, which their template does not write for an answer that has none.
+    assert given.rstrip() in (prompt.rstrip(), prompt.rstrip().removesuffix("<think>").rstrip()) and "SYSTEM." in prompt
     first, second = trained(text)
     assert "A1." in first and "A2." in second and first.endswith(stops) and second.endswith(stops)
     assert not re.search(r"Q\d|assistant", first + second)

@@ -1,10 +1,14 @@
 """A conversation as the model's chat template writes it. Nothing that the template leaves out goes unnoticed."""
 
 import re
+from typing import Any
 
 from fusewright.data.chat import OFF, REASONING, Chat, Message
+from fusewright.data.json_values import as_text
 from fusewright.data.markers import ANSWER, PLACEHOLDER, QUESTION, Markers
 
+CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "f", "arguments": {"a": PLACEHOLDER}}}
+CALLING = ANSWER | {"content": "", "tool_calls": [CALL]}
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 _KEPT = "Zq7fwKept7qZ"
 """Put inside `</think>`, so that a template does not cut the answer there."""
@@ -27,24 +31,33 @@ class LeftOut(Exception):
 class Template:
     def __init__(self, markers: Markers) -> None:
         self.markers, self._tokenizer = markers, markers.tokenizer
-        self._takes_parts = False
+        self._takes_parts = self._takes_spelt_arguments = False
         if PLACEHOLDER not in self.attempt(Chat([QUESTION, ANSWER])):  # as the templates of some vision models do
             self._takes_parts = True
             self._takes_parts = PLACEHOLDER in self.attempt(Chat([QUESTION, ANSWER]))
+        if not self.attempt(calling := Chat([QUESTION, CALLING])):  # DeepSeek's wants the arguments as a string
+            self._takes_spelt_arguments = True
+            self._takes_spelt_arguments = bool(self.attempt(calling))
         thinking = ANSWER | {"content": "a", REASONING: PLACEHOLDER}
         self._writes_reasoning = PLACEHOLDER in self.attempt(Chat([QUESTION, with_aliases(thinking)]))
         thinking = ANSWER | {"content": f"<think>{PLACEHOLDER}</think>a"}
         self._keeps_thought = PLACEHOLDER in self.attempt(Chat([QUESTION, thinking]))
 
     def render(self, chat: Chat, prompt: bool = False) -> str:
-        messages = [m | {"content": [{"type": "text", "text": m["content"]}]} if self._takes_parts else m for m in chat]
         try:
             text = self._tokenizer.apply_chat_template(
-                messages, tokenize=False, add_generation_prompt=prompt, **chat.options
+                list(map(self._as_taken, chat)), tokenize=False, add_generation_prompt=prompt, **chat.options
             )
         except Exception as error:  # a template raises what it likes
             raise Unusable(f"the chat template refuses the conversation ({error!s:.120})") from error
         return text.replace(_KEPT, "")  # type: ignore[no-any-return]
+
+    def _as_taken(self, message: Message) -> Message:
+        if self._takes_parts:
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        if self._takes_spelt_arguments and "tool_calls" in message:
+            message = message | {"tool_calls": list(map(_spelt, message["tool_calls"]))}
+        return message
 
     def attempt(self, chat: Chat, prompt: bool = False) -> str:
         try:
@@ -78,6 +91,10 @@ class Template:
             if name in chat.options:
                 if self.attempt(Chat(chat, {key: v for key, v in chat.options.items() if key != name})) == text:
                     raise LeftOut(f"the record's {name}")
+
+
+def _spelt(call: dict[str, Any]) -> dict[str, Any]:
+    return call | {"function": call["function"] | {"arguments": as_text(call["function"]["arguments"])}}
 
 
 def with_aliases(message: Message) -> Message:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from fusewright.data.chat import REASONING, Chat, Message
 from fusewright.data.markers import ANSWER, PLACEHOLDER, QUESTION, Markers
-from fusewright.data.template import LeftOut, Template, Unusable, with_aliases
+from fusewright.data.template import CALL, CALLING, LeftOut, Template, Unusable, with_aliases
 
 _PIN = re.compile(r"Zq7fw(\d+)([a-z])7qZ")
 _START, _END, _THOUGHT, _FIRST_CALL, _LAST_CALL = "setcl"
@@ -196,9 +196,8 @@ class Writer:
 
     @cached_property
     def _closing_calls(self) -> str:
-        call = {"type": "function", "id": "abcdefghi", "function": {"name": "f", "arguments": {"a": PLACEHOLDER}}}
-        result = {"role": "tool", "content": "b", "name": "f", "tool_call_id": call["id"]}
-        return self._ending(ANSWER | {"content": "", "tool_calls": [call]}, [result, ANSWER | {"content": "b"}])
+        result = {"role": "tool", "content": "b", "name": "f", "tool_call_id": CALL["id"]}
+        return self._ending(CALLING, [result, ANSWER | {"content": "b"}])
 
     def _end(self, chat: Chat, turn: int, text: str, pins: Pins) -> tuple[int, bool]:
         """Where the turn ends, and whether in a token to stop at."""
