@@ -41,7 +41,14 @@ from fusewright.quant.checkpoint.load import load_quantized
 from fusewright.quant.report import QuantizeReport
 from fusewright.runtime.device import DeviceFacts, device_facts
 from fusewright.runtime.dispatch import Explanation, use_backend
-from fusewright.runtime.errors import BackendError, ExtensionError, FusewrightError, PatchError, StaleLogitsError
+from fusewright.runtime.errors import (
+    BackendError,
+    DataError,
+    ExtensionError,
+    FusewrightError,
+    PatchError,
+    StaleLogitsError,
+)
 
 if TYPE_CHECKING:
     from fusewright.quant.cache.api import Int8Cache
@@ -52,6 +59,7 @@ __all__ = [
     "AttentionPlan",
     "BackendError",
     "CrossEntropyOutput",
+    "DataError",
     "DeviceFacts",
     "Explanation",
     "ExtensionError",

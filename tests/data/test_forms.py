@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 
+from fusewright import DataError
 from fusewright.data.corpus import Layout, prepare_corpus
 
 PLAIN = "{% for m in messages %}[{{ m.role }}]{{ m.content }}<|end|>{% endfor %}"
@@ -127,7 +128,7 @@ def test_numbered_answers_are_counted_as_the_other_records_show(prepare, shown):
     ],
 )
 def test_what_cannot_reach_the_model_is_named(prepare, record, message):
-    with pytest.raises(ValueError, match=f"a.jsonl, line 1: .*{message}"):
+    with pytest.raises(DataError, match=f"a.jsonl, line 1: .*{message}"):
         prepare([record], sft=True)
 
 

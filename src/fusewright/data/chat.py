@@ -5,6 +5,7 @@ from typing import Any
 from fusewright.data import names
 from fusewright.data.json_values import as_text, parsed
 from fusewright.data.switches import SWITCHES, switched_off
+from fusewright.runtime.errors import DataError
 
 Message = dict[str, Any]
 """`role` and `content`, and maybe `tool_calls`, `REASONING`, `OFF` and keys that only a template knows."""
@@ -44,7 +45,7 @@ def to_messages(where: str, chat: list[Any]) -> list[Message]:
         try:
             messages += _converted(f"{where}: message {number}", given)
         except (TypeError, KeyError, AttributeError) as error:
-            raise ValueError(
+            raise DataError(
                 f"{where}: message {number} is {given!r:.80}; give it a role, and text or tool calls that have a name"
             ) from error
     return messages
@@ -58,9 +59,9 @@ def _converted(where: str, given: dict[str, Any]) -> list[Message]:
     content = next((fields.pop(key) for key in ("content", "value", "text", "parts") if key in fields), None)
     fields = {key: value for key, value in fields.items() if not names.is_empty(value)}
     if media := next((key for key in fields if key in names.MEDIA), None):
-        raise ValueError(f"{where} has {media!r}, {NO_MEDIA}")
+        raise DataError(f"{where} has {media!r}, {NO_MEDIA}")
     if "train_detail" in fields:
-        raise ValueError(f"{where} has 'train_detail', but a turn is trained on whole or not at all; remove it")
+        raise DataError(f"{where} has 'train_detail', but a turn is trained on whole or not at all; remove it")
     calls = [call for key in ("tool_calls", "function_call") for call in _listed(fields.pop(key, []))]
     reasoning = [fields.pop(key) for key in names.REASONING[:4] if key in fields]
     if role in _CALLERS:
@@ -92,7 +93,7 @@ def _parts(where: str, parts: list[dict[str, Any]], calls: list[Any], reasoning:
             result = {"role": "tool", "content": part.get("content"), "tool_call_id": part.get("tool_use_id")}
             results += _converted(where, result)
         else:
-            raise ValueError(f"{where} has a part of type {kind!r:.40}, {NO_MEDIA}")
+            raise DataError(f"{where} has a part of type {kind!r:.40}, {NO_MEDIA}")
     return "".join(texts)
 
 
@@ -103,7 +104,7 @@ def _listed(value: Any) -> list[Any]:
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     """Templates take the arguments as an object, where OpenAI's form has a string of JSON."""
     function = call.get("function") or call
-    arguments = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
+    arguments: Any = next((function[key] for key in ("arguments", "parameters", "input") if function.get(key)), {})
     made = {"type": "function", "function": {"name": function["name"].strip(), "arguments": parsed(arguments)}}
     return made | {"id": call["id"]} if call.get("id") else made
 
@@ -111,7 +112,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
 def to_tools(where: str, value: Any) -> list[dict[str, Any]]:
     tools = list(map(parsed, _listed(value)))
     if not all(isinstance(tool, dict) for tool in tools):
-        raise ValueError(f"{where}: the tools are {value!r:.60}; make them a list of JSON schemas")
+        raise DataError(f"{where}: the tools are {value!r:.60}; make them a list of JSON schemas")
     return [
         tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
     ]

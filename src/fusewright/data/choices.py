@@ -7,6 +7,7 @@ from typing import Any
 
 from fusewright.data import names
 from fusewright.data.json_values import as_text, parsed
+from fusewright.runtime.errors import DataError
 
 _ONE_CHOICE = re.compile(r"(|op|option_?|choice_?|answer_?|mc_answer|sol|ending_?)([a-j]|\d)")
 
@@ -69,11 +70,9 @@ def chosen(where: str, choices: dict[str, Any] | str, answer: Any, first: int | 
         return answer
     if (place := _place(choices, answer)) is not None:
         if first is None:
-            raise ValueError(
-                f"{where}: the answer {place} may count the choices from 0 or from 1; write it as a letter"
-            )
+            raise DataError(f"{where}: the answer {place} may count the choices from 0 or from 1; write it as a letter")
         if not 0 <= place - first < len(choices):
-            raise ValueError(f"{where}: the answer {place} is none of {len(choices)} choices counted from {first}")
+            raise DataError(f"{where}: the answer {place} is none of {len(choices)} choices counted from {first}")
         answer = list(choices)[place - first]
     label = as_text(answer).strip()
     return _line(label, choices[label]) if label in choices else answer

@@ -8,6 +8,7 @@ from fusewright.data import forms, names
 from fusewright.data.chat import is_chat
 from fusewright.data.names import fold
 from fusewright.data.record import Record, list_columns
+from fusewright.runtime.errors import DataError
 
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 
@@ -20,14 +21,14 @@ def choose_column(records: Sequence[Record], column: str | None) -> str:
         remedy += ", or start the file with a header row if these are not column names"
     if column is not None:
         if fold(column) not in folded:
-            raise ValueError(f"{where}: no column {column!r}; {remedy}")
+            raise DataError(f"{where}: no column {column!r}; {remedy}")
         return column
     values = [item for record in records for item in record.filled().items()]
     filled = {name for name, _ in values}
     if conventional := [name for name in names.TEXTS if name in folded]:
         return next((name for name in conventional if name in filled), conventional[0])
     if len(filled.intersection(names.PREFERENCES)) > 1:
-        raise ValueError(f"{where}: {forms.PREFERENCES}; {remedy}")
+        raise DataError(f"{where}: {forms.PREFERENCES}; {remedy}")
     sizes = Counter[str]()
     for name, value in values:
         sizes[name] += 0 if names.is_about_the_record(name) else forms.text_in(value, from_csv)
@@ -37,12 +38,12 @@ def choose_column(records: Sequence[Record], column: str | None) -> str:
     textual = whole | {name for name, size in sizes.items() if 2 * size > longest}
     if len(textual) > 1:
         pairs = ", or pass --sft to train on the answers" * bool(textual.intersection(names.ANSWERS))
-        raise ValueError(f"{where}: several columns hold text; {remedy}{pairs}")
+        raise DataError(f"{where}: several columns hold text; {remedy}{pairs}")
     if not whole.difference(names.TITLES):
-        raise ValueError(f"{where}: no column holds whole texts, and not only ids, links or titles; {remedy}")
+        raise DataError(f"{where}: no column holds whole texts, and not only ids, links or titles; {remedy}")
     # Only a name above numbers or ids shows that the first row is a header, and not a text that would be lost.
     if from_csv and (filled == whole or not all(_is_a_name(folded[name]) for name in filled - whole)):
-        raise ValueError(f"{where}: the row above may be data, not a header; {remedy}")
+        raise DataError(f"{where}: the row above may be data, not a header; {remedy}")
     return folded[whole.pop()]
 
 

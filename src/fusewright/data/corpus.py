@@ -21,6 +21,7 @@ from fusewright.data.split import Split
 from fusewright.data.spool import Spool
 from fusewright.data.store import load, load_or_build
 from fusewright.data.tally import Tally
+from fusewright.runtime.errors import DataError
 
 __all__ = ["Corpus", "Layout", "Rows", "fingerprints", "prepare_corpus"]
 
@@ -64,7 +65,7 @@ def prepare_corpus(
     """
     path, folder = Path(path), Path(folder).absolute()
     if path.is_dir() and folder.resolve().is_relative_to(path.resolve()):
-        raise ValueError(f"{folder} is inside the data folder {path}, and would be read as data; put it elsewhere")
+        raise DataError(f"{folder} is inside the data folder {path}, and would be read as data; put it elsewhere")
     files = _files(path)
     if folder.is_file():
         raise NotADirectoryError(f"{folder} is a file; the tokens need a folder")
@@ -79,7 +80,7 @@ def prepare_corpus(
     def build(private: Path) -> dict[str, Any]:
         tally = _build(path, tokenizer, private, layout, lambda share: report(0.99 * share))
         if stamps(data_files(path)) != before:
-            raise ValueError(f"{path} changed while it was read; start again once it is complete")
+            raise DataError(f"{path} changed while it was read; start again once it is complete")
         return asdict(tally)
 
     newest, *older = names(files, tokenizer, layout, folder)
@@ -103,7 +104,7 @@ def _files(path: Path) -> list[Path]:
         if not file.exists():
             raise FileNotFoundError(f"{file}: No such file or directory; pass a data file or a folder of them")
         if not file.is_file():
-            raise ValueError(f"{file}: a pipe or a device, but training reads its data twice; save it to a file")
+            raise DataError(f"{file}: a pipe or a device, but training reads its data twice; save it to a file")
     return files
 
 
@@ -119,12 +120,12 @@ def _build(path: Path, tokenizer: Any, folder: Path, layout: Layout, progress: P
     if not spool.documents:
         causes = "; ".join(tally.event_lines())
         remedy = "make the rows longer" if "fills the row" in causes else "correct the data"
-        raise ValueError(f"{path}: nothing is left to train on: {causes}; {remedy}")
+        raise DataError(f"{path}: nothing is left to train on: {causes}; {remedy}")
     split = Split(table, spool.documents, spool.tokens, layout)
     for name in ("train", "held_out"):
         tally.splits[name] = write_rows(folder, name, pack(split.spans(held_out=name == "held_out"), layout))
     if not tally.splits["train"]["rows"]:
-        raise ValueError(f"{path}: {spool.tokens} token(s) are too few to train on; pass more text, or hold less out")
+        raise DataError(f"{path}: {spool.tokens} token(s) are too few to train on; pass more text, or hold less out")
     tally.sample = first_document(folder / "tokens", table, tokenizer)
     table.unlink()
     return tally

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from fusewright.data import limits, names
 from fusewright.data.files import lead, lines_of
+from fusewright.runtime.errors import DataError
 
 QUOTING = 'put each text in double quotes, and write a quote inside it as ""'
 Row = tuple[int, list[str]]
@@ -31,15 +32,15 @@ def csv_rows(path: Path, blocks: Iterator[str], usual: str) -> Iterator[tuple[in
     first, header = next(rows, (1, []))
     columns = [name.strip() or f"unnamed {index}" for index, name in enumerate(header, 1)]
     if repeated := [name for name, count in Counter(columns).items() if count > 1]:
-        raise ValueError(f"{path}, line {first}: the header repeats {repeated[0]!r:.60}; give each column its own name")
+        raise DataError(f"{path}, line {first}: the header repeats {repeated[0]!r:.60}; give each column its own name")
     for line, row in rows:
         if len(row) != len(columns):
-            raise ValueError(
+            raise DataError(
                 f"{path}, line {line}: {len(row)} {separator!r}-separated field(s), but the header on line {first} "
                 f"has {len(columns)}; start the file with the column names, give every row all its fields, {QUOTING}"
             )
         if row == header:
-            raise ValueError(f"{path}, line {line}: the header again, as in files that were joined; delete this line")
+            raise DataError(f"{path}, line {line}: the header again, as in files that were joined; delete this line")
         yield line, dict(zip(columns, row, strict=True))
 
 
@@ -79,7 +80,7 @@ def _rows(path: Path, blocks: Iterable[str], separator: str) -> Iterator[Row]:
             if "field limit" in str(error):
                 raise limits.too_long(f"{path}, line {line}") from error
             if separator != "\t" or len(taken) > 1 or "end of data" in str(error):
-                raise ValueError(f"{path}, line {line}: an unclosed or stray quote ({error}); {QUOTING}") from error
+                raise DataError(f"{path}, line {line}: an unclosed or stray quote ({error}); {QUOTING}") from error
             row = taken[0].removesuffix("\n").split("\t")  # Much TSV is written with no quoting.
         if (
             separator == "\t"
@@ -87,7 +88,7 @@ def _rows(path: Path, blocks: Iterable[str], separator: str) -> Iterator[Row]:
             and len(row) > 1
             and {text.count("\t") for text in taken} == {len(row) - 1}
         ):
-            raise ValueError(
+            raise DataError(
                 f"{path}, line {line}: a quote that opens here joins {len(taken)} lines, each of which could be a row; "
                 f"save the data as JSON Lines, or {QUOTING}"
             )

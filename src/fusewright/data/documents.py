@@ -14,6 +14,7 @@ from fusewright.data.record import Record
 from fusewright.data.records import sample_records
 from fusewright.data.switches import switched_off
 from fusewright.data.tally import Tally
+from fusewright.runtime.errors import DataError
 
 __all__ = ["Document", "read_documents", "stream_documents"]
 
@@ -55,7 +56,7 @@ def stream_documents(
         check_characters(record.where, document)
         yield record, document
     if not found:
-        raise ValueError(f"{path}: no text, column {chosen!r} is empty throughout; choose another with --column")
+        raise DataError(f"{path}: no text, column {chosen!r} is empty throughout; choose another with --column")
 
 
 def to_document(record: Record, column: str, spelt: bool = False) -> str | list[Message] | None:
@@ -63,13 +64,13 @@ def to_document(record: Record, column: str, spelt: bool = False) -> str | list[
     where, value = record.where, record.field(column)
     if (spelt or names.fold(column) in names.CHATS) and isinstance(value, str) and re.match(r"\s*\[\s*[{\]]", value):
         if isinstance(value := parsed(value), str):
-            raise ValueError(f"{where}: {column!r} is not JSON; save the chats as JSON Lines")
+            raise DataError(f"{where}: {column!r} is not JSON; save the chats as JSON Lines")
     if names.is_empty(value):
         return None
     if isinstance(value, str):
         return value
     if not is_chat(value):
-        raise ValueError(
+        raise DataError(
             f"{where}: {column!r} is {value!r:.60}, neither text nor a list of role/content messages; "
             "correct it, or choose another column with --column"
         )
@@ -97,7 +98,7 @@ def with_companions(record: Record, form: forms.Form, messages: list[Message]) -
             chat.options[name] = [one if isinstance(one, dict) else {"title": "", "text": one} for one in found]
         elif name in names.OPTIONS:
             if not isinstance(options := parsed(value), dict) or _NOT_OPTIONS.intersection(options):
-                raise ValueError(
+                raise DataError(
                     f"{record.where}: {name!r} is {value!r:.60}; make it an object of a template's variables"
                 )
             chat.options |= options
@@ -117,9 +118,9 @@ def check_characters(where: str, document: Document) -> None:
     parts = [document] if isinstance(document, str) else (v for m in (*document, document.options) for v in m.values())
     for part in parts:
         if not (text := as_text(part)).isascii() and (half := _SURROGATE.search(text)):
-            raise ValueError(f"{where}: {half[0]!r} is half of a character, as when an emoji is cut; remove it")
+            raise DataError(f"{where}: {half[0]!r} is half of a character, as when an emoji is cut; remove it")
 
 
 def refuse_switched_turns(where: str, chat: Chat) -> None:
     if any(OFF in message for message in chat):
-        raise ValueError(f"{where}: a turn is switched off, but without --sft every token is trained on; pass --sft")
+        raise DataError(f"{where}: a turn is switched off, but without --sft every token is trained on; pass --sft")

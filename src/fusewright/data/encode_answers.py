@@ -13,6 +13,7 @@ from fusewright.data.spool import Spool
 from fusewright.data.tally import Tally
 from fusewright.data.template import LeftOut, Template, Unusable
 from fusewright.data.writer import Writer, Written, shared
+from fusewright.runtime.errors import DataError
 
 UNSETTLED = 64
 """The last tokens of a cut text may differ from the whole text's."""
@@ -49,11 +50,11 @@ def encode_answers(examples: Iterable[Example], markers: Markers, length: int, s
 
 def _check_template(markers: Markers) -> None:
     if not markers.tokenizer.chat_template:
-        raise ValueError("the tokenizer has no chat template, which --sft needs; use one that has, or set one")
+        raise DataError("the tokenizer has no chat template, which --sft needs; use one that has, or set one")
     try:
         Template(markers).render(Chat([QUESTION, ANSWER]))
     except Unusable as error:
-        raise ValueError(f"{error}, even a plain question and answer; repair the template") from error
+        raise DataError(f"{error}, even a plain question and answer; repair the template") from error
 
 
 def _write(examples: Iterable[Example], writer: Writer, tally: Tally) -> Iterator[tuple[str, Written]]:

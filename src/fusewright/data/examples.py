@@ -15,6 +15,7 @@ from fusewright.data.record import Record, list_columns
 from fusewright.data.records import sample_records
 from fusewright.data.switches import setting, switched_off
 from fusewright.data.tally import Tally
+from fusewright.runtime.errors import DataError
 
 _LEAST_REPEAT = 20
 """A shorter part of a prompt may be inside another by chance."""
@@ -73,7 +74,7 @@ def _named(sample: Sequence[Record], column: str | None) -> list[str]:
     columns = [names.fold(name) for name in ([column] if names.fold(column) in present else column.split(","))]
     for name in columns:
         if name not in present:
-            raise ValueError(
+            raise DataError(
                 f"{sample[0].where}: no column {name!r}; the columns are {list_columns(sample)}; choose with --column"
             )
     return columns
@@ -84,7 +85,7 @@ def _check_labels(formed: Sequence[tuple[Record, Form]], named: bool) -> None:
     if not named and {label for _, label in labels} <= {0, 1, None}:
         for record, label in labels:
             if label == 0:
-                raise ValueError(
+                raise DataError(
                     f"{record.where}: 'label' is 0, which may mark a bad answer or a class; write true and false to "
                     f"leave the bad ones out, or {forms.CHOOSE}"
                 )
@@ -105,7 +106,7 @@ def _chat(record: Record, form: Form) -> list[Message]:
     assert form.chat is not None
     messages = to_document(record, form.chat, spelt=True) or []
     if isinstance(messages, str):
-        raise ValueError(
+        raise DataError(
             f"{record.where}: {form.chat!r} is text, which does not show where the answer is; {forms.FORMS}; "
             "correct it, or leave out --sft to train on whole texts"
         )
@@ -201,7 +202,7 @@ def _history(record: Record, form: Form) -> list[Message]:
     name = next((name for name in form.companions if name in names.HISTORY), "")
     if not is_chat(history := parsed(record.filled().get(name, []))):
         if not isinstance(history, list) or not all(isinstance(pair, list) and len(pair) == 2 for pair in history):
-            raise ValueError(f"{record.where}: {name!r} is {history!r:.60}; make it a list of [question, answer]")
+            raise DataError(f"{record.where}: {name!r} is {history!r:.60}; make it a list of [question, answer]")
         roles = ("user", "assistant")
         history = [{"role": role, "content": text} for pair in history for role, text in zip(roles, pair, strict=True)]
     return to_messages(record.where, history)

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from fusewright.data import limits
+from fusewright.runtime.errors import DataError
 
 Progress = Callable[[float], object]
 BLOCK = 1 << 18  # Bytes read at a time.
@@ -41,7 +42,7 @@ class DataFile:
             self.head = self._read(64)
             for starts, what in NOT_TEXT.items():
                 if self.head.startswith(starts):
-                    raise ValueError(f"{path}: this is {what}")
+                    raise DataError(f"{path}: this is {what}")
         except ValueError:
             self.raw.close()
             raise
@@ -59,7 +60,7 @@ class DataFile:
         try:
             return self._stream.read(size)
         except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-            raise ValueError(f"{self.path}: broken gzip file ({error}); download or compress it again") from error
+            raise DataError(f"{self.path}: broken gzip file ({error}); download or compress it again") from error
 
 
 def decode(path: Path, blocks: Iterator[bytes]) -> Iterator[str]:
@@ -78,13 +79,13 @@ def decode(path: Path, blocks: Iterator[bytes]) -> Iterator[str]:
             valid = len(block) - (len(error.object) - error.start)
             characters.errors = "ignore"
             line += decoder.decode(block[: max(valid, 0)], final=True).count("\n")
-            raise ValueError(
+            raise DataError(
                 f"{path}, line {line}: byte {error.object[error.start]:#04x} is not valid {encoding}; "
                 f"save the file as UTF-8 or, if it is binary, {EXPORT}"
             ) from error
         if "\0" in text:
             line += text.count("\n", 0, text.index("\0"))
-            raise ValueError(
+            raise DataError(
                 f"{path}, line {line}: a NUL byte, as in a binary file or in UTF-16 without a byte order mark; "
                 "save the data as UTF-8 text"
             )

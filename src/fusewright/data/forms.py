@@ -9,6 +9,7 @@ from fusewright.data.chat import NO_MEDIA, is_chat
 from fusewright.data.json_values import as_text, parsed
 from fusewright.data.record import Record, list_columns, list_names
 from fusewright.data.switches import SWITCHES, setting
+from fusewright.runtime.errors import DataError
 
 FORMS = "--sft reads a column of chat messages, or a prompt and its answer, such as instruction, input and output"
 CHOOSE = "name the fields to read with --column, the answer last, as in --column context,question,answer"
@@ -59,7 +60,7 @@ def chat_form(record: Record, column: str, chosen: bool) -> Form:
     if beside := [name for name in _among(names.CONTEXTS, filled) if name not in (column, "text")]:
         said = as_text(filled.get(column))
         if lacking := [name for name in beside if as_text([filled[name]])[2:-2] not in said]:
-            raise ValueError(
+            raise DataError(
                 f"{record.where}: {lacking[0]!r} may bear on the answer, and {column!r} does not hold it; "
                 f"put it in a message, or leave it out with --column {column}"
             )
@@ -76,7 +77,7 @@ def _with_switches(form: Form, filled: dict[str, Any]) -> Form:
 
 def _refuse_media(where: str, filled: Iterable[str]) -> None:
     if media := _among(names.MEDIA, filled):
-        raise ValueError(f"{where}: this record has {media[0]!r}, {NO_MEDIA}")
+        raise DataError(f"{where}: this record has {media[0]!r}, {NO_MEDIA}")
 
 
 def named_form(record: Record, columns: Sequence[str]) -> Form:
@@ -104,7 +105,7 @@ def found_form(record: Record, usual: Sequence[Record]) -> Form:
         replies = tuple(name for name in answers if name != "label")[:1]
         return replace(chat_form(record, known[0], chosen=False), answers=replies)
     if len(preferences := _among(names.PREFERENCES, filled)) > 1 and not set(answers) - {"label"}:
-        raise ValueError(f"{where}: it has {list_names(preferences)}, so {PREFERENCES}")
+        raise DataError(f"{where}: it has {list_names(preferences)}, so {PREFERENCES}")
     prompts = _among((*names.PROMPTS, *names.CONTEXTS), filled)
     answers = answers if set(answers) - {"label"} else [*_among(names.ANSWERS[:-1], present - set(picks)), *answers]
     if answers and (prompts or _among(names.PROMPTS, present)):
@@ -117,7 +118,7 @@ def found_form(record: Record, usual: Sequence[Record]) -> Form:
     if prompts and (lacking := _among(names.ANSWERS, (name for one in usual for name in one.filled()))):
         record.field(lacking[0])
     remedy = "choose one with --column" if others else f"{CHOOSE}, or leave out --sft to train on whole texts"
-    raise ValueError(f"{where}: {FORMS}, but the columns are {list_columns([record, *usual])}; {remedy}")
+    raise DataError(f"{where}: {FORMS}, but the columns are {list_columns([record, *usual])}; {remedy}")
 
 
 def _pair_form(record: Record, prompts: tuple[str, ...], picks: tuple[str, ...], answers: list[str]) -> Form:
@@ -141,7 +142,7 @@ def _pair_form(record: Record, prompts: tuple[str, ...], picks: tuple[str, ...],
     for name, value in filled.items():
         harmless = name in used or name in names.KNOWN or name in names.REASONING or names.is_about_the_record(name)
         if not harmless and text_in(value, record.from_csv) and texts[name].strip() not in said:
-            raise ValueError(
+            raise DataError(
                 f"{record.where}: {name!r:.60} may bear on the answer, and is not a field that --sft knows; {CHOOSE}. "
                 f"Without it, that is --column {','.join(name for name in form.used if name not in form.switches)}"
             )

@@ -11,6 +11,7 @@ import json_stream
 from fusewright.data import limits, names
 from fusewright.data.chat import is_chat
 from fusewright.data.json_values import invalid, unique
+from fusewright.runtime.errors import DataError
 
 Placed = tuple[int, Any]
 """A value with the line it starts on."""
@@ -84,7 +85,7 @@ class _Member(NamedTuple):
     """list, dict, or None for a single value."""
     start: int
     end: int
-    count: int
+    length: int
 
 
 class _Object:
@@ -140,7 +141,7 @@ class _Object:
             return
         tables = tables or [key for key in lists if names.fold(key) in (*_LISTS_OF_TEXTS, *names.TEXTS)]
         if len(tables) > 1:
-            raise ValueError(
+            raise DataError(
                 f"{self.path}, line {members[tables[1]].line}: several lists of records, {tables!s:.200}; "
                 "save the one to use on its own"
             )
@@ -157,7 +158,7 @@ class _Object:
         """`{"text": ["a", "b"]}`, or pandas' `{"text": {"0": "a", "1": "b"}}`."""
         if nested and not all(names.fold(key) in names.KNOWN for key in self.members):
             return False
-        if len({member.count for member in self.members.values()}) > 1:
+        if len({member.length for member in self.members.values()}) > 1:
             return False
         rows = ({str(item[1]) for item in row} for row in zip(*map(self.items, self.members), strict=True))
         return all(len(row) == 1 and row.pop().isdigit() for row in rows)
@@ -179,7 +180,7 @@ def _tokens(feed: _Feed) -> Iterator[tuple[int, Any]]:
     for kind, token in json_stream.loader.default_tokenizer(feed, correct_cursor=False):
         sign = token if kind == json_stream.tokenizer.TokenType.OPERATOR else None
         if ended and depth and sign in (None, "[", "{"):
-            raise ValueError("Expecting ',' delimiter")
+            raise DataError("Expecting ',' delimiter")
         depth += (sign in ("[", "{")) - (sign in ("]", "}"))
         ended = sign in (None, "]", "}")
         yield kind, token

@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from fusewright.runtime.errors import DataError
+
 
 def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
     fields = {}
     for key, value in pairs:
         if key in fields:
-            raise ValueError(f"an object repeats the key {key!r:.60}")
+            raise DataError(f"an object repeats the key {key!r:.60}")
         fields[key] = value
     return fields
 
@@ -18,8 +20,8 @@ def unique(pairs: Iterable[tuple[str, Any]]) -> dict[str, Any]:
 DECODER = json.JSONDecoder(object_pairs_hook=unique)
 
 
-def invalid(path: Path, line: int, cause: str) -> ValueError:
-    return ValueError(f"{path}, line {line}: invalid JSON ({cause:.200}); repair or remove it")
+def invalid(path: Path, line: int, cause: str) -> DataError:
+    return DataError(f"{path}, line {line}: invalid JSON ({cause:.200}); repair or remove it")
 
 
 def parsed(value: Any) -> Any:

@@ -7,6 +7,7 @@ from contextlib import ExitStack
 from typing import IO, Any
 
 from fusewright.data.files import BLOCK, DataFile, Progress
+from fusewright.runtime.errors import DataError
 
 
 def is_parquet(file: DataFile) -> bool:
@@ -40,7 +41,7 @@ def parquet_rows(file: DataFile, progress: Progress | None) -> Iterator[tuple[st
             table = pyarrow.parquet.ParquetFile(source, buffer_size=BLOCK, pre_buffer=False)
             names = table.schema_arrow.names
             if len(set(names)) < len(names):
-                raise ValueError(f"a name repeats among the columns {names}")
+                raise DataError(f"a name repeats among the columns {names}")
             for batch in table.iter_batches(batch_size=128, use_threads=False):
                 # Python's datetime cannot hold the nanoseconds that pandas writes, so those stay integers.
                 columns = [c.cast("int64") if getattr(c.type, "unit", None) == "ns" else c for c in batch.columns]
@@ -54,4 +55,4 @@ def parquet_rows(file: DataFile, progress: Progress | None) -> Iterator[tuple[st
                 if progress:
                     progress(row / max(table.metadata.num_rows, 1))
         except (pyarrow.ArrowException, OSError, ValueError, OverflowError) as error:
-            raise ValueError(f"{place}: unreadable Parquet ({error}); download or export it again") from error
+            raise DataError(f"{place}: unreadable Parquet ({error}); download or export it again") from error

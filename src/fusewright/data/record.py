@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from fusewright.data.names import fold, is_empty
+from fusewright.runtime.errors import DataError
 
 
 class Record(NamedTuple):
@@ -23,7 +24,7 @@ class Record(NamedTuple):
         fields = self.fields
         found = [column] if column in fields else [name for name in fields if fold(name) == fold(column)]
         if len(found) != 1:
-            raise ValueError(
+            raise DataError(
                 f"{self.where}: this record has [{list_columns([self])}], so "
                 f"{'several fields' if found else 'no field'} named {column!r}; "
                 "give each record exactly one, null to skip it, or choose another with --column"

@@ -12,6 +12,7 @@ from fusewright.data.json_rows import LOOKS_LIKE_JSON, json_rows
 from fusewright.data.parquet_rows import is_parquet, parquet_rows
 from fusewright.data.record import Record
 from fusewright.data.shards import SPLITS, data_files, format_of
+from fusewright.runtime.errors import DataError
 
 SEPARATORS = {".csv": ",", ".tsv": "\t"}
 SAMPLE_RECORDS, SAMPLE_CHARACTERS = 1000, 1 << 22
@@ -31,7 +32,7 @@ def sample_records(path: str | os.PathLike[str], progress: Progress | None) -> t
         if (len(taken) >= SAMPLE_RECORDS or size >= SAMPLE_CHARACTERS) and not record.is_blank():
             break
     if not (sample := [record for record in taken if not record.is_blank()]):
-        raise ValueError(f"{path}: no text, the file is empty or has only a header; pass a file that holds text")
+        raise DataError(f"{path}: no text, the file is empty or has only a header; pass a file that holds text")
     return sample, chain(taken, records)
 
 
@@ -40,7 +41,7 @@ def _of_one_split(records: Iterator[Record]) -> Iterator[Record]:
     for record in records:
         if split := SPLITS.get(str(record.fields.get("split")).strip().lower()):
             if split != (first := first or split):
-                raise ValueError(
+                raise DataError(
                     f"{record.where}: its 'split' is for {split}, and an earlier record's for {first}; "
                     "save the split to use on its own"
                 )
@@ -68,7 +69,7 @@ def _records(path: Path, progress: Progress | None) -> Iterator[Record]:
     suffix, file = format_of(path), DataFile(path, progress)
     if suffix in (".pkl", ".pickle"):  # The oldest protocol is ASCII, and would pass for text.
         file.raw.close()
-        raise ValueError(f"{path}: this is a pickle, which could run code when loaded; {EXPORT}")
+        raise DataError(f"{path}: this is a pickle, which could run code when loaded; {EXPORT}")
     if suffix == ".parquet" or is_parquet(file):
         return (Record(where, fields) for where, fields in parquet_rows(file, progress))
     text = decode(path, file.blocks())

@@ -3,6 +3,8 @@
 import re
 from pathlib import Path
 
+from fusewright.runtime.errors import DataError
+
 _NOT_DATA = re.compile(
     r"(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|_success|"
     r"desktop\.ini|(eh)?thumbs\.db|~\$.*|.*zone\.identifier|.*\.lnk|icon\r",  # what Windows, Office and macOS leave
@@ -39,13 +41,13 @@ def data_files(path: Path) -> list[Path]:
     if not names:
         raise FileNotFoundError(f"{path}: this folder holds no data files; pass a data file or a folder of them")
     if other := next((name for name in names if format_of(name) != format_of(names[0])), None):
-        raise ValueError(
+        raise DataError(
             f"{path}: this folder holds several kinds of file, such as {names[0]} and {other}; "
             "pass one file, or a folder that holds only the data"
         )
     if len(splits := _splits(names)) > 1:
         first, second, *_ = splits.values()
-        raise ValueError(
+        raise DataError(
             f"{path}: this folder holds several splits, such as {first} and {second}; "
             "pass one file, or a folder that holds one split"
         )

@@ -12,6 +12,8 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from fusewright.runtime.errors import DataError
+
 VERSION = 2
 """Format 1 has no checksums."""
 MANIFEST = "corpus.json"
@@ -63,7 +65,7 @@ def load(folder: Path) -> dict[str, Any] | None:
             return manifest["facts"] if whole else None
     except (FileNotFoundError, ValueError, KeyError, TypeError, AttributeError):
         return None
-    raise ValueError(
+    raise DataError(
         f"{folder}: prepared by a newer fusewright, in format {manifest['version']} where this one reads {VERSION}; "
         "upgrade fusewright, or delete the folder"
     )

@@ -3,6 +3,7 @@
 from typing import Any
 
 from fusewright.data.names import fold
+from fusewright.runtime.errors import DataError
 
 _ON = frozenset("weight sample_weight loss_weight train training trainable loss loss_mask learn enabled".split())
 _VERDICTS = frozenset("label kto_tag is_correct correct".split())
@@ -28,9 +29,7 @@ def switched_off(where: str, fields: dict[str, Any]) -> str | None:
         if (key := fold(name)) not in SWITCHES or (state := setting(value)) is None:
             continue
         if key in _ON and state not in (0, 1):
-            raise ValueError(
-                f"{where}: {name!r} is {value!r:.40}, but an answer counts whole or not at all; use 0 or 1"
-            )
+            raise DataError(f"{where}: {name!r} is {value!r:.40}, but an answer counts whole or not at all; use 0 or 1")
         if state == (1 if key in _OFF else 0):
             return name
     return None

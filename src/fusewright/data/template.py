@@ -6,6 +6,7 @@ from typing import Any
 from fusewright.data.chat import OFF, REASONING, Chat, Message
 from fusewright.data.json_values import as_text
 from fusewright.data.markers import ANSWER, PLACEHOLDER, QUESTION, Markers
+from fusewright.runtime.errors import DataError
 
 CALL = {"type": "function", "id": "abcdefghi", "function": {"name": "f", "arguments": {"a": PLACEHOLDER}}}
 CALLING = ANSWER | {"content": "", "tool_calls": [CALL]}
@@ -21,8 +22,8 @@ class Unusable(Exception):
 class LeftOut(Exception):
     """The template drops the part that the message names."""
 
-    def at(self, where: str) -> ValueError:
-        return ValueError(
+    def at(self, where: str) -> DataError:
+        return DataError(
             f"{where}: the model's chat template leaves out {self}; move that into a user's message, remove it, "
             "or use a tokenizer whose template writes it"
         )

@@ -12,6 +12,7 @@ from fusewright.data.encode_answers import UNSETTLED
 from fusewright.data.markers import Markers, opening_tokens
 from fusewright.data.template import Template, Unusable
 from fusewright.data.writer import Writer, chat_text
+from fusewright.runtime.errors import DataError
 
 
 def _texts(documents: Sequence[Document], markers: Markers) -> Iterator[str]:
@@ -59,5 +60,5 @@ def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     try:
         text = Template(markers).render(Chat([{"role": "user", "content": markers.escaped(prompt)}]), prompt=True)
     except Unusable as error:
-        raise ValueError(f"{error}; pass --no-chat") from error
+        raise DataError(f"{error}; pass --no-chat") from error
     return next(markers.encode([text])).ids

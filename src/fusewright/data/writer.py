@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 from fusewright.data.chat import REASONING, Chat, Message
 from fusewright.data.markers import ANSWER, PLACEHOLDER, QUESTION, Markers
 from fusewright.data.template import CALL, CALLING, LeftOut, Template, Unusable, with_aliases
+from fusewright.runtime.errors import DataError
 
 _PIN = re.compile(r"Zq7fw(\d+)([a-z])7qZ")
 _START, _END, _THOUGHT, _FIRST_CALL, _LAST_CALL = "setcl"
@@ -233,6 +234,6 @@ def chat_text(writer: Writer | Markers, chat: Chat, where: str) -> str:
     try:
         return writer.whole(chat)
     except Unusable as error:
-        raise ValueError(f"{where}: {error}") from error
+        raise DataError(f"{where}: {error}") from error
     except LeftOut as part:
         raise part.at(where) from None

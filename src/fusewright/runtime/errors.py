@@ -9,6 +9,10 @@ class BackendError(FusewrightError):
     """A forced backend cannot take a call, or no backend can."""
 
 
+class DataError(FusewrightError, ValueError):
+    """A data file is broken, or does not say clearly what to train on."""
+
+
 class ExtensionError(FusewrightError):
     """A native extension cannot be built or loaded."""
 

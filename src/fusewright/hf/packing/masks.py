@@ -16,7 +16,7 @@ _SOFTMAX_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
 class Packed(NamedTuple):
-    index: Tensor
+    document: Tensor
     """`[rows, tokens]`, each token's document."""
     positions: Tensor
 
@@ -70,9 +70,10 @@ def made_apart(name: str, make: Callable[..., Any], *args: Any, **kwargs: Any) -
     if (packed := local.packed) is None:
         return make(*args, **kwargs)
     config: Any = args[0] if args else kwargs.get("config")
-    index = packed.index
+    index = packed.document
     if name == MAKERS[2]:  # its chunks would be counted from the row's start, and not from each document's
-        from transformers.masking_utils import create_causal_mask as make
+        from transformers.masking_utils import create_causal_mask
 
+        make = create_causal_mask
         index = index.long() * 2**32 + packed.positions // config.attention_chunk_size
     return apart(make(*args, **{**kwargs, "allow_is_causal_skip": False}), index, config)
