@@ -89,7 +89,7 @@ class Packing:
             given = {**given, **marks.completed(index, given)}
             packed = None if found.has_own_mask else masks.Packed(index, given[POSITIONS])
         if packed is not None and marks.is_whole_mask(given.get(MASK)):
-            given[MASK] = masks.apart(given[MASK], packed.index, getattr(module, "config", None))
+            given[MASK] = masks.apart(given[MASK], packed.document, getattr(module, "config", None))
         outer, masks.local.packed = masks.local.packed, packed
         try:
             return forward(module, **self._taken(given))
