@@ -42,7 +42,7 @@ _DEVICES = {
     "fusewright.ops.int8.native:linear": ("x86-64", *_NVIDIA),
     "fusewright.ops.int8.native:rows": ("x86-64",),
     "fusewright.ops.kda.native:delta_rule": ("sm_90",),
-    "fusewright.ops.sublayer.mlp:in_native": ("sm_90",),
+    "fusewright.ops.block.mlp:in_native": ("sm_90",),
     "triton": (*_NVIDIA, "gfx942", "XPU"),
     "torch": COLUMNS,
     "flash_attn": _NVIDIA,

@@ -71,7 +71,7 @@ def test_it_installs_whole_and_runs_the_demo_and_a_build(form, source, tmp_path,
 
     installed, wanted = files(packages / "fusewright"), files(source / "src/fusewright")
     assert installed.keys() == wanted.keys() and installed == wanted
-    assert {Path("ops/csrc"), Path("ops/sublayer/csrc")} < {path.parent for path in installed}
+    assert {Path("ops/csrc"), Path("ops/block/csrc")} < {path.parent for path in installed}
     where = run(home / "bin/python", "-c", "import fusewright; print(fusewright.__file__)", cwd=tmp_path)
     assert Path(where.strip()).is_relative_to(packages)
 

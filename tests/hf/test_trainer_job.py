@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 import fusewright as fw
-from fusewright.ops.sublayer import extensions
+from fusewright.ops.block import extensions
 from tests.support.models import ran
 
 TEXTS = [text for text in topics.values() if len(text) > 300]  # Python's reference manual

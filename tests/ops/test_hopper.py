@@ -10,14 +10,14 @@ import torch
 import torch.nn.functional as F
 
 import fusewright as fw
+from fusewright.ops.block.cases import mlp_case
 from fusewright.ops.case import Draw
 from fusewright.ops.cross_entropy.cases import _case
 from fusewright.ops.log_probs.cases import EVERYTHING, log_probs_case
-from fusewright.ops.sublayer.cases import mlp_case
 from fusewright.testing.oracle import check, evaluate
 
 exp_kernels = pytest.importorskip("fusewright.ops.cross_entropy.exp_kernels")
-product_kernel = pytest.importorskip("fusewright.ops.sublayer.product_kernel")
+product_kernel = pytest.importorskip("fusewright.ops.block.product_kernel")
 log_probs_kernels = pytest.importorskip("fusewright.ops.log_probs.product_kernels")
 hopper = pytest.importorskip("fusewright.ops.hopper")
 BUDGET = 2**15

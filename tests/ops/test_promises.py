@@ -24,7 +24,7 @@ NAMES = [
     "situ_glu 37x96",
     "attention_residual 3x13x96 has=partial+norm_weight",
     "gated_mlp 2x5x24x40",
-    "gated_mlp 2x9x24x40 has=norm+residual+bias+lora",
+    "gated_mlp 2x9x24x40 has=bias+lora",
     "clamped_swiglu 37x96",
     "routed_experts 13x24x16x4x2",
     "routed_experts 7x19x300x5x1 layout=ungated activation=relu2 bias",
@@ -169,7 +169,7 @@ def test_autocast(case, backend, device, bf16):
         ours = evaluate(case.function, inputs, case.options, upstream)
         stock = evaluate(case.baseline, inputs, case.options, upstream)
     for name, wanted in exact.items():
-        is_product = case.op in ("gated_mlp", "routed_experts") and not case.options.get("adds")
+        is_product = case.op in ("gated_mlp", "routed_experts")
         assert ours[name].dtype == (bf16 if is_product and name == "output 0" else torch.float32)
         allowed = (
             max(0.01 * wanted.norm(), (stock[name] - wanted).norm() * 1.25) if case.flops else 1e-5 * wanted.norm()

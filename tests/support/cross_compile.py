@@ -16,6 +16,9 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusewright as fw
+from fusewright.ops.attention import intervals
+from fusewright.ops.block import cases as block
+from fusewright.ops.block import product_kernel, row_kernels
 from fusewright.ops.case import Draw
 from fusewright.ops.cases import CASES
 from fusewright.ops.clamped import api as clamped_api
@@ -35,11 +38,10 @@ from fusewright.ops.kda.kernels import tuning as delta_tuning
 from fusewright.ops.log_probs import cases as log_probs
 from fusewright.ops.log_probs import product_kernels
 from fusewright.ops.moe import cases as moe
+from fusewright.ops.projection.description import FourBit, Lora
+from fusewright.ops.projection.lora import Adapters
 from fusewright.ops.rope.table_kernel import tables
-from fusewright.ops.sublayer import cases as sublayers
-from fusewright.ops.sublayer import product_kernel
 from fusewright.runtime import device, launch, triton_support
-from fusewright.runtime.copies import Copies
 from fusewright.runtime.dispatch import OPS
 from fusewright.testing.oracle import evaluate, outputs_of
 
@@ -96,6 +98,25 @@ def compile_caches(dtype):
         fw.int8_attention(floats, ints, ints, scales, scales, mask=floats.new_empty(512, 512))
 
 
+def compile_block(dtype):
+    """What only a patched layer reaches, in its largest tiles."""
+    for size in (64, 128, 256):
+        q, k = torch.empty(8, 4, size, dtype=dtype), torch.empty(8, 2, size, dtype=dtype)
+        call = intervals.Intervals(None, 1, 8), q, k, k, 1.0, False
+        intervals.backward(*call, *intervals.forward(*call), q)
+    x = torch.empty(8, 512, dtype=dtype)
+    for rank in (16, 64):
+        adapters = Adapters([Lora(torch.empty(rank, 512), torch.empty(512, rank), 1.0, 0.1)], [0], dtype)
+        low = adapters.low(x, seeds := adapters.draw(x))
+        adapters.write_results(adapters.dlow(x), x)
+        adapters.grad_input(low, seeds), adapters.grad_downs(x, low, seeds), adapters.grad_ups(x, low)
+    packed, floats = torch.empty(2048, dtype=torch.uint8), torch.empty(256)
+    FourBit(x.shape, packed, floats, floats, 64, None).write(x)
+    FourBit(x.shape, packed, floats, packed, 64, (floats, floats, floats, 256)).write(x)
+    row_kernels.take(x, torch.empty(8, dtype=torch.int32))
+    row_kernels.extents(torch.empty(1, 8, 8, dtype=torch.bool))
+
+
 def main(name, use="test"):
     target, shared_memory = TARGETS[name]
     seen = set()
@@ -106,6 +127,9 @@ def main(name, use="test"):
         variant = (kernel.name, tuple(arg is None for arg in args), switches, wide)
         variant += tuple(constants.get(name) for name in ("ROWS", "COLS", "DEPTH")) if "DEPTH" in constants else ()
         variant += (args[0].dtype, constants["K_BLOCK"], constants["ROWS"]) if kernel.name == "int8_attend" else ()
+        variant += (
+            (constants.get("SIZE"), constants.get("RANK")) if kernel.name.startswith(("interval", "lora")) else ()
+        )
         if variant not in seen:
             seen.add(variant)
             binary = kernel.compile(target, args, warps, constants)
@@ -115,7 +139,7 @@ def main(name, use="test"):
             swizzles = re.findall(r"(#shared\d*) = #ttg.nvmma_shared<.swizzlingByteWidth = (\d+)", binary.asm["ttgir"])
             if (
                 name == "sm_90"
-                and kernel.name.startswith(("delta", "int8_attend"))
+                and kernel.name.startswith(("delta", "int8_attend", "interval"))
                 and "warp_group_dot" in binary.asm["ttgir"]
             ):
                 assert len({width for tile, width in swizzles if tile in tiles}) == 1, f"{kernel.name} mixes swizzles"
@@ -130,6 +154,11 @@ def main(name, use="test"):
         mock.patch.object(launch.Kernel, "_launch_slowly", compile_instead),
         mock.patch.object(triton_support, "_cached_device_refusal", return_value=None),
         mock.patch.dict(device._READERS, cpu=lambda _: facts),
+        mock.patch.object(
+            intervals,
+            "read_facts",
+            return_value=replace(facts, capability=divmod(target.arch, 10) if vendor == "nvidia" else None),
+        ),
         mock.patch.object(delta_tuning, "read_facts", return_value=replace(facts, vendor=vendor)),
         mock.patch.object(torch, "mm", skipped_in_kernels(torch.mm, empty_product)),
         mock.patch.object(torch.Tensor, "addmm_", skipped_in_kernels(torch.Tensor.addmm_)),
@@ -146,7 +175,7 @@ def main(name, use="test"):
         cases.append(log_probs.log_probs_case(64, 512, 1000, ignored=0, **log_probs.EVERYTHING | {"bias": False}))
         cases += [clamped.fp8_case(64, 256, use)] if name in ("sm_90", "sm_100") else []
         cases.append(moe.experts_case(64, 512, 512, 8, 2))
-        cases.append(sublayers.mlp_case(64, 512, inner=1008))
+        cases.append(block.mlp_case(64, 512, inner=1008))
         cases.insert(0, delta_case(fw.chunk_kda, 1, 64, 1, 256, gate="softplus"))  # needs the most shared memory
         for case in [*cases, losses._case(512, 512, 1000, ignored=0, weighted=True, z_loss=0.1, memory_budget=2**19)]:
             inputs = case.inputs(EmptyDraw(cpu, torch.bfloat16))
@@ -160,8 +189,7 @@ def main(name, use="test"):
         for dtype in (torch.float32, torch.bfloat16):
             compile_caches(dtype)
         tables(torch.empty(1, 4, dtype=torch.int64), torch.empty(32), 1.0, torch.bfloat16)
-        for inward in (False, True):
-            Copies([torch.empty(8)], inward).copy([torch.empty(8)])
+        compile_block(torch.bfloat16)
         plans = {row[2] for row in (tuning_table.HOPPER if name == "sm_90" else tuning.ELSEWHERE)}
         plans.add(Plan("triton", Native(), Tile(128, 256, 128, 8, 3, "persistent")))
         for plan in plans:

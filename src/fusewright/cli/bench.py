@@ -12,11 +12,11 @@ from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
 from fusewright.extensions import Extension
+from fusewright.ops.block import extensions as glu
 from fusewright.ops.cases import CASES, HYBRID, MULTIMODAL, POST_TRAINING, convolution, int8, kda
 from fusewright.ops.int8 import extensions as int8_extensions
 from fusewright.ops.int8.attention import cases as int8_attention
 from fusewright.ops.kda import extensions as kda_extensions
-from fusewright.ops.sublayer import extensions as glu
 from fusewright.runtime.device import device_facts, is_hopper
 from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype

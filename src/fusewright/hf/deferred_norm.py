@@ -1,13 +1,12 @@
-"""Puts off a norm until the rotary function or the sublayer that reads it, so that one op does both.
+"""Puts off a norm until the rotary function that reads it, so that one op does both.
 
 Only norms whose results were seen to get there through nothing but `transpose` are put off. Any other use that a real
 call makes of the placeholder computes the norm.
 """
 
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
-from types import MappingProxyType
 from typing import Any
 
 from torch import Tensor, nn
@@ -19,8 +18,6 @@ from fusewright.hf.placeholder import Placeholder
 class _Local(threading.local):
     norms: tuple[nn.Module, ...] = ()
     """The norms of q and k that may return a `DeferredNorm` now."""
-    entries: Mapping[Any, bool] = MappingProxyType({})
-    """Likewise those before a sublayer, each with its `DeferredNorm.adds`."""
 
 
 local = _Local()
@@ -29,7 +26,7 @@ local = _Local()
 class DeferredNorm(Placeholder):
     """`finish()`, which is `rms_norm(x, weight)` under `settings`, not yet computed."""
 
-    __slots__ = ("adds", "settings", "weight", "x")
+    __slots__ = ("settings", "weight", "x")
 
     def __init__(
         self,
@@ -38,14 +35,11 @@ class DeferredNorm(Placeholder):
         settings: tuple[Any, ...],
         finish: Callable[[], Tensor],
         parent: "DeferredNorm | None" = None,
-        adds: bool = False,
     ) -> None:
         super().__init__(finish, parent)
         self.x, self.weight = x, weight
         self.settings = settings
         """eps, offset, whether the cast comes before the weight, and the result's dtype."""
-        self.adds = adds
-        """Whether the sublayer that reads it may return a `Branch`, since its result will be added to x."""
 
     @property
     def shape(self) -> Any:
@@ -59,15 +53,6 @@ class DeferredNorm(Placeholder):
             return self.compute().transpose(first, second)
         x = self.x.transpose(first, second)
         return DeferredNorm(x, self.weight, self.settings, lambda: self.compute().transpose(first, second), self)
-
-
-def resolved(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    """A sublayer's arguments, with its input computed."""
-    if args and type(args[0]) is DeferredNorm:
-        return (args[0].compute(), *args[1:]), kwargs
-    if type(x := kwargs.get("hidden_states")) is DeferredNorm:
-        return args, kwargs | {"hidden_states": x.compute()}
-    return args, kwargs
 
 
 class _Marker:

@@ -10,16 +10,16 @@ from typing import Any, overload
 from torch import nn
 
 from fusewright.hf import hub, probe
+from fusewright.hf.block.projections import weights_of
 from fusewright.hf.fused_forward import installed
 from fusewright.hf.patch import survey
 from fusewright.hf.recipe import OWN_CODE
 from fusewright.hf.report import without_numbers
-from fusewright.hf.sublayers.linears import weights_of
 from fusewright.runtime import dispatch
 from fusewright.runtime.decisions import Record
 
 _WIDTH = 100
-_NOT_CALLED = "no call yet"
+_NOT_CALLED, _ABSORBED = "no call yet", "inside its layer's block"
 
 
 @dataclass(frozen=True, repr=False)
@@ -95,8 +95,15 @@ def _explain_model(model: nn.Module) -> ModelExplanation:
         return ModelExplanation({}, {}, (*remarks, "No module of this model is patched. Call fusewright.patch(model)."))
     report, plan = survey(model, next(iter(patches.values())).kinds)
     ran = {}
+    absorbed = {
+        f"{path}.{name}".lstrip(".")
+        for path, fused in patches.items()
+        for name in (fused.recipe.absorbed(fused.record or {}) if fused.recipe else ())
+    }
     for path, module in modules.items():
-        if path in plan:
+        if path in patches and absorbed.intersection((path, path.rpartition(".")[0])):
+            ran[path] = {_ABSORBED: ""}
+        elif path in plan:
             ran[path] = _own_code(module, "it is not patched, so call fusewright.patch again, on the whole model")
         elif path in report.skipped:
             ran[path] = _own_code(module, report.skipped[path])

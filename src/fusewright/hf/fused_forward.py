@@ -14,6 +14,7 @@ from fusewright.hf import hub, sharded
 from fusewright.hf.heads import HeadRecipe
 from fusewright.hf.recipe import HANDLE, OWN_CODE, PATCHED, SLOTS, Recipe, Waiting, free_slot, patch_of, stock_forward
 from fusewright.hf.recognise import KINDS, Recogniser
+from fusewright.hf.settings_watch import SettingsWatch
 from fusewright.runtime.decisions import Record, recorded
 from fusewright.runtime.errors import FusewrightError
 
@@ -69,8 +70,7 @@ class FusedForward:
         """The hub's kernel that the module would have without the patch, which `remove` gives it."""
         self.record: Record | None = None
         """What its last call ran."""
-        self.replayer: Any = None
-        """A layer's CUDA graphs. No copy or pickle has them."""
+        self._watch = recipe and SettingsWatch(module, recipe.probed)
         if hub.is_eligible(module):
             hub.spare(installed)
 
@@ -87,12 +87,11 @@ class FusedForward:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.module
-        if type(self.recipe) is Waiting:
-            self.recognise_again()
+        if torch.compiler.is_compiling():
+            return (stock_forward if self.recipe is None else self.recipe.trace)(module, *args, **kwargs)
+        self.recognise_again()
         if self.recipe is None:
             return stock_forward(module, *args, **kwargs)
-        if torch.compiler.is_compiling():
-            return self.recipe.trace(module, *args, **kwargs)
         return self.run_recipe(module, args, kwargs)
 
     def run_recipe(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -106,10 +105,14 @@ class FusedForward:
         return recorded(self.record, self.recipe.run, module, *args, **kwargs)
 
     def recognise_again(self) -> None:
-        if type(self.recipe) is Waiting and not torch.compiler.is_compiling():
+        """If it has yet to be, or if a setting has changed."""
+        if self.recipe is None or torch.compiler.is_compiling():
+            return
+        if type(self.recipe) is Waiting or (self._watch and not self._watch.holds(self.module)):
             with sharded.whole_shapes(self.module):
                 verdict = Recogniser(self.kinds)(self.module, self.is_head)
             self.recipe = verdict if isinstance(verdict, Recipe) else None
+            self._watch = self.recipe and SettingsWatch(self.module, self.recipe.probed)
             if isinstance(verdict, str):
                 self.record = {OWN_CODE: verdict}
 
@@ -128,7 +131,6 @@ class FusedForward:
         """From its own module, or from a shallow copy of that."""
         if module is self._module():
             self.recipe = None  # in case a later wrapper still calls this object
-            self.replayer = None
         del module.__dict__[HANDLE]
         for slot in self._slots(module):
             if self.hub_kernel or self.shadowed or slot != "forward":
@@ -144,7 +146,8 @@ class FusedForward:
         return replica
 
     def _for_module(self, module: nn.Module) -> "FusedForward":
-        twin = FusedForward(module, self.recipe, self.kinds)
+        twin = FusedForward(module, None, self.kinds)  # a copy that is being made has no settings yet
+        twin.recipe, twin._watch = self.recipe, self._watch
         twin.is_head, twin.shadowed, twin.hub_kernel = self.is_head, self.shadowed, self.hub_kernel
         return twin
 

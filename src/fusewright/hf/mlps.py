@@ -2,22 +2,17 @@
 
 import itertools
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import Tensor, nn
 
-from fusewright.hf import deferred_norm, probe
-from fusewright.hf.deferred_norm import DeferredNorm
+from fusewright.hf import probe
+from fusewright.hf.block.projections import ONE_BY_ONE, projections_of, refusal
 from fusewright.hf.recipe import UNUSUAL, Declined, Recipe, is_plain, is_replaced, must_be_called, unfused
-from fusewright.hf.sublayers.branch import Branch
-from fusewright.hf.sublayers.linears import ONE_BY_ONE, linears_for, refusal
 from fusewright.ops.activation import reference
 from fusewright.ops.activation.api import geglu, swiglu
-from fusewright.ops.sublayer.api import gated_mlp
-from fusewright.ops.sublayer.reference import Scaling
+from fusewright.ops.block.api import gated_mlp
 from fusewright.runtime import decisions
-from fusewright.runtime.device import autocast_dtype
 
 _ALLOWED_OPS = "silu gelu sigmoid tanh erf"
 _DESCRIPTIONS = {"silu": "swiglu", "gelu_tanh": "geglu, tanh", "gelu": "geglu, exact"}
@@ -26,7 +21,7 @@ _LEADING_SHAPES = ((2, 3), (5,))
 
 @dataclass(frozen=True)
 class MlpRecipe(Recipe):
-    """`tail(act(gate(x)) * up(x))`. Children with hooks or quantised weights are called as usual."""
+    """`tail(act(gate(x)) * up(x))`. Children that the fused products do not take are called as usual."""
 
     inputs: tuple[str, ...]
     """The children fed by x, in the order of their calls: gate and up, or one that gives both."""
@@ -41,44 +36,30 @@ class MlpRecipe(Recipe):
 
     @property
     def projections(self) -> tuple[str, ...]:
+        """Gate, up and down, or none if the fused products cannot stand in for them."""
         if len(self.tail) > 1 or (self.up_first and len(self.inputs) == 1):
             return ()
         return *self.inputs[:: -1 if self.up_first else 1], *self.tail
 
+    @property
+    def probed(self) -> tuple[str, ...]:
+        return "", *(name for name, _ in self.bypassed)
+
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         children: dict[str, Any] = module._modules
-        usual = not kwargs and len(args) == 1
-        if (fits := usual and self.fits(children)) and type(result := self._whole(children, args[0])) is not str:
-            return result
-        args, kwargs = deferred_norm.resolved(args, kwargs)
-        if usual and not fits:
-            return unfused("its activation has a hook, or has been replaced", module, *args)
-        if not fits or not is_plain(args[0]) or args[0].dim() < 2:
+        if kwargs or len(args) != 1 or not is_plain(x := args[0]) or x.dim() < 2:
             return unfused(UNUSUAL, module, *args, **kwargs)
-        decisions.note(ONE_BY_ONE, result)
-        x = self.gated(self.project(children, args[0]))
+        if not self.fits(children):
+            return unfused("its activation has a hook, or has been replaced", module, x)
+        found = refusal(x, module.training) or projections_of(map(children.get, self.projections), x)
+        if found and not isinstance(found, str):
+            y = gated_mlp(x, found, self.activation)
+            return y if found[-1].weight.matrix is not None else y.to(x.dtype)  # as bitsandbytes does under autocast
+        decisions.note(ONE_BY_ONE, found if isinstance(found, str) else "the fused products take no MLP of this form")
+        x = self.gated(self.project(children, x))
         for name in self.tail:
             x = children[name](x)
         return x
-
-    def _whole(self, children: dict[str, Any], x: Any) -> Any:
-        """The result from one op, with the norm before it if that has waited. Or why the children must be called."""
-        waited = type(x) is DeferredNorm
-        if waited and not x.is_pending():
-            return "other code has read its input"
-        if not waited and (reason := refusal(x)):
-            return reason
-        dtype, source = (x.settings[3], x.x) if waited else (x.dtype, x)
-        linears = linears_for([children[name] for name in self.projections], dtype, autocast_dtype(source))
-        if isinstance(linears, str) or not linears:
-            return linears or "the fused products do not take an MLP of this form"
-        gate, up, down = linears[0], linears[1] if len(linears) == 3 else None, linears[-1]
-        run = partial(gated_mlp, source, gate, up, down, activation=self.activation)
-        if not waited:
-            return run()
-        run = partial(run, norm_weight=x.weight, scaling=Scaling(*x.settings[:3]))
-        run = partial(decisions.recorded, decisions.current(), run)  # it may run after this call
-        return Branch(run, source, partial(run, adds=True)) if x.adds else run()
 
     def fits(self, children: dict[str, Any]) -> bool:
         """Whether the children are still those that were probed."""

@@ -11,10 +11,8 @@ from torch import Tensor, nn
 
 from fusewright.hf import deferred_norm, probe
 from fusewright.hf.recipe import UNUSUAL, Declined, DtypeMemo, Recipe, is_plain, stock_forward, unfused
-from fusewright.hf.sublayers.projected import Projected
 from fusewright.ops.norm import reference
 from fusewright.ops.norm.api import layer_norm, rms_norm
-from fusewright.ops.sublayer.reference import Scaling
 from fusewright.runtime import decisions
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import forced_backend
@@ -72,22 +70,10 @@ class NormRecipe(Recipe):
         return ", ".join(["layer_norm" if formula.center else "rms_norm", *filter(None, notes)])
 
     @property
-    def can_wait(self) -> bool:
-        """Whether it is an RMSNorm with a weight, which other ops can take in."""
-        return self.plain is not None and self.plain.weight is not None and not self.plain.center
-
-    def of_heads(self, module: nn.Module, size: int, device: torch.device) -> tuple[Tensor, Scaling] | None:
-        """Its weight and settings as the norm of heads of this size, if a kernel can take it in."""
-        formula: Any = self.plain
-        if not self.can_wait or 4 not in self.ranks or not is_plain(weight := getattr(module, formula.weight)):
-            return None
-        scaling = Scaling(formula.eps, formula.offset, formula.cast == "before_weight")
-        return (weight, scaling) if weight.shape == (size,) and weight.device == device else None
+    def probed(self) -> tuple[str, ...]:
+        return ("",)
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if len(args) == 1 and type(args[0]) is Projected and not kwargs:
-            decisions.note(_INSIDE)
-            return args[0].normed_by(module)
         if kwargs and list(kwargs) == self.names[len(args) : len(args) + len(kwargs)]:
             args, kwargs = (*args, *kwargs.values()), {}
         if kwargs or not 0 < len(args) <= len(self.names):
@@ -103,14 +89,13 @@ class NormRecipe(Recipe):
         if not fits or (formula.weight and not (is_plain(weight) and weight.shape == (width,))):  # type: ignore[union-attr]
             return unfused(UNUSUAL, module, *args)
         small = x.numel() < _SMALL and forced_backend() is None
-        adds = deferred_norm.local.entries.get(module)
-        if self.native and adds is None and (small or (not x.is_cuda and forced_backend() is None)):
+        if self.native and (small or (not x.is_cuda and forced_backend() is None)):
             return unfused("PyTorch's own norm is as fast, except for large inputs on a GPU", module, *args)
 
         autocast = autocast_dtype(x)
         key = (x.dtype, x.is_cpu, autocast, *[t.dtype for t in (gate, weight, bias) if t is not None])
         dtype = self.dtypes.get(key) or self.dtypes.learn(key, lambda: stock_forward(module, *map(_one_row, args)))
-        waits = adds is not None or module in deferred_norm.local.norms
+        waits = module in deferred_norm.local.norms
         if waits and weight is not None and gate is None and not formula.center and weight.device == x.device:
             settings = (formula.eps, formula.offset, formula.cast == "before_weight", dtype)
             finish = partial(
@@ -118,7 +103,7 @@ class NormRecipe(Recipe):
             )
             decisions.note(_INSIDE)
             finish = partial(_on_its_own, decisions.current(), finish)
-            return deferred_norm.DeferredNorm(x, weight, settings, finish, adds=bool(adds))
+            return deferred_norm.DeferredNorm(x, weight, settings, finish)
         if small and x.is_cuda and gate is None and not formula.center and not formula.offset:
             one_dtype = dtype is x.dtype and (weight is None or weight.dtype is dtype)
             if one_dtype and (autocast is None or dtype is torch.float32):

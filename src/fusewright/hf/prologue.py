@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import early_labels, probe, rebind, trl_head
+from fusewright.hf.block import stack
 from fusewright.hf.delta import backbone
 from fusewright.hf.packing import masks
 from fusewright.hf.packing.stack import Packing
@@ -45,7 +46,8 @@ class PrologueRecipe(Recipe):
                 early_labels.fetch()
         module = _called(module)
         forward = self.packing.forward if type(module).forward is self.stock else stock_forward
-        return self.packing.call(self.packing.forward, module, args, kwargs, plain=forward)
+        with stack.running(module, dict(zip(self.packing.names, args, strict=False)) | kwargs):
+            return self.packing.call(self.packing.forward, module, args, kwargs, plain=forward)
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if is_exporting():

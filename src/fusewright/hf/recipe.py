@@ -12,7 +12,7 @@ from torch.nn.modules import module as shared
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.hf import hub, sharded
-from fusewright.runtime.decisions import note
+from fusewright.runtime.decisions import Record, note
 from fusewright.runtime.dispatch import trace_constant
 
 HANDLE = "_replicate_for_data_parallel"
@@ -36,9 +36,13 @@ class Recipe(ABC):
     """Whether it saves so little that a module which cannot get it is not reported."""
 
     @property
-    def projections(self) -> tuple[str, ...]:
-        """For a sublayer, which takes a `DeferredNorm` as its input: the linear children that its kernels replace."""
+    def probed(self) -> tuple[str, ...]:
+        """The children whose settings it stands for, with "" for the module. After a change there it is made anew."""
         return ()
+
+    def absorbed(self, record: Record) -> list[str]:
+        """The children that were not called in a call with this record, since its kernels did their work."""
+        return []
 
     @abstractmethod
     def __str__(self) -> str:
@@ -137,8 +141,7 @@ def recipe_of(module: Any) -> Recipe | None:
     fused: Any = getattr(getattr(module, "forward", None), "__self__", None)
     if fused is module or not hasattr(fused, "recognise_again") or has_hooks(module):
         return None
-    if type(fused.recipe) is Waiting:
-        fused.recognise_again()  # now, or a checkpoint's second run would choose differently
+    fused.recognise_again()  # now, or a checkpoint's second run would choose differently
     return fused.recipe  # type: ignore[no-any-return]
 
 

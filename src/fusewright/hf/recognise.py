@@ -9,11 +9,11 @@ from torch import nn
 
 from fusewright.hf import experts, heads, mlps, norms, probe, prologue, rotary, rotary_tables, sharded, stock_layers
 from fusewright.hf.attention import seam
+from fusewright.hf.block import layer as blocks
 from fusewright.hf.delta import backbone, gate, layer
 from fusewright.hf.recipe import Declined, Recipe, Waiting
-from fusewright.hf.sublayers import layer as sublayers
 
-KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "embeddings", "delta", "loss", "graphs"})
+KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "embeddings", "delta", "loss"})
 _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
     ("delta", gate.recognise),
     ("delta", layer.decline_own_functions),
@@ -61,10 +61,9 @@ class Recogniser:
         for kind, recognise in _BY_BEHAVIOUR:
             if kind in self._kinds and (verdict := self._ask(recognise, module, key)):
                 return verdict
-        if "norms" not in self._kinds:
+        if not self._kinds >= {"norms", "rope", "attention"}:
             return None
-        whole = partial(sublayers.recognise, partial(self, is_head=False), "graphs" in self._kinds)
-        return self._ask(whole, module, id(module))
+        return self._ask(partial(blocks.recognise, partial(self, is_head=False)), module, id(module))
 
     def _delta_layer(self, module: nn.Module) -> Recipe | str | None:
         verdict = self._ask(layer.recognise, module, id(type(module)))

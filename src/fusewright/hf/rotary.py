@@ -16,9 +16,6 @@ from fusewright.hf.deferred_norm import DeferredNorm
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.placeholder import Placeholder, computed
 from fusewright.hf.recipe import UNUSUAL, Declined, DtypeMemo, Recipe, is_plain, recipe_of
-from fusewright.hf.sublayers import attention_probe
-from fusewright.hf.sublayers.attention import TABLES, FusedAttention
-from fusewright.hf.sublayers.projected import Projected
 from fusewright.ops.rope import reference
 from fusewright.ops.rope.api import norm_rope, rope
 from fusewright.runtime.decisions import note
@@ -120,18 +117,6 @@ class FusedRotary:
         key = (dtype, cos.dtype, sin.dtype, autocast_dtype(cos))
         return self.dtypes.get(key) or self.dtypes.learn(key, run_stock)
 
-    @property
-    def is_llamas(self) -> bool:
-        """Whether `f(q, k, cos, sin)` is the half-split rotation of `[B, heads, T, D]`."""
-        return (self.cos, self.sin, self.default_axis) == (2, 3, 1) and self.formulas.get(1) == _FORMULAS[0]
-
-    def _already_rotated(self, q: Any, k: Any, cos: Any, sin: Any) -> tuple[Tensor, Tensor] | None:
-        if type(q) is not Projected or type(k) is not Projected or not (q.arrives(cos, sin) and k.arrives(cos, sin)):
-            return None
-        results, dtype = (q.rotated.value, k.rotated.value), q.rotated.value.dtype
-        # Under autocast the stock result is wider, until the attention rounds it.
-        return results if autocast_dtype(cos) or self._result_dtype(dtype, cos, sin, 1) is dtype else None
-
     def _with_norms(self, q: Any, k: Any, *tables: Any) -> tuple[Tensor, Tensor] | None:
         if type(q) is not DeferredNorm or type(k) is not DeferredNorm or q.settings != k.settings:
             return None
@@ -165,7 +150,7 @@ class FusedRotary:
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         if any([isinstance(value, Placeholder) for value in (*args, *kwargs.values())]):
             usual = not kwargs and len(args) == len(self.names) == 4
-            if usual and (results := self._already_rotated(*args) or self._with_norms(*args)):
+            if usual and (results := self._with_norms(*args)):
                 return results
             args, kwargs = computed((args, kwargs))
         tensors, axis = args, self.default_axis
@@ -210,12 +195,6 @@ class RotaryRecipe(Recipe):
     """The children that normalise q and k just before the rotation."""
     attention: str = ""
     """What runs the attention itself, or why that is left alone."""
-    plan: FusedAttention | None = None
-    """For a call whose input's norm has waited."""
-
-    @property
-    def projections(self) -> tuple[str, ...]:
-        return self.plan.projections if self.plan else ()
 
     def __str__(self) -> str:
         parts = [" and ".join(dict.fromkeys(map(str, self.functions.values())))]
@@ -226,12 +205,6 @@ class RotaryRecipe(Recipe):
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self.attention not in ("", seam.FUSED):
             note("attention, in the model's own code", self.attention)
-        x = args[0] if args else kwargs.get("hidden_states")
-        if self.plan and type(x) is DeferredNorm and x.is_pending():
-            result = self.plan.run(module, x, kwargs.get(TABLES), lambda: self.forward(module, *args, **kwargs))
-            if result is not None:
-                return result
-        args, kwargs = deferred_norm.resolved(args, kwargs)
         children, local = module._modules, deferred_norm.local
         outer = local.norms
         norms: tuple[Any, ...] = tuple([children.get(name) for name in self.norms])
@@ -267,9 +240,7 @@ def recognise(module: nn.Module) -> RotaryRecipe | None:
 def for_instance(recipe: RotaryRecipe, kinds: frozenset[str], module: nn.Module) -> RotaryRecipe:
     """The class's recipe, completed for one instance."""
     norms = deferred_norm.find(module, tuple(recipe.functions)) if "norms" in kinds else ()
-    (name, function), *others = recipe.functions.items()
-    plan = attention_probe.find(module, name) if function.is_llamas and not others else None
-    recipe = replace(recipe, joined=projections.find(module), norms=norms, plan=plan)
+    recipe = replace(recipe, joined=projections.find(module), norms=norms)
     try:
         names = seam.names_for(module) if "attention" in kinds else {}
     except Declined as reason:

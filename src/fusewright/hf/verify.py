@@ -72,6 +72,17 @@ def _patched(model: nn.Module, wanted: bool) -> Iterator[None]:
 
 
 @contextmanager
+def _without_adapter_dropout(model: nn.Module) -> Iterator[None]:
+    """The fused products draw other masks than PyTorch does."""
+    with ExitStack() as undo:
+        for path, module in model.named_modules():
+            if ".lora_dropout." in f".{path}" and module.training:
+                undo.callback(module.train)
+                module.eval()
+        yield
+
+
+@contextmanager
 def _tolerances(model: nn.Module) -> Iterator[set[float]]:
     """One for each dtype that products run in. The weights do not tell all: a 4-bit layer has a dtype of its own for
     them, and autocast may begin inside the model, as Accelerate arranges."""
@@ -171,10 +182,11 @@ def verify(model: nn.Module, batch: Mapping[str, Any] | Tensor, *, tolerance: fl
     def loss_of() -> Tensor:
         return _objective(model(*args, **batch), batch.get("attention_mask"))
 
-    with _patched(model, False), _tolerances(model) as tolerances:
-        stock_loss, stock = _step(model, loss_of, trained)
-    with _patched(model, True):
-        patched_loss, patched = _step(model, loss_of, trained)
+    with _without_adapter_dropout(model):
+        with _patched(model, False), _tolerances(model) as tolerances:
+            stock_loss, stock = _step(model, loss_of, trained)
+        with _patched(model, True):
+            patched_loss, patched = _step(model, loss_of, trained)
 
     norms = {name: float(grad.float().norm()) for name, grad in stock.items()}
     typical = (sum(norm**2 for norm in norms.values()) / max(len(norms), 1)) ** 0.5

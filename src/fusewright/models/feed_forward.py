@@ -9,14 +9,13 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusewright.hf.sublayers.linears import linears_for, pays
+from fusewright.hf.block.projections import projections_of, refusal
 from fusewright.models.config import KdaHybridConfig
 from fusewright.nn.norm import RMSNorm
 from fusewright.ops.activation.api import situ_glu, swiglu
+from fusewright.ops.block.api import gated_mlp
 from fusewright.ops.common import compute_dtype, without_autocast
 from fusewright.ops.moe.api import routed_experts
-from fusewright.ops.sublayer.api import gated_mlp
-from fusewright.runtime.device import autocast_dtype
 
 _linear = partial(nn.Linear, bias=False)
 
@@ -30,9 +29,9 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
-        found = linears_for(layers, x.dtype, autocast_dtype(x)) if not torch.compiler.is_compiling() and pays(x) else ""
-        if not isinstance(found, str):
-            return gated_mlp(x, found[0], found[1], found[2], activation=self.activation)
+        if not (torch.compiler.is_compiling() or refusal(x, self.training)):
+            if not isinstance(found := projections_of(layers, x), str):
+                return gated_mlp(x, found, self.activation)
         return down((situ_glu if self.activation == "situ" else swiglu)(gate(x), up(x)))  # type: ignore[no-any-return]
 
 

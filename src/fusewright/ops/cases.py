@@ -3,6 +3,7 @@
 from fusewright.ops.activation import cases as activation
 from fusewright.ops.alignment import cases as alignment
 from fusewright.ops.attention import cases as attention
+from fusewright.ops.block import cases as block
 from fusewright.ops.clamped import cases as clamped
 from fusewright.ops.convolution import cases as convolution
 from fusewright.ops.cross_entropy import cases as cross_entropy
@@ -17,9 +18,8 @@ from fusewright.ops.moe import cases as moe
 from fusewright.ops.norm import cases as norm
 from fusewright.ops.residual import cases as residual
 from fusewright.ops.rope import cases as rope
-from fusewright.ops.sublayer import cases as sublayer
 
-DENSE = [*norm.CASES, *rope.CASES, *activation.CASES, *sublayer.CASES, *cross_entropy.CASES]
+DENSE = [*norm.CASES, *rope.CASES, *activation.CASES, *block.CASES, *cross_entropy.CASES]
 """The ops that train a dense transformer."""
 POST_TRAINING = [*log_probs.CASES, *alignment.CASES, *distill.CASES]
 MULTIMODAL = [*attention.CASES, *moe.CASES, *clamped.CASES, *group_norm.CASES, *embedding.CASES, *rope.MULTIMODAL]

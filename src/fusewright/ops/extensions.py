@@ -4,15 +4,15 @@ import importlib.metadata
 import warnings
 
 from fusewright.extensions import Extension
+from fusewright.ops.block import extensions as block
 from fusewright.ops.int8 import extensions as int8
 from fusewright.ops.kda import extensions as kda
-from fusewright.ops.sublayer import extensions as sublayer
 
 BUILT_IN = {
     int8.CPU: "int8_linear on a CPU beats the float32 product, which it otherwise trails",
     int8.CUDA: "int8_linear on an NVIDIA GPU gains kernels for decoding, and on Hopper for large batches",
     kda.CUDA: "chunk_kda on a Hopper GPU gains faster kernels for bfloat16 heads of 128",
-    sublayer.CUDA: "a patched model's gated MLPs on a Hopper GPU gain products with the activation inside",
+    block.CUDA: "a patched model's gated MLPs on a Hopper GPU gain products with the activation inside",
 }
 """With what building each one gains."""
 

@@ -6,13 +6,14 @@ The config keeps the name "sdpa": it may be shared with other models, and some c
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 from torch import nn
 
 from fusewright.hf import rebind
 from fusewright.hf.attention.functions import attention_forward, instead_of_sdpa
+from fusewright.hf.block import unpadded
 from fusewright.hf.recipe import Declined, Recipe
 from fusewright.runtime.decisions import note
 
@@ -27,9 +28,10 @@ class _Interface:
 
     def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if getattr(function, "__module__", None) == _SDPA:
-            return partial(instead_of_sdpa, function)
-        if function is not attention_forward:
-            note("attention, in the implementation that the model is set to", "only 'sdpa' is taken over")
+            return partial(unpadded.attend, partial(instead_of_sdpa, function))
+        if function is attention_forward:
+            return partial(unpadded.attend, function)
+        note("attention, in the implementation that the model is set to", "only 'sdpa' is taken over")
         return function
 
     def get_interface(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
@@ -43,6 +45,17 @@ class _Interface:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "_stock"), name)
+
+
+@cache
+def _interface_of(forward: Callable[..., Any]) -> Any:
+    return rebind.globals_used(forward)[INTERFACE]
+
+
+def is_taken_over(module: nn.Module, implementation: str) -> bool:
+    """Whether the module's code would reach SDPA. Sequence parallelism registers its own function under that name."""
+    function = _interface_of(type(module).forward).get(implementation)
+    return function is attention_forward or getattr(function, "__module__", None) == _SDPA
 
 
 def _attends(kind: type) -> bool:

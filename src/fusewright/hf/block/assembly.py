@@ -1,0 +1,115 @@
+"""Builds a call's `Part`s from a layer's children as they are now. Each function gives a reason where it cannot."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.hf.block import watchers
+from fusewright.hf.block.description import AttentionForm, Block, Half
+from fusewright.hf.block.projections import projections_of
+from fusewright.hf.mlps import MlpRecipe
+from fusewright.hf.norms import NormRecipe
+from fusewright.hf.recipe import is_plain, recipe_of
+from fusewright.ops.attention.intervals import LARGEST_HEAD, Intervals
+from fusewright.ops.block.api import native_refusal
+from fusewright.ops.block.batch import Batch
+from fusewright.ops.block.branches import Attention, Mlp
+from fusewright.ops.block.norm import Norm
+from fusewright.ops.block.passes import Part
+from fusewright.ops.block.rotation import Rotation
+from fusewright.ops.projection.description import Projection
+from fusewright.runtime.decisions import note
+from fusewright.runtime.dispatch import forced_backend, path_of
+
+_NORMS = "one of its norms has a hook, or weights that are sharded or wider than its input"
+_SHAPES = "a linear layer has changed its shape"
+_NATIVE, _TRITON = (path_of("gated_mlp", backend) for backend in ("native", "triton"))
+
+
+def _norm(module: Any, width: int, x: Tensor) -> Norm | None:
+    recipe = recipe_of(module)
+    if type(recipe) is not NormRecipe or (formula := recipe.plain) is None or (formula.center and formula.offset):
+        return None
+    weight, bias = [getattr(module, name) if name else None for name in (formula.weight, formula.bias)]
+    for name, tensor in ((formula.weight, weight), (formula.bias, bias)):
+        if name and not (is_plain(tensor) and tensor.shape == (width,) and tensor.device == x.device):  # type: ignore[union-attr]
+            return None
+        if name and not (x.dtype in (tensor.dtype, torch.float32) and tensor.is_contiguous()):  # type: ignore[union-attr]
+            return None
+    return Norm(weight, bias, formula.eps, formula.center, formula.offset, formula.cast == "before_weight")
+
+
+def _part(branch: Attention | Mlp, half: Half, children: dict[str, Any], x: Tensor) -> Part | str:
+    before, after = [name and _norm(children.get(name), x.shape[2], x) for name in (half.before, half.after)]
+    if (half.before and not before) or (half.after and not after):
+        return _NORMS
+    return Part(branch, before or None, after or None, half.scale)
+
+
+def _has_shapes(projections: list[Projection], width: int, joined: int, inner: int) -> bool:
+    *first, last = [projection.weight.shape for projection in projections]
+    return sum([rows for rows, _ in first]) == joined and last == (width, inner) and all([s[1] == width for s in first])
+
+
+def _tables(form: AttentionForm, tables: Any, batch: Batch, x: Tensor) -> tuple[Tensor, Tensor] | None:
+    assert form.rotary is not None
+    if type(tables) is not tuple or len(tables) != 2 or not all(map(is_plain, tables)):
+        return None
+    (cos, sin), kind = tables, form.rotary.tables
+    if cos.shape != sin.shape or cos.shape[:-1] not in ((1, batch.length), (batch.rows, batch.length)):
+        return None
+    rotated = cos.shape[2] * (1 + (kind == "half"))
+    if rotated % 2 or not (rotated == form.size or (0 < rotated < form.size and form.rotary.partial)):
+        return None
+    if cos.requires_grad or sin.requires_grad or not cos.device == sin.device == x.device:
+        return None
+    cos, sin = batch.flat_tables(cos, sin)
+    return (cos[..., : rotated // 2], sin[..., : rotated // 2]) if kind == "first half" else (cos, sin)
+
+
+def attention(
+    block: Block, layer: nn.Module, x: Tensor, dtype: torch.dtype, tables: Any, batch: Batch, caches: bool
+) -> Part | str:
+    form, children = block.form, layer._modules
+    module: Any = children[block.attention.inner]
+    if watchers.must_call(module):
+        return "its attention has a hook"
+    if not batch.has_runs or form.size > LARGEST_HEAD:
+        return f"its kernels take heads of up to {LARGEST_HEAD}, and a mask that shows each query one run of keys"
+    if isinstance(projections := projections_of(map(module._modules.get, form.projections), x), str):
+        return projections
+    widths = form.heads * form.size, form.shared_heads * form.size
+    if not _has_shapes(projections, x.shape[2], widths[0] + 2 * widths[1], widths[0]):
+        return _SHAPES
+    norms: list[Any] = [
+        _norm(module._modules.get(name), form.size if form.norms_by_head else width, x)
+        for name, width in zip(form.norms, widths, strict=False)
+    ]
+    if not all(norms):
+        return _NORMS
+    if form.rotary and (tables := _tables(form, tables, batch, x)) is None:
+        return "its rotary tables have an unusual shape, or need a gradient"
+    turns = (tables, form.rotary.interleaved, form.rotary.tables != "full") if form.rotary else (None,)
+    rotation = Rotation(form.heads, form.shared_heads, form.size, norms, form.norms_by_head, *turns)
+    seen = Intervals(batch.bounds, batch.rows, batch.length)
+    return _part(Attention(projections, dtype, rotation, seen, form.scale, caches), block.attention, children, x)
+
+
+def feed_forward(block: Block, layer: nn.Module, x: Tensor, dtype: torch.dtype, tokens: int) -> Part | str:
+    children = layer._modules
+    module: Any = children[block.feed_forward.inner]
+    recipe = recipe_of(module)
+    if type(recipe) is not MlpRecipe or not recipe.projections or not recipe.fits(module._modules):
+        return "its feed-forward part has experts, a hook or a dropout"
+    if isinstance(projections := projections_of(map(module._modules.get, recipe.projections), x), str):
+        return projections
+    inner = projections[-1].weight.shape[1]
+    if not _has_shapes(projections, x.shape[2], 2 * inner, inner):
+        return _SHAPES
+    reason = "the triton backend is forced" if forced_backend() == "triton" else None
+    reason = reason or native_refusal(x, projections, dtype, recipe.activation, tokens)
+    part = _part(Mlp(projections, dtype, recipe.activation, not reason), block.feed_forward, children, x)
+    if not isinstance(part, str):
+        note(_TRITON if reason else _NATIVE, reason and f"not a native kernel, since {reason}")
+    return part

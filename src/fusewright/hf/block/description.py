@@ -1,0 +1,60 @@
+"""What probing found a layer to be. Children are named, not held, so that copies of the layer share it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+MASK, TABLES = "attention_mask", "position_embeddings"
+CACHES = ("cache", "past_key_values")
+
+
+@dataclass(frozen=True)
+class Half:
+    """`x + scale * after(inner(before(x)))`, where either norm may be absent."""
+
+    inner: str
+    before: str | None
+    after: str | None
+    scale: float
+
+
+@dataclass(frozen=True)
+class Rotary:
+    interleaved: bool
+    tables: str
+    """As `rotary` names their forms."""
+    partial: bool
+    """Whether the tables may be narrower than a head."""
+
+
+@dataclass(frozen=True)
+class AttentionForm:
+    projections: tuple[str, ...]
+    """Those of q, k and v, or one that gives all three, and then the output's."""
+    heads: int
+    shared_heads: int
+    size: int
+    scale: float
+    is_causal: bool
+    """Without a mask."""
+    norms: tuple[str, ...]
+    """Those of q and k, or none."""
+    norms_by_head: bool
+    rotary: Rotary | None
+    cache_index: int
+    forward: Callable[..., Any]
+    """The code that was probed."""
+    config: tuple[tuple[str, Any], ...]
+    """What it read from the model's config."""
+
+
+@dataclass(frozen=True)
+class Block:
+    attention: Half
+    form: AttentionForm
+    feed_forward: Half
+    """Around a gated MLP or a mixture of experts."""
+    dropouts: tuple[str, ...]
+    """The children that must drop nothing."""
+    names: tuple[str, ...]
+    """The parameters of the layer's forward."""

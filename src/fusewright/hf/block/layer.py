@@ -1,0 +1,232 @@
+"""Chooses how each call of a block runs."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial, wraps
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from fusewright.hf import rebind
+from fusewright.hf.attention import seam
+from fusewright.hf.block import recognition, stack, uncompiled
+from fusewright.hf.block.description import CACHES, MASK, TABLES, Block, Half
+from fusewright.hf.block.projections import refusal
+from fusewright.hf.block.unpadded import FlatCache, FlatMask
+from fusewright.hf.recipe import UNUSUAL, Recipe, has_hooks, is_plain, may_break_graph, patch_of, stock_forward
+from fusewright.hf.rotary import RotaryRecipe
+from fusewright.ops.block.batch import Batch
+from fusewright.runtime.decisions import Record, note
+from fusewright.runtime.device import autocast_dtype, may_wait
+from fusewright.runtime.dispatch import forced_backend, under_transform
+
+WHOLE, HALF = "one block of norms, products, attention and residual adds", "one block for its attention half"
+BY_MODULES, UNPADDED, PADDED = (
+    "its modules, one by one",
+    "only the tokens that count",
+    "every position, padding included",
+)
+RECOMPUTES = "a second forward pass inside the backward one, for checkpointing"
+_UNREAD = frozenset(
+    "position_ids cache_position use_cache num_items_in_batch labels shift_labels ignore_index return_dict seq_idx "
+    "cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k output_hidden_states output_attentions "
+    "output_router_logits".split()
+)
+"""Arguments that pass through a block to SDPA, which ignores them."""
+_SDPA = F.scaled_dot_product_attention
+
+
+class _Call(NamedTuple):
+    x: Tensor
+    given: dict[str, Any]
+    """The other arguments."""
+    cache_name: str | None
+    """The argument that holds a cache, which is empty."""
+
+
+def _described(block: Block, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | str:
+    """Or why the call is unlike those that were probed."""
+    given = dict(zip(block.names, args, strict=False), **kwargs)
+    x, form, cache_name = given.pop(block.names[0], None), block.form, None
+    for name, value in given.items():
+        if value is None or name in _UNREAD or name in (MASK, TABLES):
+            continue
+        if name not in CACHES:
+            return f"a block does not know the argument {name}"
+        if type(value).__name__ != "DynamicCache" or value.get_seq_length(form.cache_index):
+            return "a block takes no cache but an empty dynamic one"
+        cache_name = name
+    if not is_plain(x) or x.dim() != 3 or x.shape[1] < 2 or not x.numel() or under_transform():
+        return UNUSUAL
+    if (mask := given.get(MASK)) is None:
+        if not form.is_causal:
+            return "its attention has no mask, and is not causal"
+    elif type(mask) is not Tensor or mask.dtype is not torch.bool or mask.device != x.device or not may_wait(mask):
+        return "its mask is not a tensor of booleans that can be read now"
+    elif mask.shape[1:] != (1, x.shape[1], x.shape[1]) or len(mask) not in (1, len(x)):
+        return "its mask differs between heads, or has other keys"
+    return _changed(block, layer._modules) or _Call(x, given, cache_name)
+
+
+def _changed(block: Block, children: dict[str, Any]) -> str | None:
+    module = children.get(block.attention.inner)
+    fused = None if module is None else getattr(module.forward, "__self__", None)
+    if fused is not None and fused is patch_of(module):
+        fused.recognise_again()
+    if type(getattr(fused, "recipe", None)) is not RotaryRecipe:
+        return "other code has replaced its attention"
+    if type(module).forward is not block.form.forward or block.feed_forward.inner not in children:
+        return "its children have changed since it was patched"
+    config = module.config
+    if not all([getattr(config, name) == value for name, value in block.form.config]):
+        return "the model's config has changed since it was patched"
+    if F.scaled_dot_product_attention is not _SDPA or not seam.is_taken_over(module, config._attn_implementation):
+        return "other code has replaced the attention function"
+    for name in block.dropouts:
+        if type(dropout := children[name]) is not nn.Dropout or (dropout.p and dropout.training) or has_hooks(dropout):
+            return "it has dropout on a residual branch"
+    return None
+
+
+def _by_modules(half: Half, layer: nn.Module, batch: Batch, x: Tensor) -> Tensor:
+    y = x = batch.flat(x) if batch.left_out else x
+    for name in filter(None, (half.before, half.inner, half.after)):
+        y = layer.get_submodule(name)(y)
+        y = y[0] if isinstance(y, tuple) else y  # a router's scores may follow
+    x = x + (y if half.scale == 1 else y * half.scale)
+    return batch.padded(x) if batch.left_out else x
+
+
+def _checkpointed(checkpoint: Callable[..., Any] | None, function: Callable[..., Any], *args: Any) -> Any:
+    return function(*args) if checkpoint is None else checkpoint(function, *args)
+
+
+def _in_kernels(block: Block, layer: nn.Module, call: _Call, batch: Batch, checkpoint: Any) -> Tensor | str:
+    from fusewright.hf.block import assembly
+    from fusewright.ops.block import passes
+
+    x, given, cache_name = call
+    dtype = autocast_dtype(x) or x.dtype
+    if x.dtype not in (dtype, torch.float32) or (dtype is torch.float32 and forced_backend() != "triton"):
+        return "a block multiplies in bfloat16 or float16, under autocast if its input is float32"
+    attention = assembly.attention(block, layer, x, dtype, given.get(TABLES), batch, cache_name is not None)
+    if isinstance(attention, str):
+        return attention
+    feed_forward = assembly.feed_forward(block, layer, x, dtype, batch.count)
+
+    def run(parts: list[Any], recomputes: bool, x: Tensor) -> Tensor:
+        y, *cached = passes.run(parts, x, batch, recomputes)
+        if cache_name is not None:
+            FlatCache(batch, given[cache_name]).update(
+                *(t[None].transpose(1, 2) for t in cached), block.form.cache_index
+            )
+        return y
+
+    if isinstance(feed_forward, str):
+        note(HALF, feed_forward)
+        rest = partial(_by_modules, block.feed_forward, layer, batch)
+        y = _checkpointed(checkpoint, lambda x: rest(run([attention], False, x)), x)
+    else:
+        note(WHOLE)
+        y = run([attention, feed_forward], checkpoint is not None, x)
+        if checkpoint is not None:
+            note(RECOMPUTES)
+    note("attention, in cuDNN" if attention.branch.on_cudnn else "attention, in a Triton kernel")  # type: ignore[union-attr]
+    return y  # type: ignore[no-any-return]
+
+
+def _unpadded(code: Callable[..., Any], layer: nn.Module, call: _Call, batch: Batch, checkpoint: Any) -> Tensor:
+    x, given, cache_name = call
+    changes: dict[str, Any] = {MASK: FlatMask(batch, given[MASK]), TABLES: tuple(map(batch.flat, given[TABLES]))}
+    if cache_name is not None:
+        changes[cache_name] = FlatCache(batch, given[cache_name])
+    return batch.padded(_checkpointed(checkpoint, partial(code, layer, **given | changes), batch.flat(x)))
+
+
+def _has_row_tables(call: _Call) -> bool:
+    tables, (rows, length, _) = call.given.get(TABLES), call.x.shape
+    return type(tables) is tuple and all(is_plain(t) and t.shape[:-1] in ((1, length), (rows, length)) for t in tables)
+
+
+@dataclass(frozen=True)
+class BlockRecipe(Recipe):
+    block: Block
+    forwards: dict[Any, Callable[..., Any]] = field(default_factory=dict, compare=False)
+
+    def __str__(self) -> str:
+        return "a block: padding is left out, and on a GPU the layer is one autograd node"
+
+    @property
+    def probed(self) -> tuple[str, ...]:
+        return "", self.block.attention.inner
+
+    def absorbed(self, record: Record) -> list[str]:
+        halves = [self.block.attention] * (HALF in record or WHOLE in record) + [self.block.feed_forward] * (
+            WHOLE in record
+        )
+        return [name for half in halves for name in (half.before, half.inner, half.after) if name]
+
+    def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        stock = type(module).forward  # FSDP2 changes the class
+        if stock not in self.forwards:
+            # A decorator may be a checkpoint, whose second run calls only what is under it.
+            self.forwards[stock] = rebind.under_decorators(stock, lambda code: wraps(code)(partial(self._run, code)))
+        return self.forwards[stock](module, *args, **kwargs)
+
+    def _run(self, code: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        owed = layer.__dict__.get(stack.CHECKPOINT)
+        checkpoint = owed.checkpoint if type(owed) is stack.Owed and torch.is_grad_enabled() else None
+        call = _described(self.block, layer, args, kwargs)
+        if isinstance(call, str):
+            note(BY_MODULES, call)
+            return _checkpointed(checkpoint, partial(code, layer, **kwargs), *args)
+        reason, mask, (rows, length, _) = refusal(call.x, layer.training), call.given.get(MASK), call.x.shape
+        batch, why = (Batch(rows, length), "") if mask is None else stack.batch_of(mask, rows, reason is None)
+        if reason is None and batch is not None:
+            if not isinstance(found := _in_kernels(self.block, layer, call, batch, checkpoint), str):
+                _note_padding(batch, why)
+                return found
+            reason = found
+        note(BY_MODULES, reason)
+        if batch is not None and batch.left_out and _has_row_tables(call):
+            note(UNPADDED)
+            return _unpadded(code, layer, call, batch, checkpoint)
+        _note_padding(None, why)
+        return _checkpointed(checkpoint, partial(code, layer, **kwargs), *args)
+
+    def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        """In training, a block is faster than any graph that the compiler makes of the layer."""
+        is_owed = type(getattr(module, stack.CHECKPOINT, None)) is stack.Owed  # its stack was not traced
+        if is_owed or (uncompiled.stays_out(self.block, module, args) and may_break_graph()):
+            return uncompiled.run(self, module, *args, **kwargs)
+        return stock_forward(module, *args, **kwargs)
+
+
+def _note_padding(batch: Batch | None, why: str) -> None:
+    if why:
+        note(PADDED, why)
+    elif batch is not None and batch.left_out:
+        note(UNPADDED)
+
+
+@dataclass(frozen=True)
+class NoBlock(Recipe):
+    """A decoder layer that is no block. It is there to say why."""
+
+    reason: str
+    is_minor = True
+
+    def __str__(self) -> str:
+        return f"{BY_MODULES}, since {self.reason}"
+
+    def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        note(BY_MODULES, self.reason)
+        return stock_forward(module, *args, **kwargs)
+
+
+def recognise(recipe_for: Callable[[nn.Module], Any], module: nn.Module) -> Recipe | None:
+    """It never declines: the children are fused, or reported, in their own right."""
+    found = recognition.recognise(recipe_for, module)
+    return BlockRecipe(found) if isinstance(found, Block) else found and NoBlock(found)  # type: ignore[return-value]

@@ -1,0 +1,171 @@
+"""Reads linear layers as `Projection`s: PyTorch's own, bitsandbytes' 4-bit ones, and PEFT's LoRA around either."""
+
+from collections.abc import Iterable
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.hf import probe
+from fusewright.hf.recipe import UNUSUAL, has_hooks, is_bare_linear, is_plain
+from fusewright.ops.activation.api import GEGLU, SWIGLU
+from fusewright.ops.norm.api import LAYER_NORM, RMS_NORM
+from fusewright.ops.projection.description import Dense, FourBit, Lora, Projection
+from fusewright.ops.rope.api import ROPE
+from fusewright.runtime.device import autocast_dtype
+from fusewright.runtime.dispatch import forced_backend
+from fusewright.runtime.triton_support import triton_refusal
+
+LEAST_TOKENS = 256
+"""In evaluation without gradients, as in generation, a shorter call is not worth compiling kernels for."""
+ONE_BY_ONE = "its linear layers, one by one"
+_WRAPPED = "a hook or a wrapper"
+_FOUR_BIT = ("bitsandbytes.nn.modules", "Linear4bit.forward")
+_LORAS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit"))
+
+
+def refusal(x: Any, training: bool) -> str | None:
+    """Why the block's kernels do not take this input.
+
+    A dispatch mode, such as selective checkpointing, must see each product, and a guest backend each of its ops.
+    """
+    if not is_plain(x) or x.dim() < 2 or not x.numel():
+        return UNUSUAL
+    if not (training or torch.is_grad_enabled()) and x.numel() < LEAST_TOKENS * x.shape[-1]:
+        return f"in evaluation, fusing more pays only from {LEAST_TOKENS} tokens"
+    if torch._C._len_torch_dispatch_stack():
+        return "selective checkpointing, or another dispatch mode, must see each operator"
+    if RMS_NORM.guests or LAYER_NORM.guests or ROPE.guests or SWIGLU.guests or GEGLU.guests:
+        return "another package has registered a backend for one of its ops"
+    if forced_backend() == "torch":
+        return "the torch backend is forced"
+    reason = triton_refusal(x)
+    return reason and f"fusing across modules takes Triton, and {reason}"
+
+
+@cache
+def _is_lora(kind: type) -> bool:
+    return (kind.__module__, kind.__name__) in _LORAS and _peft_is_as_read()
+
+
+@cache
+def _peft_is_as_read() -> bool:
+    """Whether this release of PEFT computes `Projection.of` from the attributes that `_adapted` reads."""
+    from peft import LoraConfig, inject_adapter_in_model
+
+    with probe.sandbox():
+        config = LoraConfig(r=2, lora_alpha=6, target_modules=["0"], init_lora_weights=False)
+        layer = inject_adapter_in_model(config, nn.Sequential(nn.Linear(5, 7))).get_submodule("0")
+        x = probe.random_leaf(3, 5)
+        try:
+            found = _adapted(layer, torch.float32, False)
+        except (AttributeError, KeyError):
+            return False
+        if isinstance(found, str) or found.lora is None:
+            return False
+        return probe.same_function(layer(x), found.of(x), [x, *found.lora[:2]])
+
+
+@cache
+def _is_four_bit(kind: type[nn.Module]) -> bool:
+    return (kind.forward.__module__, getattr(kind.forward, "__qualname__", "")) == _FOUR_BIT
+
+
+def _four_bit(layer: Any, dtype: torch.dtype, autocast: bool) -> Projection | str:
+    weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
+    state: Any = getattr(weight, "quant_state", None)
+    if state is None or weight.is_meta or getattr(state, "packing_format_for_cpu", False):
+        return "4-bit weights that are sharded or packed anew"
+    shape = layer.out_features, layer.in_features
+    if weight.numel() * weight.element_size() * 2 != shape[0] * shape[1] or shape[1] % 8 or weight.data_ptr() % 4:
+        return "4-bit weights in rows that are no multiple of 8"
+    if not autocast and layer.compute_dtype not in (dtype, None):
+        return "4-bit weights that are multiplied in another dtype than its input's"
+    outer = (state.state2.code, state.state2.absmax, state.offset, state.state2.blocksize) if state.nested else None
+    if outer and not (isinstance(state.offset, Tensor) and state.offset.device == weight.device):
+        return "4-bit weights whose scales lie elsewhere"
+    return Projection(FourBit(shape, weight.data, state.code, state.absmax, state.blocksize, outer), bias)
+
+
+def _base(layer: Any, dtype: torch.dtype, autocast: bool) -> Projection | str:
+    """Or what it has that the kernels do not take."""
+    if is_bare_linear(layer):
+        weight, bias = layer._parameters["weight"], layer._parameters["bias"]
+        if not autocast and (weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype)):
+            return "weights of another dtype than its input's"
+        return Projection(Dense(weight), bias)
+    if "forward" in layer.__dict__ or has_hooks(layer):
+        return _WRAPPED
+    return _four_bit(layer, dtype, autocast) if _is_four_bit(type(layer)) else weights_of(layer)
+
+
+def _adapted(layer: Any, dtype: torch.dtype, autocast: bool) -> Projection | str:
+    """A float32 adapter on a bfloat16 layer is multiplied in bfloat16, as under autocast. Float16 could underflow."""
+    children = layer._modules
+    if isinstance(base := _base(children["base_layer"], dtype, autocast), str):
+        return base
+    if "forward" in layer.__dict__ or has_hooks(layer):
+        return _WRAPPED
+    downs = children["lora_A"]._modules
+    if layer.merged:
+        return "a merged adapter that is switched off" if layer.disable_adapters else base
+    if layer.disable_adapters or not (names := [name for name in layer.active_adapters if name in downs]):
+        return base
+    if len(names) > 1:
+        return "several active adapters"
+    down, up, dropout = (
+        downs[name := names[0]],
+        children["lora_B"]._modules[name],
+        children["lora_dropout"]._modules[name],
+    )
+    if has_hooks(dropout) or not (is_bare_linear(down) and is_bare_linear(up)):
+        return f"{_WRAPPED} on its adapter"
+    rate = 0.0 if type(dropout) is nn.Identity else dropout.p * dropout.training if type(dropout) is nn.Dropout else 1
+    scale, (down, down_bias), (up, up_bias) = layer.scaling[name], down._parameters.values(), up._parameters.values()
+    if (
+        name in layer.lora_variant
+        or down_bias is not None
+        or up_bias is not None
+        or isinstance(scale, Tensor)
+        or rate == 1
+    ):
+        return "a variant of LoRA, such as DoRA"
+    if not (autocast or dtype is torch.bfloat16 or down.dtype is dtype) or up.dtype is not down.dtype:
+        return "an adapter of another dtype than its input's"
+    return Projection(base.weight, base.bias, Lora(down, up, float(scale), rate))
+
+
+def projections_of(layers: Iterable[Any], x: Tensor) -> list[Projection] | str:
+    """What the layers compute from inputs of x's dtype and device, or why they have to be called."""
+    found, autocast, device = [], autocast_dtype(x) is not None, x.get_device()
+    for layer in layers:
+        if layer is None:
+            return "one of its linear layers has been removed"
+        if isinstance(one := (_adapted if _is_lora(type(layer)) else _base)(layer, x.dtype, autocast), str):  # type: ignore[arg-type]
+            return f"a linear layer has {one}, which the fused products do not take"
+        stored = one.weight.packed if isinstance(one.weight, FourBit) else one.weight.matrix
+        if any([t.get_device() != device or t.is_meta for t in (stored, *(one.lora or ())[:2])]):  # type: ignore[union-attr]
+            return "a linear layer's weights are on another device"
+        found.append(one)
+    return found
+
+
+def _drops(dropout: Any) -> bool:
+    return type(dropout) is not nn.Identity and (type(dropout) is not nn.Dropout or dropout.p > 0)
+
+
+def weights_of(layer: Any) -> str:
+    """A linear layer's weights and adapters, in users' words."""
+    children = getattr(layer, "_modules", {})
+    if "base_layer" in children:
+        if "lora_dropout" not in children:
+            return f"{weights_of(children['base_layer'])} and an adapter"
+        drops = any(map(_drops, children["lora_dropout"].values()))
+        return f"{weights_of(children['base_layer'])} and LoRA{' with dropout' * drops}"
+    if hasattr(layer, "quant_state"):  # bitsandbytes
+        return "4-bit weights"
+    weight = getattr(layer, "weight", None)
+    if type(layer) is nn.Linear and type(weight) in (Tensor, nn.Parameter):
+        return f"{str(weight.dtype).removeprefix('torch.')} weights"  # type: ignore[union-attr]
+    return f"{type(weight if type(layer) is nn.Linear else layer).__name__} weights"

@@ -1,0 +1,100 @@
+"""The tokens of a forward pass that count, flat, and the keys that each one sees. All layers with one mask share it."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+class Batch:
+    """A token counts if a query sees it, or if its own result is read. The others are left out, and come back as zeros.
+
+    It comes from the mask itself, so nothing depends on how the model made that. It reads the device once.
+    """
+
+    def __init__(self, rows: int, length: int) -> None:
+        """Causal rows, in which every token counts."""
+        self.rows, self.length, self.count = rows, length, rows * length
+        self.order: Tensor | None = None
+        """For each flat token, its place in the rows laid end to end. None if that is its own."""
+        self.places: Any = None
+        """The reverse, with -1 for a token that is left out."""
+        self.bounds: Tensor | None = None
+        """As attention's kernels take them. None for causal rows."""
+        self.has_runs = True
+        """Whether those kernels can take it: each query sees one run of flat tokens."""
+        self._tables: tuple[Any, ...] = (None,)
+
+    @classmethod
+    def of_mask(cls, mask: Tensor, read: Tensor | None, for_kernels: bool) -> "Batch":
+        """`mask` is `[rows, queries, keys]`. `read` marks the results that are read, if not all are."""
+        self = cls(*mask.shape[:2])
+        keys = mask.any(1).reshape(1, -1)
+        facts = [keys.int(), torch.ones_like(keys) if read is None else read.reshape(1, -1)]
+        if for_kernels:
+            from fusewright.ops.block.row_kernels import extents
+
+            facts.append(extents(mask))
+        found = torch.cat(facts).cpu().numpy()
+        seen, row = found[0] != 0, np.arange(self.count) // self.length
+        order = np.flatnonzero(seen | (found[1] != 0) | (not seen.any()))
+        bounds = _bounds(order, row * self.length, *found[2:]) if for_kernels else None
+        if bounds is None and for_kernels:  # padding amid a row's tokens has to move behind them
+            moved = order[np.argsort((2 * row + ~seen)[order], kind="stable")]
+            if (bounds := _bounds(moved, row * self.length, *found[2:])) is not None:
+                order = moved
+        self.count, self.has_runs = len(order), bounds is not None
+        if self.count < len(row) or (np.diff(order) < 0).any():
+            self.order, self.places = (_sent(array, mask) for array in (order, _places(order, len(row))))
+        self.bounds = None if bounds is None else _sent(bounds, mask)
+        return self
+
+    @property
+    def left_out(self) -> int:
+        return self.rows * self.length - self.count
+
+    def flat(self, x: Tensor) -> Tensor:
+        """From `[rows or 1, length, ...]` to `[1, count, ...]`, in operators that autograd follows."""
+        x = x.expand(self.rows, *x.shape[1:]).flatten(0, 1)
+        return (x if self.order is None else x.index_select(0, self.order))[None]
+
+    def padded(self, x: Tensor) -> Tensor:
+        """The reverse."""
+        x = x.squeeze(0)
+        if self.order is not None:
+            x = x.new_zeros((self.rows * self.length, *x.shape[1:])).index_copy_(0, self.order.long(), x)
+        return x.unflatten(0, (self.rows, self.length))
+
+    def flat_tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
+        """For tables that need no gradient. Each layer gets the same ones, so the last result is kept."""
+        if self.order is None:  # views, since assigning to their `.data` must not reach a layer that has already run
+            return cos.detach().contiguous(), sin.detach().contiguous()
+        key = [(t.data_ptr(), t.shape, t.stride(), 0 if t.is_inference() else t._version) for t in (cos, sin)]
+        if self._tables[0] != key:
+            self._tables = key, (self.flat(cos), self.flat(sin)), cos.detach(), sin.detach()
+        return self._tables[1]  # type: ignore[no-any-return]
+
+
+def _sent(array: np.ndarray, like: Tensor) -> Tensor:
+    return torch.from_numpy(array.astype(np.int32)).to(like.device)
+
+
+def _places(order: np.ndarray, total: int) -> np.ndarray:
+    places = np.full(total, -1)
+    places[order] = np.arange(len(order))
+    return places
+
+
+def _bounds(
+    order: np.ndarray, starts: np.ndarray, first: np.ndarray, last: np.ndarray, count: np.ndarray
+) -> np.ndarray | None:
+    """None unless each query's keys are one run in this order. The other arrays have an entry for each padded token."""
+    places, sees, tokens = _places(order, len(starts)), count[order] > 0, np.arange(len(order))
+    begin, end = (np.where(sees, places[starts[order] + key[order] * sees], 0) for key in (first, last))
+    end += sees
+    if (end - begin != count[order]).any():
+        return None
+    earliest = np.searchsorted(np.maximum.accumulate(end), tokens, "right")
+    latest = np.searchsorted(np.minimum.accumulate(np.where(sees, begin, len(order))[::-1])[::-1], tokens, "right")
+    return np.stack([begin, end, earliest, latest], 1)

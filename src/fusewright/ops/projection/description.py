@@ -1,0 +1,80 @@
+"""A linear layer as plain data. A new kind of weight is one more class with the members of `Weight`."""
+
+from typing import NamedTuple, Protocol
+
+import torch.nn.functional as F
+from torch import Tensor
+
+
+class Weight(Protocol):
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Outputs, inputs."""
+
+    @property
+    def matrix(self) -> Tensor | None:
+        """The parameter, if it is stored as a matrix of floats. Only that can be trained."""
+
+    def write(self, out: Tensor) -> None:
+        """Fills a contiguous matrix of floats."""
+
+
+class Dense(NamedTuple):
+    matrix: Tensor
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.matrix.shape
+
+    def write(self, out: Tensor) -> None:
+        out.copy_(self.matrix)
+
+
+class FourBit(NamedTuple):
+    """bitsandbytes' NF4 and FP4. Element i is `code[nibble i] * scales[i // block]`, a byte's high nibble first."""
+
+    shape: tuple[int, ...]
+    packed: Tensor
+    code: Tensor
+    scales: Tensor
+    block: int
+    outer: tuple[Tensor, Tensor, Tensor, int] | None
+    """With double quantisation, `scales` are bytes. These are their code, their scales, an offset and their block."""
+
+    @property
+    def matrix(self) -> None:
+        return None
+
+    def write(self, out: Tensor) -> None:
+        from fusewright.ops.projection.four_bit_kernel import expand
+
+        expand(self, out)
+
+
+class Lora(NamedTuple):
+    """Adds `scale * dropout(x) @ down.T @ up.T`. Both matrices have one dtype, which may be any."""
+
+    down: Tensor
+    up: Tensor
+    scale: float
+    dropout: float = 0.0
+
+
+class Projection(NamedTuple):
+    weight: Weight
+    bias: Tensor | None = None
+    lora: Lora | None = None
+
+    @property
+    def parameters(self) -> tuple[Tensor | None, ...]:
+        return (self.weight.matrix, self.bias) if self.lora is None else (self.weight.matrix, self.bias, *self.lora[:2])
+
+    def of(self, x: Tensor) -> Tensor:
+        """Its definition."""
+        if (matrix := self.weight.matrix) is None:
+            self.weight.write(matrix := x.new_empty(self.weight.shape))
+        y = F.linear(x, matrix, self.bias)
+        if self.lora is None:
+            return y
+        down, up, scale, dropout = self.lora
+        return (y + scale * F.linear(F.linear(F.dropout(x.to(down.dtype), dropout), down), up)).to(y.dtype)
