@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import fusewright as fw
-from tests.hf.test_architectures import OVERRIDES, UNBUILT
+from tests.hf.test_sweep import OVERRIDES, UNBUILT
 from tests.support.models import tiny
 from tests.support.quantised import distances, logits, text
 from tests.support.tiny_models import all_types
