@@ -51,6 +51,33 @@ LAYOUTS = {  # the record, the prompt, the answer
     "a solution without its result": ({"problem": "q", "solution": "Add.", "answer": "7"}, "q", "Add.\n\n7"),
     "reasoning": ({"Question": "q", "Complex_CoT": "r", "Response": "a"}, "q", "<think>\nr\n</think>\n\na"),
     "a chat and its answer": ({"messages": CHAT[:1], "response": "a"}, "q", "a"),
+    "one word as text": ({"instruction": "q", "text": "Hello", "output": "a"}, "q\n\nHello", "a"),
+    "ARC's own files": (
+        {"question": {"stem": "q", "choices": [{"label": "A", "text": "x"}, {"label": "B", "text": "y"}]}, "gold": "B"},
+        LETTERS,
+        "B. y",
+    ),
+    "HellaSwag's halves": ({"ctx": "Q r", "ctx_b": "q", "endings": ["x"], "label": 0}, "Q r\n\nA. x", "A. x"),
+    "MedQA": (
+        {
+            "question": "q",
+            "options": [{"key": "A", "value": "x"}, {"key": "B", "value": "y"}],
+            "answer": "y",
+            "answer_idx": "B",
+            "metamap_phrases": ["a woman"],
+        },
+        LETTERS,
+        "y",
+    ),
+    "AQuA": ({"question": "q", "options": ["A)x", "B)y"], "correct": "B"}, "q\n\nA)x\nB)y", "B)y"),
+    "several right choices": ({"question": "q", "choices": ["x", "y"], "answer": [0, 1]}, LETTERS, "A. x\nB. y"),
+    "an empty choice": ({"question": "q", "A": "", "B": "x", "C": "y", "answer": "B"}, "q\n\nA. \nB. x\nC. y", "B. x"),
+    "MetaMathQA": ({"query": "q", "original_question": "Is it so, or not?", "response": "a"}, "q", "a"),
+    "NuminaMath": ({"problem": "q", "solution": "a", "answer": "proof", "problem_is_valid": "Incomplete"}, "q", "a"),
+    "Nemotron": ({"input": CHAT[:1], "output": "a", "reasoning": "off", "used_in_training": "Ultra"}, "q", "a"),
+    "a list as the answer": ({"question": "q", "answer": [2, 3]}, "q", "[2, 3]"),
+    "an object as the answer": ({"question": "q", "answer": {"value": 3, "of": 4}}, "q", '{"value": 3, "of": 4}'),
+    "OpenR1": ({"problem": "q", "solution": "It is so by hand.", "generations": ["b"], "messages": CHAT}, "q", "a"),
     "UltraFeedback": ({"prompt": "q", "chosen": CHAT, "rejected": CHAT, "messages": CHAT}, "q", "a"),
 }
 
@@ -78,6 +105,17 @@ def test_layouts(layout, suffix, tmp_path, tokenizer, shown):
         path.write_text(as_csv(record) if suffix == "csv" else json.dumps(record), "utf-8")
     corpus = prepare_corpus(path, tokenizer, tmp_path / "out", Layout(128, sft=True))
     assert shown(corpus) == [f"[user]{prompt}<|end|>[assistant]«{answer}<|end|>»"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize(
+    "record",
+    [{"id": 0, "data": ["q", "a"]}, {"conversations": ["q", "a"]}, {"conversation": [{"input": "q", "output": "a"}]}],
+    ids=["UltraChat", "LIMA", "Capybara"],
+)
+def test_turns_without_roles(prepare, shown, record, name):
+    corpus = prepare(as_csv(record, record) if name == "a.csv" else [record] * 2, name=name, sft=True, pack=False)
+    assert shown(corpus) == ["[user]q<|end|>[assistant]«a<|end|>»"] * 2
 
 
 def test_squads_own_file(prepare, shown):
@@ -115,6 +153,23 @@ def test_numbered_answers_are_counted_as_the_other_records_show(prepare, shown):
         ({"instruction": "q", "word": "kettle", "output": "a"}, "'word' may bear .* --column instruction,output"),
         ({"question": "q", "rows": [["a b"]], "answer": "a"}, "'rows' may bear"),
         ({"messages": CHAT, "context": "a kettle"}, "'context' may bear"),
+        *(
+            ({"instruction": "q", name: "The kettle won the race.", "output": "a"}, f"'{name}' may bear")
+            for name in ("content", "summary", "response", "answer", "conversation", "task", "source", "customer_info")
+        ),
+        ({"instruction": "q", "source": "水壶赢得了这场比赛", "output": "a"}, "'source' may bear"),
+        ({"instruction": "q", "expression": "3+4*2", "output": "a"}, "'expression' may bear"),
+        ({"instruction": "q", "target_language": "French", "output": "a"}, "'target_language' may bear"),
+        *(
+            ({"messages": CHAT, name: "French"}, f"'{name}' may bear")
+            for name in ("instruction", "reasoning", "options")
+        ),
+        ({"messages": CHAT, "character": "You are a pirate."}, "'character' may bear"),
+        ({"messages": CHAT, "loss_mask": [0, 1]}, "'loss_mask' is a list"),
+        ({"messages": CHAT[:1], "chosen": CHAT[1], "rejected": CHAT[1]}, "preference data"),
+        ({"query": "q", "response": "a", "rejected_response": "b"}, "preference data"),
+        ({"question": "q", "image_1": {"path": "1.png"}, "answer": "a"}, "'image_1'.*SFTTrainer"),
+        ({"question": "q", "file_name": "a/1.png", "answer": "a"}, "'file_name'.*SFTTrainer"),
         ({"messages": CHAT, "images": ["a.png"]}, "'images'.*SFTTrainer"),
         ({"question": "q", "image": "a.png", "answer": "a"}, "'image'.*SFTTrainer"),
         ({"prompt": "q", "chosen": "a", "rejected": "b"}, "preference data.*DPOTrainer"),
@@ -130,6 +185,55 @@ def test_numbered_answers_are_counted_as_the_other_records_show(prepare, shown):
 def test_what_cannot_reach_the_model_is_named(prepare, record, message):
     with pytest.raises(DataError, match=f"a.jsonl, line 1: .*{message}"):
         prepare([record], sft=True)
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize(
+    ("cases", "wanted"),
+    [
+        ([(["0", "4", "2"], 2), (["5", "0", "6"], 1)], ["C. 2", "B. 0"]),
+        ([([1, 2], 1), ([3, 4], 0)], ["B. 2", "A. 3"]),
+        ([(["41", "42"], 42), (["1", "0"], 1)], ["42", "1"]),
+        ([(["O", "A"], "A"), (["x", "y"], "y")], ["A", "y"]),
+    ],
+)
+def test_a_file_names_its_choices_in_one_way(prepare, shown, name, cases, wanted):
+    records = [{"question": "q", "choices": options, "answer": answer} for options, answer in cases]
+    corpus = prepare(as_csv(*records) if name == "a.csv" else records, name=name, sft=True, pack=False)
+    assert [text.partition("«")[2].removesuffix("<|end|>»") for text in shown(corpus)] == wanted
+
+
+def test_a_number_is_the_question_where_nothing_else_differs(prepare):
+    records = [{"id": n, "instruction": "Double it.", "n": n, "output": 2 * n} for n in range(3)]
+    with pytest.raises(DataError, match="'n' may bear"):
+        prepare(records, sft=True)
+    assert "3 documents" in prepare(records, sft=True, column="instruction,n,output").describe()[0]
+
+
+@pytest.mark.parametrize("cells", ["\"['x', 'y']\",1", "['x' 'y'],1", ",\"{'text': ['a'], 'answer_start': [0]}\""])
+def test_what_pandas_writes_for_a_list_is_no_text(prepare, cells):
+    with pytest.raises(DataError, match="not JSON; save the data as JSON Lines"):
+        prepare(f"question,choices,answers\nq,{cells}\n", name="a.csv", sft=True)
+
+
+@pytest.mark.parametrize("record", [{"question": "Six sevens?", "answer": 42}, {"messages": CHAT[:1], "output": "x"}])
+def test_an_answer_is_not_left_out_for_want_of_sft(prepare, record):
+    with pytest.raises(DataError, match=r"'answer' would be left out|'output' may bear"):
+        prepare([record])
+
+
+def test_the_rows_of_many_conversations_are_not_one(prepare, shown):
+    rows = [{"parent_id": None, "role": "prompter", "text": text, "deleted": text == "b"} for text in "ab"]
+    with pytest.raises(DataError, match="the columns are 'parent_id'"):
+        prepare(json.dumps(rows), name="a.json", sft=True)
+    assert shown(prepare(json.dumps(rows), name="a.json")) == ["<s>«a</s>»"]
+
+
+def test_anthropics_system_prompt_and_tools(prepare, tokenizer, shown):
+    tokenizer.chat_template = "{% for t in tools or [] %}{{ t.function.parameters.type }}{% endfor %}" + PLAIN + PROMPT
+    tools = [{"name": "f", "input_schema": {"type": "object"}}]
+    record = {"system": [{"type": "text", "text": "s"}], "tools": tools, "messages": CHAT}
+    assert shown(prepare([record], sft=True))[0].startswith("object[system]s<|end|>")
 
 
 def test_a_fault_after_the_first_records_is_found_too(prepare):

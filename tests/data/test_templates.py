@@ -81,6 +81,19 @@ def test_tools_calls_and_results(name, real, prepare, shown):
     assert ("Things." in text) == ("tools" in record) and "</tool_call>" not in stops
 
 
+@pytest.mark.parametrize("named", [{}, {"id": "call_Ab3"}], ids=["no id", "OpenAI's id"])
+@pytest.mark.parametrize("name", [name for name in REAL if name != "deepseekv3"])
+def test_a_call_with_text_any_id_and_bare_parameters(name, named, real, prepare, shown):
+    real(name)
+    chat = [said("user", "Q?"), said("assistant", "Wait.", tool_calls=[CALL["function"] | named])]
+    chat += [said("tool", "RESULT", tool_call_id=named.get("id")), said("assistant", "A.")]
+    tool = TOOL | {"parameters": TOOL["parameters"]["properties"]}
+    (text,) = shown(prepare([{"messages": chat, "tools": [tool]}], 8192, sft=True))
+    learned = "".join(trained(text))
+    assert "RESULT" in text and "Things." in text and "RESULT" not in learned
+    assert "jars" in learned and "A." in learned and ("Wait." in learned) == ("Wait." in text)
+
+
 @pytest.mark.parametrize(
     "record",
     [

@@ -39,6 +39,13 @@ def is_chat(value: Any) -> bool:
     return any(map(keys.issuperset, _KEYS))
 
 
+def is_answered(chat: list[Any]) -> bool:
+    """Whether the assistant speaks last."""
+    fields = {names.fold(key): value for key, value in chat[-1].items()} if isinstance(chat[-1], dict) else {}
+    role = str(fields.get("role") or fields.get("from")).strip().lower()
+    return _ROLES.get(role, role) in ("assistant", *_CALLERS)
+
+
 def to_messages(where: str, chat: list[Any]) -> list[Message]:
     messages: list[Message] = []
     for number, given in enumerate(chat, 1):
@@ -58,7 +65,7 @@ def _converted(where: str, given: dict[str, Any]) -> list[Message]:
         raise KeyError("content")
     content = next((fields.pop(key) for key in ("content", "value", "text", "parts") if key in fields), None)
     fields = {key: value for key, value in fields.items() if not names.is_empty(value)}
-    if media := next((key for key in fields if key in names.MEDIA), None):
+    if media := next((key for key in fields if names.is_media(key, fields[key])), None):
         raise DataError(f"{where} has {media!r}, {NO_MEDIA}")
     if "train_detail" in fields:
         raise DataError(f"{where} has 'train_detail', but a turn is trained on whole or not at all; remove it")
@@ -113,9 +120,24 @@ def to_tools(where: str, value: Any) -> list[dict[str, Any]]:
     tools = list(map(parsed, _listed(value)))
     if not all(isinstance(tool, dict) for tool in tools):
         raise DataError(f"{where}: the tools are {value!r:.60}; make them a list of JSON schemas")
-    return [
-        tool if "function" in tool or "name" not in tool else {"type": "function", "function": tool} for tool in tools
-    ]
+    return list(map(_tool, tools))
+
+
+def _tool(tool: dict[str, Any]) -> dict[str, Any]:
+    """In OpenAI's form, which templates take."""
+    if "function" in tool or "name" not in tool:
+        return tool
+    function = {"parameters" if key == "input_schema" else key: value for key, value in tool.items() if key != "type"}
+    given = function.get("parameters")
+    if isinstance(given, dict) and "properties" not in given and all(isinstance(one, dict) for one in given.values()):
+        function["parameters"] = {"type": "object", "properties": given}  # xLAM lists them without a schema.
+    return {"type": "function", "function": function}
+
+
+def system_text(where: str, value: Any) -> str:
+    """APIs take it in parts too."""
+    value = value.get("parts", value.get("content", value)) if isinstance(value, dict) else value
+    return to_messages(where, [{"role": "system", "content": value}])[0]["content"]  # type: ignore[no-any-return]
 
 
 def says_something(message: Message) -> bool:

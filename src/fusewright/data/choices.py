@@ -3,13 +3,15 @@
 import re
 from collections.abc import Iterable, Sequence
 from string import ascii_uppercase
-from typing import Any
+from typing import Any, Literal
 
 from fusewright.data import names
 from fusewright.data.json_values import as_text, parsed
 from fusewright.runtime.errors import DataError
 
 _ONE_CHOICE = re.compile(r"(|op|option_?|choice_?|answer_?|mc_answer|sol|ending_?)([a-j]|\d)")
+Naming = Literal[0, 1, "text"] | None
+"""How a file's answers name a choice: by a number that counts from 0 or 1, or by its text. None if it does not show."""
 
 
 def choice_fields(filled: Iterable[str]) -> tuple[str, ...]:
@@ -26,8 +28,9 @@ def choice_fields(filled: Iterable[str]) -> tuple[str, ...]:
 def read_choices(values: Sequence[Any]) -> dict[str, Any] | str:
     """By their labels. A string already lists them."""
     found: Any = list(values) if len(values) > 1 else parsed(values[0])
-    if isinstance(found, list) and all(isinstance(item, dict) and {"label", "text"} <= item.keys() for item in found):
-        return {str(item["label"]): item["text"] for item in found}
+    for label, text in (("label", "text"), ("key", "value")):
+        if isinstance(found, list) and all(isinstance(item, dict) and {label, text} <= item.keys() for item in found):
+            return {str(item[label]): item[text] for item in found}
     if isinstance(found, dict) and isinstance(found.get("text"), list):
         found = dict(zip(map(str, found["label"]), found["text"], strict=False)) if "label" in found else found["text"]
     if isinstance(found, list):
@@ -45,31 +48,35 @@ def listed(choices: dict[str, Any] | str) -> str:
     return choices if isinstance(choices, str) else "\n".join(_line(*pair) for pair in choices.items())
 
 
-def _place(choices: dict[str, Any] | str, answer: Any) -> int | None:
-    """The answer, if it is a number that is neither a label nor one of the choices."""
-    if (
-        isinstance(choices, str)
-        or isinstance(answer, bool)
-        or not re.fullmatch(r"\d{1,3}", text := as_text(answer).strip())
-    ):
-        return None
-    is_choice = any(type(choice) is type(answer) and choice == answer for choice in choices.values())
-    return None if text in choices or is_choice else int(text)
+def _place(choices: dict[str, Any], answer: Any) -> int | None:
+    """The answer, if it is a number that is not a label."""
+    return int(text) if re.fullmatch(r"\d{1,3}", text := as_text(answer).strip()) and text not in choices else None
 
 
-def first_place(cases: Iterable[tuple[dict[str, Any] | str, Any]], in_one_field: bool) -> int | None:
-    """Whether numbered answers count from 0 or from 1. None if these cases do not show it."""
-    places = [(place, len(choices)) for choices, answer in cases if (place := _place(choices, answer)) is not None]
+def _is_a_choice(choices: dict[str, Any], answer: Any) -> bool:
+    return as_text(answer).strip() in (as_text(choice).strip() for choice in choices.values())
+
+
+def naming(cases: Iterable[tuple[dict[str, Any] | str, Any]], in_one_field: bool) -> Naming:
+    """Decided for the whole file, since one answer of 2 may be a place as well as a choice."""
+    known = [(choices, answer) for choices, answer in cases if isinstance(choices, dict) and answer is not None]
+    places = [(place, len(choices)) for choices, answer in known if (place := _place(choices, answer)) is not None]
+    if known and all(_is_a_choice(*case) for case in known):
+        # A number that equals a choice only when it is spelt is a place, if it can be one.
+        if all(answer in choices.values() for choices, answer in known) or any(p > count for p, count in places):
+            return "text"
     if any(place == count for place, count in places):
         return 1
     return 0 if in_one_field or any(place == 0 for place, _ in places) else None
 
 
-def chosen(where: str, choices: dict[str, Any] | str, answer: Any, first: int | None) -> Any:
-    if isinstance(choices, str):
+def chosen(where: str, choices: dict[str, Any] | str, answer: Any, first: Naming) -> Any:
+    if isinstance(choices, str) or (first == "text" and _is_a_choice(choices, answer)):
         return answer
+    if isinstance(answer, list):
+        return "\n".join(as_text(chosen(where, choices, one, first)) for one in answer)
     if (place := _place(choices, answer)) is not None:
-        if first is None:
+        if first is None or first == "text":
             raise DataError(f"{where}: the answer {place} may count the choices from 0 or from 1; write it as a letter")
         if not 0 <= place - first < len(choices):
             raise DataError(f"{where}: the answer {place} is none of {len(choices)} choices counted from {first}")

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 
 from fusewright.data import forms, names
 from fusewright.data.chat import is_chat
+from fusewright.data.leftovers import strings_in
 from fusewright.data.names import fold
 from fusewright.data.record import Record, list_columns
+from fusewright.data.switches import setting
 from fusewright.runtime.errors import DataError
 
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
@@ -31,7 +33,7 @@ def choose_column(records: Sequence[Record], column: str | None) -> str:
         raise DataError(f"{where}: {forms.PREFERENCES}; {remedy}")
     sizes = Counter[str]()
     for name, value in values:
-        sizes[name] += 0 if names.is_about_the_record(name) else forms.text_in(value, from_csv)
+        sizes[name] += 0 if names.is_about_the_record(name) else _text_in(value, from_csv)
     whole = {name for name, value in values if sizes[name] and (isinstance(value, str) or is_chat(value))}
     # A little text in a list or an object annotates the document. More may be the document.
     longest = max((sizes[name] for name in whole), default=0)
@@ -39,12 +41,20 @@ def choose_column(records: Sequence[Record], column: str | None) -> str:
     if len(textual) > 1:
         pairs = ", or pass --sft to train on the answers" * bool(textual.intersection(names.ANSWERS))
         raise DataError(f"{where}: several columns hold text; {remedy}{pairs}")
+    if whole.intersection(names.PROMPTS) and (answers := filled.intersection(names.ANSWERS[:-1])):
+        raise DataError(f"{where}: {min(answers)!r} would be left out; {remedy}, or pass --sft to train on the answers")
     if not whole.difference(names.TITLES):
         raise DataError(f"{where}: no column holds whole texts, and not only ids, links or titles; {remedy}")
     # Only a name above numbers or ids shows that the first row is a header, and not a text that would be lost.
     if from_csv and (filled == whole or not all(_is_a_name(folded[name]) for name in filled - whole)):
         raise DataError(f"{where}: the row above may be data, not a header; {remedy}")
     return folded[whole.pop()]
+
+
+def _text_in(value: object, from_csv: bool) -> int:
+    """The characters that are more than numbers, flags, ids and links."""
+    texts = (text for text in strings_in(value) if not names.is_address(text))
+    return sum(len(text) for text in texts if not from_csv or setting(text) is None)
 
 
 def _is_a_name(cell: str) -> bool:

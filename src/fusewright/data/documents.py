@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from fusewright.data import forms, names
-from fusewright.data.chat import OFF, Chat, Message, is_chat, says_something, to_messages, to_tools
+from fusewright.data.chat import OFF, Chat, Message, is_chat, says_something, system_text, to_messages, to_tools
 from fusewright.data.columns import choose_column
 from fusewright.data.files import Progress
 from fusewright.data.json_values import as_text, parsed
@@ -44,8 +44,10 @@ def stream_documents(
         if not (document := None if record.is_blank() else to_document(record, chosen)):
             tally.note("dropped", "empty", record.where)
             continue
-        found, form = True, forms.Form(chat=names.fold(chosen))
-        if not isinstance(document, str):
+        found = True
+        if isinstance(document, str):
+            form = forms.text_form(record, names.fold(chosen))
+        else:
             form = forms.chat_form(record, names.fold(chosen), chosen=column is not None)
             document = with_companions(record, form, document)
         if record.rest is None:
@@ -84,7 +86,7 @@ def with_companions(record: Record, form: forms.Form, messages: list[Message]) -
     for name in names.SYSTEM:
         if name in given:
             own = chat.pop(0) if chat[0]["role"] == "system" else {"role": "system", "content": ""}
-            text, said = as_text(given[name]), own["content"]
+            text, said = system_text(record.where, given[name]), own["content"]
             chat.insert(0, own if text.strip() in said else own | {"content": "\n\n".join(filter(None, (text, said)))})
     for name, value in given.items():
         if name in names.TOOLS and not names.is_empty(parsed(value)):

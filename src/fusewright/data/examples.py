@@ -1,6 +1,7 @@
 """Records as conversations, for supervised fine-tuning."""
 
 import os
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -11,6 +12,7 @@ from fusewright.data.documents import check_characters, to_document, with_compan
 from fusewright.data.files import Progress
 from fusewright.data.forms import Form
 from fusewright.data.json_values import as_text, parsed
+from fusewright.data.nesting import flat_records
 from fusewright.data.record import Record, list_columns
 from fusewright.data.records import sample_records
 from fusewright.data.switches import setting, switched_off
@@ -19,6 +21,9 @@ from fusewright.runtime.errors import DataError
 
 _LEAST_REPEAT = 20
 """A shorter part of a prompt may be inside another by chance."""
+_PYTHON = re.compile(r"\[\{'(role|from|content)': |\{'(text|stem|label|spans|aliases|answer_start)': ")
+_PYTHON_LIST = re.compile(r"[\[{]+'")
+_ABOUT_AN_ANSWER = frozenset("answer_start answer_end start end types aliases".split())
 
 
 class Example(NamedTuple):
@@ -31,7 +36,7 @@ def stream_examples(
     path: str | os.PathLike[str], column: str | None, tally: Tally, progress: Progress | None = None
 ) -> Iterator[Example]:
     sample, records = sample_records(path, progress)
-    sample = [part for record in sample for part in _questions(record)]
+    sample = [part for record in sample for part in flat_records(record)]
     columns = _named(sample, column)
 
     def form_of(record: Record) -> Form:
@@ -39,8 +44,10 @@ def stream_examples(
 
     formed = [(record, form_of(record)) for record in sample]
     _check_labels(formed, bool(columns))
-    first = _first_place(formed)
-    for record in (part for whole in records for part in _questions(whole)):
+    if not columns:
+        _check_prompts(formed)
+    first = _naming(formed)
+    for record in (part for whole in records for part in flat_records(whole)):
         tally.records += 1
         if record.is_blank():
             tally.note("dropped", "empty", record.where)
@@ -54,17 +61,6 @@ def stream_examples(
         chat = with_companions(record, form, messages)
         check_characters(record.where, chat)
         yield Example(record.where, chat)
-
-
-def _questions(record: Record) -> Iterator[Record]:
-    """SQuAD's own files nest the questions in paragraphs, and those in an article."""
-    for nest in ("paragraphs", "qas"):
-        if isinstance(inner := record.fields.get(nest), list) and inner and all(isinstance(x, dict) for x in inner):
-            outer = {name: value for name, value in record.fields.items() if name != nest}
-            for fields in inner:
-                yield from _questions(record._replace(fields=outer | fields))
-            return
-    yield record
 
 
 def _named(sample: Sequence[Record], column: str | None) -> list[str]:
@@ -91,15 +87,50 @@ def _check_labels(formed: Sequence[tuple[Record, Form]], named: bool) -> None:
                 )
 
 
+def _check_prompts(formed: Sequence[tuple[Record, Form]]) -> None:
+    """Where every record asks the same and the answers differ, what else differs is the question, even a number."""
+    (record, form), rows = formed[0], [record.filled() for record, _ in formed]
+
+    def varies(name: str) -> bool:
+        return any(row.get(name) != rows[0].get(name) for row in rows)
+
+    asked = (*form.companions, *form.prompts, *form.choices)
+    if form.chat or any(other != form for _, other in formed) or any(map(varies, asked)):
+        return
+    for name in rows[0] if varies(form.answers[0]) else ():
+        aside = names.is_about_the_record(name) and name not in ("subject", "topic")
+        if not (aside or name in form.used or name in names.ANSWERS) and varies(name):
+            raise forms.may_bear(record.where, name, form)
+
+
+def _check_spelling(record: Record, form: Form) -> None:
+    """pandas writes a list into CSV as Python prints it, and an array with no commas."""
+    for name, value in record.filled().items() if record.from_csv else ():
+        pattern = _PYTHON_LIST if name in (*names.CHOICES, "answers") else _PYTHON
+        if name in form.used and isinstance(value, str) and pattern.match(value):
+            raise DataError(f"{record.where}: {name!r} is {value!r:.60}, not JSON; save the data as JSON Lines")
+
+
 def _choices(record: Record, form: Form) -> dict[str, Any] | str:
-    filled = record.filled()
-    return choices.read_choices([filled[name] for name in form.choices if name in filled] or [""])
+    """An empty column between others keeps its letter."""
+    filled, fields = record.filled(), form.choices
+    if len(fields) > 1:
+        present = {name for name in map(names.fold, record.fields) if name[:-1] == fields[0][:-1]}
+        last = max(filled.keys() & fields, default="")
+        fields = tuple(name for name in choices.choice_fields(present) if name in fields or name not in filled)
+        fields = tuple(name for name in fields if name <= last)
+    return choices.read_choices([filled.get(name, "") for name in fields] or [""])
 
 
-def _first_place(formed: Sequence[tuple[Record, Form]]) -> int | None:
+def _naming(formed: Sequence[tuple[Record, Form]]) -> choices.Naming:
     chosen = [(record, form) for record, form in formed if form.choices]
     cases = [(_choices(record, form), record.filled().get(form.answers[0])) for record, form in chosen]
-    return choices.first_place(cases, all(len(form.choices) == 1 for _, form in chosen))
+    cases = [(options, one) for options, answer in cases for one in _each(parsed(answer))]
+    return choices.naming(cases, all(len(form.choices) == 1 for _, form in chosen))
+
+
+def _each(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
 
 
 def _chat(record: Record, form: Form) -> list[Message]:
@@ -110,7 +141,7 @@ def _chat(record: Record, form: Form) -> list[Message]:
             f"{record.where}: {form.chat!r} is text, which does not show where the answer is; {forms.FORMS}; "
             "correct it, or leave out --sft to train on whole texts"
         )
-    if messages and form.answers and messages[-1]["role"] != "assistant":
+    if messages and form.answers:
         return [*messages, *_turns(record, record.field(form.answers[0]), "assistant")]
     return messages
 
@@ -126,7 +157,8 @@ def _as_context(messages: list[Message]) -> list[Message]:
     return [message | {OFF: True} if message["role"] == "assistant" else message for message in messages]
 
 
-def _pair(record: Record, form: Form, first: int | None, tally: Tally) -> list[Message]:
+def _pair(record: Record, form: Form, first: choices.Naming, tally: Tally) -> list[Message]:
+    _check_spelling(record, form)
     filled, prompt, parts = record.filled(), list[Message](), list[str]()
     for name in form.prompts:
         if name not in filled:
@@ -179,10 +211,14 @@ def _answer(record: Record, form: Form, tally: Tally) -> Any:
     if not name.startswith(("answer", "targets")) or set(form.companions) & set(names.TOOLS):
         return value
     found = parsed(value) if record.from_csv else value
+    if form.choices and isinstance(found, list):  # all of them are right
+        return found
     for _ in range(3):
-        if isinstance(found, dict) and not is_chat([found]):
+        if isinstance(found, dict) and (len(found) == 1 or found.keys() & _ABOUT_AN_ANSWER):
             found = next((found[key] for key in ("text", "spans", "value") if key in found), found)
         elif isinstance(found, list) and not is_chat(found):
+            if name == "answer" and len(found) > 1 and not all(isinstance(item, str) for item in found):
+                return value  # The list is the answer.
             if len({as_text(item.get("text") if isinstance(item, dict) else item) for item in found}) > 1:
                 tally.note("kept", "only the first of several answers is trained on", record.where)
             found = found[0] if found else None

@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from fusewright.data import choices, names
-from fusewright.data.chat import NO_MEDIA, is_chat
+from fusewright.data import choices, leftovers, names
+from fusewright.data.chat import NO_MEDIA, is_answered, is_chat
 from fusewright.data.json_values import as_text, parsed
 from fusewright.data.record import Record, list_columns, list_names
-from fusewright.data.switches import SWITCHES, setting
+from fusewright.data.switches import PLAIN_SWITCHES, SWITCHES, setting
 from fusewright.runtime.errors import DataError
 
 FORMS = "--sft reads a column of chat messages, or a prompt and its answer, such as instruction, input and output"
@@ -17,6 +17,7 @@ PREFERENCES = (
     "this is preference data; train on both answers with TRL's DPOTrainer and fusewright.patch, "
     "or choose one with --column, as in --sft --column prompt,chosen"
 )
+_REJECTED = ("rejected", "rejected_response")
 _COMPANIONS = (*names.SYSTEM, *names.TOOLS, *names.OPTIONS)
 
 
@@ -50,34 +51,58 @@ def _judges(value: Any) -> bool:
     return isinstance(setting(value), bool)
 
 
-def chat_form(record: Record, column: str, chosen: bool) -> Form:
-    """For a conversation in this field. Unless the user has `chosen` it, nothing that it lacks may stand beside it."""
+def text_form(record: Record, column: str) -> Form:
+    """Beside a text, a verdict is a class, and a `weight` other than 0 or 1 may be anything's."""
+    filled = record.filled()
+    switches = (name for name in filled.keys() & PLAIN_SWITCHES - {column} if setting(filled[name]) in (0, 1))
+    return Form(chat=column, switches=tuple(sorted(switches)))
+
+
+def chat_form(record: Record, column: str, chosen: bool, replies: Sequence[str] = ()) -> Form:
+    """For a conversation in this field. Unless the user has `chosen` it, nothing that it lacks may stand beside it.
+
+    The first of `replies` answers it, if it ends with a question.
+    """
     filled = record.filled()
     form = _with_switches(Form(chat=column, companions=_among(_COMPANIONS, filled)), filled)
-    if chosen:
+    if chosen or not is_chat(chat := parsed(filled.get(column))):
         return form
     _refuse_media(record.where, filled)
-    if beside := [name for name in _among(names.CONTEXTS, filled) if name not in (column, "text")]:
-        said = as_text(filled.get(column))
-        if lacking := [name for name in beside if as_text([filled[name]])[2:-2] not in said]:
-            raise DataError(
-                f"{record.where}: {lacking[0]!r} may bear on the answer, and {column!r} does not hold it; "
-                f"put it in a message, or leave it out with --column {column}"
-            )
+    if not (answered := is_answered(chat)):
+        _refuse_preferences(record.where, filled, replies)
+        form = replace(form, answers=tuple(replies[:1]))
+    if name := leftovers.beside_a_chat(*_parted(record, form), answered or bool(replies)):
+        raise DataError(
+            f"{record.where}: {name!r:.60} may bear on the answer, and {column!r} does not hold it; "
+            f"put it in a message, or leave it out with --column {column}"
+        )
     return form
+
+
+def _parted(record: Record, form: Form) -> tuple[dict[str, Any], list[Any]]:
+    """The fields that are left out, and the values that are read."""
+    fields = {name: parsed(value) for name, value in record.filled().items()}
+    read = [fields.pop(name) for name in form.used if name in fields]
+    return fields, read
 
 
 def _with_switches(form: Form, filled: dict[str, Any]) -> Form:
     """A `label` that is a number is a switch only where all are 0 or 1, which `examples` checks."""
-    found = [
-        name for name in filled if name in SWITCHES and name not in form.used and setting(filled[name]) is not None
-    ]
+    found = [name for name in filled if name in SWITCHES and name not in form.used]
+    found = [name for name in found if setting(filled[name]) is not None or isinstance(parsed(filled[name]), list)]
     return replace(form, switches=tuple(name for name in found if name != "label" or _judges(filled[name])))
 
 
-def _refuse_media(where: str, filled: Iterable[str]) -> None:
-    if media := _among(names.MEDIA, filled):
-        raise DataError(f"{where}: this record has {media[0]!r}, {NO_MEDIA}")
+def _refuse_media(where: str, filled: dict[str, Any]) -> None:
+    if media := next((name for name, value in filled.items() if names.is_media(name, value)), None):
+        raise DataError(f"{where}: this record has {media!r}, {NO_MEDIA}")
+
+
+def _refuse_preferences(where: str, filled: dict[str, Any], answers: Sequence[str]) -> None:
+    """An answer beside two candidates is the one to learn. Beside a rejected one, it is the other of the pair."""
+    found = _among(names.PREFERENCES, filled)
+    if (len(found) > 1 and not answers) or (len(found) == 1 and found[0] in _REJECTED):
+        raise DataError(f"{where}: it has {list_names(found)}, so {PREFERENCES}")
 
 
 def named_form(record: Record, columns: Sequence[str]) -> Form:
@@ -101,13 +126,14 @@ def found_form(record: Record, usual: Sequence[Record]) -> Form:
     chats = [name for name, value in filled.items() if is_chat(parsed(value) if record.from_csv else value)]
     picks = choices.choice_fields(filled)
     answers = [name for name in _among(names.ANSWERS, filled) if name not in picks]
+    if picks and "correct" in filled and not _judges(filled["correct"]):  # as in AQuA
+        answers.append("correct")
+    replies = [name for name in answers if name != "label"]
     if known := _among(names.CHATS, chats) or _among(names.CHATS[:2], filled):
-        replies = tuple(name for name in answers if name != "label")[:1]
-        return replace(chat_form(record, known[0], chosen=False), answers=replies)
-    if len(preferences := _among(names.PREFERENCES, filled)) > 1 and not set(answers) - {"label"}:
-        raise DataError(f"{where}: it has {list_names(preferences)}, so {PREFERENCES}")
+        return chat_form(record, known[0], chosen=False, replies=replies)
+    _refuse_preferences(where, filled, replies)
     prompts = _among((*names.PROMPTS, *names.CONTEXTS), filled)
-    answers = answers if set(answers) - {"label"} else [*_among(names.ANSWERS[:-1], present - set(picks)), *answers]
+    answers = answers if replies else [*_among(names.ANSWERS[:-1], present - set(picks)), *answers]
     if answers and (prompts or _among(names.PROMPTS, present)):
         _refuse_media(where, filled)
         return _pair_form(record, prompts, picks, answers)
@@ -123,44 +149,34 @@ def found_form(record: Record, usual: Sequence[Record]) -> Form:
 
 def _pair_form(record: Record, prompts: tuple[str, ...], picks: tuple[str, ...], answers: list[str]) -> Form:
     filled = record.filled()
-    texts = {name: as_text(value) for name, value in filled.items()}
-    if "text" in prompts and len(prompts) > 1 and _is_a_copy(texts, prompts[0], answers[0]):
+    if "text" in prompts and len(prompts) > 1 and _is_a_copy(record, prompts[0], answers[0]):
         prompts = prompts[:-1]
     if not _among(names.CONTEXTS, prompts):
         prompts += _among(names.TITLES, filled)
-    worked = answers[0].endswith("solution")
+    worked = answers[0].endswith("solution") and filled.get("answer") not in ("proof", "notfound")  # NuminaMath's
     form = Form(
         prompts=prompts,
         choices=picks,
-        reasoning=next(iter(_among(names.REASONING, filled)), None),
+        reasoning=next((name for name in _among(names.REASONING, filled) if not _judges(filled[name])), None),
         answers=(answers[0], *_among(("answer", "final_answer", "expected_answer"), filled if worked else ())[:1]),
         companions=_among((*_COMPANIONS, *names.HISTORY), filled),
     )
     form = _with_switches(form, filled)
-    used = set(form.used)
-    said = "\n".join(texts.get(name, "") for name in used)
-    for name, value in filled.items():
-        harmless = name in used or name in names.KNOWN or name in names.REASONING or names.is_about_the_record(name)
-        if not harmless and text_in(value, record.from_csv) and texts[name].strip() not in said:
-            raise DataError(
-                f"{record.where}: {name!r:.60} may bear on the answer, and is not a field that --sft knows; {CHOOSE}. "
-                f"Without it, that is --column {','.join(name for name in form.used if name not in form.switches)}"
-            )
+    if name := leftovers.beside_a_pair(*_parted(record, form)):
+        raise may_bear(record.where, name, form)
     return form
 
 
-def _is_a_copy(texts: dict[str, str], prompt: str, answer: str) -> bool:
-    """Whether `text` is the record written out whole, as in Alpaca, or a tag; and not a passage to read."""
-    text = texts["text"].strip()
-    return (text.isascii() and text.isalpha()) or all(texts.get(name, "").strip() in text for name in (prompt, answer))
+def may_bear(where: str, name: str, form: Form) -> DataError:
+    return DataError(
+        f"{where}: {name!r:.60} may bear on the answer, and would be left out; {CHOOSE}. "
+        f"Without it, that is --column {','.join(name for name in form.used if name not in form.switches)}"
+    )
 
 
-def text_in(value: Any, from_csv: bool) -> int:
-    """The characters that are more than numbers, flags, ids and links, at any depth."""
-    waiting, size = [value], 0
-    while waiting:
-        if isinstance(value := waiting.pop(), (list, dict)):
-            waiting += value.values() if isinstance(value, dict) else value
-        elif isinstance(value, str) and not names.is_empty(value) and not names.is_address(value):
-            size += 0 if from_csv and setting(value) is not None else len(value)
-    return size
+def _is_a_copy(record: Record, prompt: str, answer: str) -> bool:
+    """Whether `text` is the record written out whole, as in Alpaca, or a tag beside an `input`; and not a passage."""
+    filled = record.filled()
+    text = as_text(filled["text"]).strip()
+    is_tag = text.isascii() and text.isalpha() and "input" in map(names.fold, record.fields)
+    return is_tag or all(as_text(filled.get(name, "")).strip() in text for name in (prompt, answer))

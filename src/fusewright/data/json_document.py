@@ -18,6 +18,8 @@ Placed = tuple[int, Any]
 _LISTS_OF_TEXTS = frozenset("data texts documents docs examples samples items lines sentences paragraphs".split())
 _SHARED = frozenset({*names.SYSTEM, *names.TOOLS, "instruction", "instructions"})
 """Beside a list of records, these belong to each of them."""
+_THREADS = frozenset("parent_id conversation_id message_tree_id thread_id chat_id session_id dialogue_id".split())
+"""Messages that have one of these are the rows of many conversations, as in OpenAssistant."""
 _END = object()
 
 
@@ -168,7 +170,7 @@ def _listed(feed: _Feed, streamed: Any) -> Iterator[Placed]:
     start, items = feed.line, iter(streamed)
     for number, item in enumerate(items):
         line, value = feed.begin(), _whole(item)
-        if not number and is_chat([value]):
+        if not number and is_chat([value]) and not _THREADS.intersection(value):
             yield start, [value, *map(_whole, items)]
             return
         yield line, value

@@ -1,6 +1,7 @@
 """What the names of fields mean, in the well-known public data sets. Each tuple has the preferred name first."""
 
 import re
+from functools import lru_cache
 from typing import Any
 
 
@@ -10,7 +11,7 @@ def _names(text: str) -> tuple[str, ...]:
 
 CHATS = _names("messages conversations conversation chat dialog")
 TEXTS = ("text", "content", "messages", "conversations")
-SYSTEM = _names("system system_prompt system_message system_instruction sys_prompt")
+SYSTEM = _names("system system_prompt system_message system_instruction sys_prompt systemprompt systeminstruction")
 HISTORY = _names("history chat_history")
 TOOLS = _names("tools functions")
 OPTIONS = _names("documents chat_template_kwargs")
@@ -26,7 +27,7 @@ CONTEXTS = _names(
 CHOICES = _names("choices options endings")
 REASONING = _names(
     "reasoning_content reasoning thinking thought cot complex_cot chain_of_thought reasoning_trace rationale "
-    "explanation deepseek_reasoning"
+    "explanation deepseek_reasoning cot_content exp"
 )
 ANSWERS = _names(
     "completion output response solution generated_solution canonical_solution deepseek_solution answer answers "
@@ -34,9 +35,9 @@ ANSWERS = _names(
     "expected_answer best_answer answerkey answer_key answer_idx answer_index correct_answer_num cop gold label"
 )
 PREFERENCES = _names(
-    "chosen rejected response_a response_b response_j response_k chosen_response rejected_response response_0"
+    "chosen rejected response_a response_b response_j response_k chosen_response rejected_response response_0 "
+    "preferred_output non_preferred_output"
 )
-MEDIA = _names("image images img image_url image_urls image_path image_file video videos audio audios pixel_values")
 TITLES = _names("title headline heading")
 
 _ABOUT = re.compile(
@@ -44,11 +45,19 @@ _ABOUT = re.compile(
     r"dataset|subset|split|config|version|category|categories|class|type|kind|tags?|topics?|subject|domain|task|"
     r"lang|language|locale|level|difficulty|complexity|quality|licen[cs]e|author|annotator|model|generator|date|time|"
     r"timestamp|at|scores?|ratings?|rewards?|votes|count|length|tokens|meta|metadata|info|status|format|labels?)|"
-    r"(unnamed|distractor|incorrect|num_|n_|is_|__).*"
+    r"(unnamed|distractor|incorrect|num_|n_|is_|__|ground_truth).*|.*_is_.*|.*fingerprint|sub(category|topic|domain)|"
+    # What public sets add to a record that is whole without it.
+    r"original_question|question_concept|metamap_phrases|supporting_facts|correct_answers|entry_point|test|seed|"
+    r"meta_info|used_in_training"
 )
+_ASKED_FOR = re.compile(r"(target|tgt|to|output|response|answer)_(lang|language|format)")
+_TAG_OR_TEXT = re.compile(r"source|src|task|subject|topic|(?!meta_)(.*_)?info|(.*_)?answer(key|_key|_idx|_index)?|gold")
+_MEDIA = re.compile(r"(image|img|video|audio)s?(_?\d+|_(url|path|file|bytes)s?)?|pixel_values")
+_MEDIA_FILE = re.compile(r".*\.(png|jpe?g|webp|gif|bmp|wav|mp3|flac|mp4)", re.IGNORECASE)
 _ADDRESS = re.compile(r"\s*(?=\S*[\d/:_@\\])[!-~]+\s*")
 
 
+@lru_cache(1024)
 def fold(name: str) -> str:
     return re.sub(r"[\s-]+", "_", name.strip(" \t\n\ufeff").casefold())
 
@@ -60,7 +69,17 @@ KNOWN = frozenset(
 
 def is_about_the_record(name: str) -> bool:
     """Whether a folded name is that of an id, a source, a category or the like."""
-    return bool(_ABOUT.fullmatch(name[-80:]))
+    return bool(_ABOUT.fullmatch(name[-80:])) and not _ASKED_FOR.fullmatch(name)
+
+
+def may_be_a_tag(name: str) -> bool:
+    """Whether some sets keep a word or two under this name, and others a part of the prompt."""
+    return bool(_TAG_OR_TEXT.fullmatch(name[-80:]))
+
+
+def is_media(name: str, value: Any) -> bool:
+    is_file = name in ("file", "file_name", "filename") and isinstance(value, str) and _MEDIA_FILE.fullmatch(value)
+    return bool(is_file or _MEDIA.fullmatch(name))
 
 
 def is_address(text: str) -> bool:

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from fusewright.data.json_values import parsed
 from fusewright.data.names import fold
 from fusewright.runtime.errors import DataError
 
@@ -9,8 +10,9 @@ _ON = frozenset("weight sample_weight loss_weight train training trainable loss 
 _VERDICTS = frozenset("label kto_tag is_correct correct".split())
 """True or false here judges the answer. A number may as well be a class."""
 _OFF = frozenset("mask masked skip ignore disabled deleted exclude".split())
-SWITCHES = _ON | _VERDICTS | _OFF
-_SPELT: dict[str, Any] = {"true": True, "false": False, "yes": True, "no": False}
+PLAIN_SWITCHES = _ON | _OFF
+SWITCHES = PLAIN_SWITCHES | _VERDICTS
+_SPELT: dict[str, Any] = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 
 
 def setting(value: Any) -> bool | float | None:
@@ -26,7 +28,9 @@ def setting(value: Any) -> bool | float | None:
 def switched_off(where: str, fields: dict[str, Any]) -> str | None:
     """The name of the field that says so. A weight that cannot be honoured raises."""
     for name, value in fields.items():
-        if (key := fold(name)) not in SWITCHES or (state := setting(value)) is None:
+        if (key := fold(name)) in PLAIN_SWITCHES and isinstance(parsed(value), list):
+            raise DataError(f"{where}: {name!r} is a list; to switch a turn off, give its message a 'weight' of 0")
+        if key not in SWITCHES or (state := setting(value)) is None:
             continue
         if key in _ON and state not in (0, 1):
             raise DataError(f"{where}: {name!r} is {value!r:.40}, but an answer counts whole or not at all; use 0 or 1")

@@ -1,6 +1,7 @@
 """A conversation as the model's chat template writes it. Nothing that the template leaves out goes unnoticed."""
 
 import re
+from itertools import count
 from typing import Any
 
 from fusewright.data.chat import OFF, REASONING, Chat, Message
@@ -39,6 +40,8 @@ class Template:
         if not self.attempt(calling := Chat([QUESTION, CALLING])):  # DeepSeek's wants the arguments as a string
             self._takes_spelt_arguments = True
             self._takes_spelt_arguments = bool(self.attempt(calling))
+        unnamed = CALLING | {"tool_calls": [CALL | {"id": "a"}]}
+        self._numbers_calls = bool(self.attempt(calling)) and not self.attempt(Chat([QUESTION, unnamed]))
         thinking = ANSWER | {"content": "a", REASONING: PLACEHOLDER}
         self._writes_reasoning = PLACEHOLDER in self.attempt(Chat([QUESTION, with_aliases(thinking)]))
         thinking = ANSWER | {"content": f"<think>{PLACEHOLDER}</think>a"}
@@ -70,7 +73,7 @@ class Template:
         """With spelt markers escaped, and reasoning where this template looks for it."""
         messages = [self.markers.escaped({k: v for k, v in message.items() if k != OFF}) for message in chat]
         messages = [self._reasoned(message, message is messages[-1]) for message in messages]
-        return Chat(messages, self.markers.escaped(chat.options))
+        return Chat(_numbered(messages) if self._numbers_calls else messages, self.markers.escaped(chat.options))
 
     def _reasoned(self, message: Message, last: bool) -> Message:
         if message["role"] != "assistant":
@@ -92,6 +95,25 @@ class Template:
             if name in chat.options:
                 if self.attempt(Chat(chat, {key: v for key, v in chat.options.items() if key != name})) == text:
                     raise LeftOut(f"the record's {name}")
+
+
+def _numbered(messages: list[Message]) -> list[Message]:
+    """Mistral's templates take only ids of nine letters or digits. A result without one is for the earliest call."""
+    numbers, waiting = count(1), dict[Any, str]()
+
+    def named(call: dict[str, Any]) -> dict[str, Any]:
+        given = str(call.get("id") or f"call {next(numbers)}")
+        waiting[given] = given if len(given) == len(CALL["id"]) and given.isalnum() else f"{next(numbers):09}"
+        return call | {"id": waiting[given]}
+
+    for message in messages:
+        if message["role"] == "assistant" and "tool_calls" in message:
+            waiting.clear()
+            message["tool_calls"] = list(map(named, message["tool_calls"]))
+        elif message["role"] == "tool" and waiting:
+            given = str(message.get("tool_call_id"))
+            message["tool_call_id"] = waiting.pop(given if given in waiting else next(iter(waiting)))
+    return messages
 
 
 def _spelt(call: dict[str, Any]) -> dict[str, Any]:

@@ -67,6 +67,14 @@ def _pinned(index: int, message: Message) -> Message:
     return message
 
 
+def _after_results(pins: Pins, turn: int) -> list[tuple[int, int]]:
+    """Gemma 4 writes a turn's text after the results of its calls. That text's pins are taken out, as a span."""
+    own, results = pins[turn], pins[turn + 1].values()
+    if results and {_FIRST_CALL, _START, _END} <= own.keys() and own[_START] > min(results):
+        return [(own.pop(_START), own.pop(_END))]
+    return []
+
+
 class Writer:
     def __init__(self, markers: Markers) -> None:
         self._template, self._markers, self._eos = Template(markers), markers, markers.tokenizer.eos_token or ""
@@ -89,18 +97,20 @@ class Writer:
         lacks_system, answers = self._lacks_system(chat, text, pins), list[tuple[int, int]]()
         if not exact:
             raise Unusable(_LOST)
+        shortened = any(len(pins[turn]) < len(_kinds(chat[turn])) for turn in turns)
         for turn in filter(pins.get, turns):
+            late = _after_results(pins, turn)
             start = max(self._start(chat, turn, text, pins), answers[-1][1] if answers else 0)
             end, stops = self._end(chat, turn, text, pins)
             if turn == turns[-1] and not stops and self._eos:  # Else the model would never learn to stop.
                 text, end = text[:end] + self._eos, end + len(self._eos)
-            answers.append((start, end))
+            answers += [(start, end), *late]
         if lacks_system:
             prompt, (start, end) = self._template.render(Chat(chat[:-1], chat.options), prompt=True), answers.pop()
             if answers and shared(prompt, text) < answers[-1][1]:
                 raise LeftOut("the system prompt")
             text, answers = prompt + text[start:], [*answers, (len(prompt), len(prompt) + end - start)]
-        return Written(text, answers, any(len(pins[turn]) < len(_kinds(chat[turn])) for turn in turns))
+        return Written(text, answers, shortened)
 
     def stop_tokens(self) -> list[int]:
         """The one that ends a plain answer, if it is a marker."""
