@@ -46,7 +46,8 @@ def test_each_family_is_traced_and_computes_what_a_simulation_does(family, devic
     assert {path.split(".1.")[1] for path in considered if ".1." in path} == set(SMOOTHED[family].split())
     assert {path.rpartition(".")[2] for path in report.kept_float} == {"lm_head", *["gate"] * (family == "mixtral")}
     assert not any(isinstance(m, torch.nn.Linear) for m in model.base_model.modules())
-    assert_same_but_for_ties(logits(model), logits(simulated(stock, model)))
+    ids = text(device, 3)  # a text in which no tie changes a router's choice
+    assert_same_but_for_ties(logits(model, ids), logits(simulated(stock, model), ids))
     assert distances(logits(model), logits(stock)).median() < 0.04
 
 

@@ -50,7 +50,7 @@ def test_each_document_gets_the_loss_it_has_alone(model_type, packed, tmp_path):
         *("--steps", 2, "--batch", 2, "--learning-rate", 1e-2),
     )
     assert ("are not packed" not in output) == packed
-    assert output.count("trained on") == output.count("scored") == 1 and "held out: nothing" not in output
+    assert output.count("trained on, in") == output.count("scored") == 1 and "held out: nothing" not in output
     found = curves(tmp_path / "out")
     assert found["held out", 0] == pytest.approx(loss_of_each_alone(model, documents), rel=ROUNDING)
     assert found["held out", 2] == pytest.approx(loss_of_each_alone(tmp_path / "out", documents), rel=ROUNDING)

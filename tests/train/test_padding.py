@@ -18,7 +18,7 @@ def stock_loss(folder, chats):
     for row, messages in zip(labels, chats, strict=True):
         row[: len(tokenizer.apply_chat_template(messages[:1], add_generation_prompt=True).input_ids)] = -100
     with torch.no_grad():
-        return model(**batch, labels=labels).loss.item(), int((labels != -100).sum())
+        return model(**batch, labels=labels, use_cache=False).loss.item(), int((labels != -100).sum())
 
 
 def first_losses(model, chats, tmp_path, *flags):

@@ -19,6 +19,7 @@ SCHEDULE = ("--steps", 4, "--tokens", 64, "--batch", 4, "--eval-every", 2, "--he
 WAYS = {"ddp": ("--accumulate", 2), "fsdp": ("--fsdp", "--gradient-checkpointing")}
 SUBJECTS = ("dense", "experts", "llama", "lora", "markers")
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+ENVIRONMENT["DS_ACCELERATOR"] = "cpu"  # Accelerate imports DeepSpeed if it is there, which else warns on every rank
 
 
 def launcher():

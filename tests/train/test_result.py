@@ -47,7 +47,8 @@ def ids_of(folder, messages=CHAT, **options):
 @torch.no_grad()
 def assert_adapter_equals_merged(base, out):
     model, merged, ids = load(base), load(out), ids_of(out)
-    model.resize_token_embeddings(len(merged.get_input_embeddings().weight))
+    if (rows := len(merged.get_input_embeddings().weight)) != len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(rows)
     stock, wanted = model(ids).logits, merged(ids).logits
     found = PeftModel.from_pretrained(model, out / "adapter")(ids).logits
     assert (found - wanted).norm() < (0.2 if GPU else 1e-4) * (stock - wanted).norm()
@@ -60,6 +61,7 @@ def test_the_result_stops_where_its_turn_ends(subject, chats, tmp_path):
     model = load(base)
     for layer in (model.get_input_embeddings(), model.get_output_embeddings()):
         layer.weight.data[259:] = 0
+    model.get_output_embeddings().weight.data *= 10  # LoRA leaves it frozen, so it must allow confident answers
     model.save_pretrained(base)
     flags = {"whole": ("--model", base), "lora": ("--model", base, "--lora")}
     flags["preset"] = ("--preset", "tiny", "--tokenizer", base)

@@ -29,7 +29,8 @@ class Objective(nn.Module):
         super().__init__()
         self.model, self.device, self.convention = model, device, convention
         self.dtype = training_dtype(device)
-        self.vocabulary = model.get_input_embeddings().weight.shape[0]
+        embedding = model.get_input_embeddings()  # PEFT's wrapper computes its weight, which it cannot in shards
+        self.vocabulary = getattr(embedding, "original_module", embedding).weight.shape[0]
         parameters = inspect.signature(model.forward).parameters.values()
         takes_cache = any(p.name == "use_cache" or p.kind is p.VAR_KEYWORD for p in parameters)
         self.options = {"use_cache": False} if takes_cache else {}

@@ -1,6 +1,8 @@
 """The safetensors files of a folder, as one table of tensors."""
 
 import json
+import re
+import tempfile
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -27,7 +29,11 @@ def open_file(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing; fetch or save the checkpoint again")
     try:
-        return safe_open(path, "pt")
+        if not re.search("[\ud800-\udfff]", str(path)):
+            return safe_open(path, "pt")
+        with tempfile.TemporaryDirectory() as folder:  # safetensors opens no path that is not UTF-8
+            (link := Path(folder, WEIGHTS)).symlink_to(path.resolve())
+            return safe_open(link, "pt")
     except (SafetensorError, OSError) as error:
         raise ValueError(f"{path} is truncated or damaged ({error}); fetch or save it again") from error
 
