@@ -188,3 +188,39 @@ def test_a_missing_file_or_a_folder_is_an_os_error(tmp_path, name):
     with pytest.raises(OSError) as raised:
         read_documents(tmp_path / name)
     assert str(raised.value).startswith(f"{tmp_path / name}: ")
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "My export\n\nnum,review\n1,Good film\n",
+        "My export\nnum;review\n1;Good film\n",
+        "My export,\n,\nnum,review\n1,Good film\n",
+        'num, review\n1, "Good film"\n',
+    ],
+)
+def test_a_header_of_the_users_own_names(tmp_path, text):
+    (path := tmp_path / "a.csv").write_text(text)
+    assert read_documents(path) == ["Good film"]
+
+
+@pytest.mark.parametrize("name", ["product_title", "pageTitle", "docId", "slug"])
+def test_a_title_or_an_id_is_not_guessed_under_a_longer_name(tmp_path, name):
+    (path := tmp_path / "a.jsonl").write_text(json.dumps({name: "Red kettle", "price": 1}))
+    with pytest.raises(ValueError, match="ids, links or titles"):
+        read_documents(path)
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"math_train.jsonl": '"a"', "gsm_test.jsonl": '"b"'},
+        {"corpus.jsonl": '"a"', "my_eval.jsonl": '"b"'},
+        {"a.csv": "Split,text\ntrain_sft,a\ntest_sft,b\n"},
+    ],
+)
+def test_splits_under_unlike_names(tmp_path, files):
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    with pytest.raises(ValueError, match="split"):
+        read_documents(tmp_path)

@@ -69,6 +69,8 @@ LAYOUTS = {  # the record, the prompt, the answer
         LETTERS,
         "y",
     ),
+    "a place as a float": ({"question": "q", "choices": ["x", "y"], "answer": 1.0}, LETTERS, "B. y"),
+    "ids under other names": ({"docId": "d-17", "seen": "2024-01-02", "question": "q", "answer": "a"}, "q", "a"),
     "AQuA": ({"question": "q", "options": ["A)x", "B)y"], "correct": "B"}, "q\n\nA)x\nB)y", "B)y"),
     "several right choices": ({"question": "q", "choices": ["x", "y"], "answer": [0, 1]}, LETTERS, "A. x\nB. y"),
     "an empty choice": ({"question": "q", "A": "", "B": "x", "C": "y", "answer": "B"}, "q\n\nA. \nB. x\nC. y", "B. x"),
@@ -120,6 +122,7 @@ def test_turns_without_roles(prepare, shown, record, name):
 
 def test_squads_own_file(prepare, shown):
     asked = [{"question": q, "answers": [{"text": a} for a in answers]} for q, answers in (("q", "ab"), ("r", ""))]
+    asked[1] |= {"is_impossible": True, "plausible_answers": [{"text": "d"}]}
     text = json.dumps({"version": "2", "data": [{"title": "T", "paragraphs": [{"qas": asked, "context": "c"}]}]})
     corpus = prepare(text, name="a.json", sft=True)
     assert shown(corpus) == ["[user]q\n\nc<|end|>[assistant]«a<|end|>»"]
@@ -179,6 +182,8 @@ def test_numbered_answers_are_counted_as_the_other_records_show(prepare, shown):
         ({"messages": CHAT, "documents": ["d"]}, "template leaves out the record's documents"),
         ({"messages": CHAT, "chat_template_kwargs": {"chat_template": "x"}}, "a template's variables"),
         ({"messages": [CHAT[0], CHAT[1] | {"tool_calls": [{"name": "f"}]}]}, "leaves out a tool call of message 2"),
+        ({"question": "q", "choices": ["x"], "label": -1}, "none of 1 choices"),
+        ({"question": "q", "choices": {"text": ["x"], "label": None}, "answer": "E"}, "E is none of the choices A"),
         ({"question": "q", "choices": ["x"], "answer": 3}, "none of 1 choices"),
     ],
 )
@@ -292,3 +297,7 @@ def test_the_preview_shows_the_fields_and_the_first_record(prepare):
     assert (
         text[0] == r"  [user]q\x1b[2J" and text[-1].endswith("c <|end|>[assistant]«a<|end|>»") and len(text[-1]) < 600
     )
+
+
+def test_a_spelt_start_token_is_not_doubled(prepare, shown):
+    assert shown(prepare("<s>the cat")) == ["<s>«the cat</s>»"]

@@ -155,3 +155,9 @@ def test_text_that_is_written_with_the_template_becomes_its_tokens(name, plain_f
     wanted = ids if ids[0] == tokenizer.bos_token_id else [tokenizer.bos_token_id, *ids]
     assert corpus.train[0]["input_ids"][: len(wanted)].tolist() == wanted
     assert set(corpus.stop_tokens) & set(ids[-2:]) and set(corpus.stop_tokens) <= set(corpus.template_tokens)
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_a_prompt_that_is_not_text_is_named(chat, tokenizer):
+    with pytest.raises(ValueError, match=r"--prompt: .* is half of a character"):
+        prompt_tokens(tokenizer, "caf\udce9", chat)

@@ -32,7 +32,9 @@ def read_choices(values: Sequence[Any]) -> dict[str, Any] | str:
         if isinstance(found, list) and all(isinstance(item, dict) and {label, text} <= item.keys() for item in found):
             return {str(item[label]): item[text] for item in found}
     if isinstance(found, dict) and isinstance(found.get("text"), list):
-        found = dict(zip(map(str, found["label"]), found["text"], strict=False)) if "label" in found else found["text"]
+        given, found = found.get("label"), found["text"]
+        if isinstance(given, list) and len(given) == len(found):
+            return dict(zip(map(str, given), found, strict=True))
     if isinstance(found, list):
         labels = ascii_uppercase if len(found) <= 26 else [str(number + 1) for number in range(len(found))]
         return dict(zip(labels, found, strict=False))
@@ -50,7 +52,8 @@ def listed(choices: dict[str, Any] | str) -> str:
 
 def _place(choices: dict[str, Any], answer: Any) -> int | None:
     """The answer, if it is a number that is not a label."""
-    return int(text) if re.fullmatch(r"\d{1,3}", text := as_text(answer).strip()) and text not in choices else None
+    text = as_text(answer).strip().removesuffix(".0")  # pandas makes floats of a column that has a gap
+    return int(text) if re.fullmatch(r"-?\d{1,3}", text) and text not in choices else None
 
 
 def _is_a_choice(choices: dict[str, Any], answer: Any) -> bool:
@@ -81,5 +84,7 @@ def chosen(where: str, choices: dict[str, Any] | str, answer: Any, first: Naming
         if not 0 <= place - first < len(choices):
             raise DataError(f"{where}: the answer {place} is none of {len(choices)} choices counted from {first}")
         answer = list(choices)[place - first]
-    label = as_text(answer).strip()
+    label = as_text(answer).strip().removesuffix(".0")
+    if re.fullmatch("[A-Z]", label) and label not in choices and not _is_a_choice(choices, answer):
+        raise DataError(f"{where}: the answer {label} is none of the choices {', '.join(choices):.80}")
     return _line(label, choices[label]) if label in choices else answer

@@ -12,6 +12,7 @@ from fusewright.data.record import Record, list_columns
 from fusewright.data.switches import setting
 from fusewright.runtime.errors import DataError
 
+_SFT = ", or pass --sft to `train` to learn the answers"
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 
 
@@ -39,11 +40,11 @@ def choose_column(records: Sequence[Record], column: str | None) -> str:
     longest = max((sizes[name] for name in whole), default=0)
     textual = whole | {name for name, size in sizes.items() if 2 * size > longest}
     if len(textual) > 1:
-        pairs = ", or pass --sft to train on the answers" * bool(textual.intersection(names.ANSWERS))
+        pairs = _SFT * bool(textual.intersection(names.ANSWERS))
         raise DataError(f"{where}: several columns hold text; {remedy}{pairs}")
     if whole.intersection(names.PROMPTS) and (answers := filled.intersection(names.ANSWERS[:-1])):
-        raise DataError(f"{where}: {min(answers)!r} would be left out; {remedy}, or pass --sft to train on the answers")
-    if not whole.difference(names.TITLES):
+        raise DataError(f"{where}: {min(answers)!r} would be left out; {remedy}{_SFT}")
+    if all(names.is_a_heading(folded[name]) for name in whole):
         raise DataError(f"{where}: no column holds whole texts, and not only ids, links or titles; {remedy}")
     # Only a name above numbers or ids shows that the first row is a header, and not a text that would be lost.
     if from_csv and (filled == whole or not all(_is_a_name(folded[name]) for name in filled - whole)):

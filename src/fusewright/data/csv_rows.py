@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from fusewright.data import limits, names
 from fusewright.data.files import lead, lines_of
@@ -27,8 +28,9 @@ def csv_rows(path: Path, blocks: Iterator[str], usual: str) -> Iterator[tuple[in
         separators = list(dict.fromkeys([usual, ",", ";", "\t"]))
     # The header alone decides, since prose is full of commas and semicolons.
     start = text[len(text) - len(text.lstrip()) :][:65536]
-    (_, _, titles), separator = max(((_header(path, start, one), one) for one in separators), key=lambda x: x[0][:2])
-    rows = islice(_rows(path, chain([text], blocks), separator), titles, None)
+    found, separator = max(((_header(path, start, one), one) for one in separators), key=lambda x: x[0].merit)
+    spaced = len(found.cells) > 1 and all(cell.startswith(" ") for cell in found.cells[1:])  # "id, text"
+    rows = islice(_rows(path, chain([text], blocks), separator, spaced), found.titles, None)
     first, header = next(rows, (1, []))
     columns = [name.strip() or f"unnamed {index}" for index, name in enumerate(header, 1)]
     if repeated := [name for name, count in Counter(columns).items() if count > 1]:
@@ -48,9 +50,21 @@ def _is_column_name(cell: str) -> bool:
     return (name := names.fold(cell)) in names.KNOWN or name == "id"
 
 
-def _header(path: Path, start: str, separator: str) -> tuple[bool, int, int]:
-    """Whether it has a known name, its width, and the rows above it. Those are titles only if they are narrower than
-    such a header, or set apart from it."""
+class _Header(NamedTuple):
+    cells: list[str]
+    titles: int = 0
+    """The rows above it."""
+    known: bool = False
+    """Whether it has a well-known name."""
+
+    @property
+    def merit(self) -> tuple[bool, bool, int]:
+        return self.known, len(self.cells) > 1 and (self.known or not self.titles), len(self.cells)
+
+
+def _header(path: Path, start: str, separator: str) -> _Header:
+    """Rows above a well-known name are titles if they are narrower, or set apart. Above other names, only if each has
+    just its first cell."""
     rows: list[Row] = []
     with suppress(ValueError):
         for row in islice(_rows(path, [start], separator), _MOST_TITLES):
@@ -59,11 +73,17 @@ def _header(path: Path, start: str, separator: str) -> tuple[bool, int, int]:
         if any(map(_is_column_name, cells)) and max(map(len, cells)) < 80:
             filled = [sum(bool(cell.strip()) for cell in above) for _, above in rows[: place + 1]]
             if not place or max(filled[:-1]) < filled[-1] or line > rows[place - 1][0] + 1:
-                return True, len(cells), place
-    return False, len(rows[0][1]) if rows else 0, 0
+                return _Header(cells, place, known=True)
+    for place, (_, cells) in enumerate(rows):
+        if any(cell.strip() for cell in cells[1:]):
+            is_named = all(re.fullmatch(r"\s*[^\W\d][\w -]{0,39}", cell) for cell in cells)
+            if is_named and {len(row) for _, row in rows[place + 1 : place + 3]} == {len(cells)}:
+                return _Header(cells, place)
+            break
+    return _Header(rows[0][1] if rows else [])
 
 
-def _rows(path: Path, blocks: Iterable[str], separator: str) -> Iterator[Row]:
+def _rows(path: Path, blocks: Iterable[str], separator: str, spaced: bool = False) -> Iterator[Row]:
     taken: list[str] = []
 
     def lines() -> Iterator[str]:
@@ -71,7 +91,7 @@ def _rows(path: Path, blocks: Iterable[str], separator: str) -> Iterator[Row]:
             taken.append(text if taken else text.removeprefix("\ufeff"))  # Files that were joined keep their marks.
             yield taken[-1]
 
-    reader, line = csv.reader(lines(), delimiter=separator, strict=True), 1
+    reader, line = csv.reader(lines(), delimiter=separator, skipinitialspace=spaced, strict=True), 1
     while True:
         try:
             if (row := next(reader, None)) is None:

@@ -69,7 +69,9 @@ def _passages(documents: Iterable[tuple[Record, Document]], markers: Markers, ta
         text = document if isinstance(document, str) else chat_text(writer, document, record.where)
         chat, spelt = text is not document or markers.is_formatted(text), None
         has_chats |= chat
-        for passage in _cut(record.where, chain([text], record.rest or ()), markers):
+        for passage in _cut(
+            record.where, chain([text if chat else markers.without_start(text)], record.rest or ()), markers
+        ):
             if not chat and (escaped := markers.escaped(passage.text)) != passage.text:
                 spelt = spelt or markers.first_spelt(passage.text)
                 passage = passage._replace(text=escaped)

@@ -12,7 +12,7 @@ _PROSE = re.compile(r"\s*+(?:\S++\s++){3}\S|[^\u3040-\u9fff]*+[\u3040-\u9fff]{8}
 _REFERENCE = re.compile(r"\w+://\S+|[0-9a-f-]{16,}|\d{4}-\d\d-\d\d[\d:.,+TZ -]*", re.IGNORECASE)
 _ASKS = frozenset((*names.PROMPTS, *names.CONTEXTS, *names.CHOICES, *names.HISTORY, *names.REASONING, "persona"))
 _ASKS -= {"user", "text"}  # Beside a chat, these are an account and the chat written out.
-_ASIDES = frozenset((*names.TITLES, *names.REASONING, *names.PREFERENCES, "text"))
+_ASIDES = frozenset((*names.TITLES, *names.REASONING, *names.PREFERENCES, *names.ANNOTATIONS, "text"))
 """A `text` that is not read as a passage is the record written out."""
 
 
@@ -55,6 +55,8 @@ def beside_a_pair(fields: dict[str, Any], read: Any) -> str | None:
     def texts(name: str, value: Any) -> list[str]:
         if names.may_be_a_tag(name):
             return _prose(value)
+        if name.endswith(("id", "ref", "no", "number")) and isinstance(value, str) and names.is_address(value):
+            return []  # as in `docId`
         return [] if name in _ASIDES or names.is_about_the_record(name) else _words(value)
 
     return _first_unsaid(((name, texts(name, value)) for name, value in fields.items()), read)

@@ -36,6 +36,7 @@ class Markers:
         added = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
         self.ids = {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids}
         self.pattern = re.compile(any_of(added))
+        self._start = tokenizer.bos_token if opening_tokens(tokenizer) else ""
         system, samples = {"role": "system", "content": QUESTION["content"]}, []
         for messages in ([QUESTION, ANSWER], [system, QUESTION, ANSWER]) if tokenizer.chat_template else ():
             with suppress(Exception):  # a template raises what it likes
@@ -77,7 +78,11 @@ class Markers:
         return found[0] if (found := self._guarded.search(text)) else None
 
     def as_given(self, text: str) -> str:
-        return text if self.is_formatted(text) else self.escaped(text)
+        return text if self.is_formatted(text) else self.escaped(self.without_start(text))
+
+    def without_start(self, text: str) -> str:
+        """A text may spell the BOS token that it gets anyway."""
+        return text.removeprefix(self._start)
 
     def encode(
         self, texts: Sequence[str], contexts: Sequence[str] | None = None, offsets: bool = False

@@ -39,16 +39,18 @@ PREFERENCES = _names(
     "preferred_output non_preferred_output"
 )
 TITLES = _names("title headline heading")
+ANNOTATIONS = _names(
+    "original_question question_concept metamap_phrases supporting_facts correct_answers plausible_answers "
+    "entry_point test seed used_in_training"
+)
+"""What public sets add to a record that is whole without it."""
 
 _ABOUT = re.compile(
     r"(.*_)?(u?u?ids?|guid|qid|idx|ind|index|key|hash|urls?|uri|links?|path|file|filename|name|source|src|origin|"
     r"dataset|subset|split|config|version|category|categories|class|type|kind|tags?|topics?|subject|domain|task|"
     r"lang|language|locale|level|difficulty|complexity|quality|licen[cs]e|author|annotator|model|generator|date|time|"
     r"timestamp|at|scores?|ratings?|rewards?|votes|count|length|tokens|meta|metadata|info|status|format|labels?)|"
-    r"(unnamed|distractor|incorrect|num_|n_|is_|__|ground_truth).*|.*_is_.*|.*fingerprint|sub(category|topic|domain)|"
-    # What public sets add to a record that is whole without it.
-    r"original_question|question_concept|metamap_phrases|supporting_facts|correct_answers|entry_point|test|seed|"
-    r"meta_info|used_in_training"
+    r"(unnamed|distractor|incorrect|num_|n_|is_|__|ground_truth).*|.*_is_.*|.*fingerprint|sub(category|topic|domain)"
 )
 _ASKED_FOR = re.compile(r"(target|tgt|to|output|response|answer)_(lang|language|format)")
 _TAG_OR_TEXT = re.compile(r"source|src|task|subject|topic|(?!meta_)(.*_)?info|(.*_)?answer(key|_key|_idx|_index)?|gold")
@@ -70,6 +72,12 @@ KNOWN = frozenset(
 def is_about_the_record(name: str) -> bool:
     """Whether a folded name is that of an id, a source, a category or the like."""
     return bool(_ABOUT.fullmatch(name[-80:])) and not _ASKED_FOR.fullmatch(name)
+
+
+def is_a_heading(name: str) -> bool:
+    """Whether a name, as it is spelt, ends as that of a title or an id does: `page_title`, `docId`."""
+    last = fold(re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name)).rpartition("_")[2]
+    return last in (*TITLES, "slug") or is_about_the_record(last)
 
 
 def may_be_a_tag(name: str) -> bool:

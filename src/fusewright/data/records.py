@@ -9,6 +9,7 @@ from pathlib import Path
 from fusewright.data.csv_rows import csv_rows
 from fusewright.data.files import BLOCK, EXPORT, DataFile, Progress, decode, lead
 from fusewright.data.json_rows import LOOKS_LIKE_JSON, json_rows
+from fusewright.data.names import fold
 from fusewright.data.parquet_rows import is_parquet, parquet_rows
 from fusewright.data.record import Record
 from fusewright.data.shards import SPLITS, data_files, format_of
@@ -39,7 +40,8 @@ def sample_records(path: str | os.PathLike[str], progress: Progress | None) -> t
 def _of_one_split(records: Iterator[Record]) -> Iterator[Record]:
     first = None
     for record in records:
-        if split := SPLITS.get(str(record.fields.get("split")).strip().lower()):
+        named = next((record.fields[name] for name in ("split", "Split", "SPLIT") if name in record.fields), "")
+        if split := SPLITS.get(fold(str(named)).partition("_")[0]):
             if split != (first := first or split):
                 raise DataError(
                     f"{record.where}: its 'split' is for {split}, and an earlier record's for {first}; "

@@ -16,6 +16,7 @@ SPLITS = {
     **dict.fromkeys(("test", "testing", "tests"), "test"),
     **dict.fromkeys("valid validation validate val dev eval evaluation holdout heldout held".split(), "validation"),
 }
+_TABLES = (".json", ".jsonl", ".ndjson", ".csv", ".tsv")
 _FILLERS = frozenset("set data dataset split part shard of out sft gen prefs raw all full clean final".split())
 _WORDS = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])|[^\W\d_]+")
 _GLUED = re.compile(rf"({'|'.join(SPLITS)})(set|data)")
@@ -28,7 +29,7 @@ def suffix_of(path: Path) -> str:
 def format_of(path: Path) -> str:
     """Its suffix, without the `.txt` that Notepad adds to any name."""
     inner = Path(path.name.lower().removesuffix(".gz").removesuffix(".txt")).suffix
-    return inner if inner in (".json", ".jsonl", ".ndjson", ".csv", ".tsv") else suffix_of(path)
+    return inner if inner in _TABLES else suffix_of(path)
 
 
 def data_files(path: Path) -> list[Path]:
@@ -61,7 +62,8 @@ def _words(part: str) -> list[str]:
 
 def _splits(names: list[Path]) -> dict[str, Path]:
     """A file of each. A word such as "test" names a split where it stands alone, where another file differs only in
-    that word, or beside a file that is plainly for training. Elsewhere it is part of a title."""
+    that word, beside a file that is plainly for training, or at the end of a table's name. Elsewhere it is part of
+    a title."""
     paths = [
         [_words(part) for part in (*name.parent.parts, name.name.lower().partition(format_of(name) or "/")[0])]
         for name in names
@@ -70,6 +72,8 @@ def _splits(names: list[Path]) -> dict[str, Path]:
     named = [next((SPLITS[word] for word in found if word in SPLITS), None) for found in words]
     rests = [tuple(word for word in found if word not in SPLITS) for found in words]
     alone = [any(len(part) == 1 and part[0] in SPLITS for part in parts) for parts in paths]
+    if format_of(names[0]) in (*_TABLES, ".parquet"):
+        alone = [is_alone or bool(SPLITS.keys() & found[-1:]) for is_alone, found in zip(alone, words, strict=True)]
     variants: dict[tuple[str, ...], set[str | None]] = {}
     for rest, split in zip(rests, named, strict=True):
         variants.setdefault(rest, set()).add(split)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewright.data.chat import Chat
-from fusewright.data.documents import Document
+from fusewright.data.documents import Document, check_characters
 from fusewright.data.encode_answers import UNSETTLED
 from fusewright.data.markers import Markers, opening_tokens
 from fusewright.data.template import Template, Unusable
@@ -53,6 +53,7 @@ def token_windows(documents: Sequence[Document], tokenizer: Any, count: int, len
 
 def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
     """With `chat`, as a user's message. Without, it may have been written with the chat template already."""
+    check_characters("--prompt", prompt)
     markers = Markers(tokenizer)
     if not chat:
         ids, start = next(markers.encode([markers.as_given(prompt)])).ids, opening_tokens(tokenizer)
