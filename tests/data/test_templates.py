@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from fusewright.data.tokens import prompt_tokens, token_windows
+from tests.support.words import make_tokenizer
 
 TRL = find_spec("trl")
 REAL = "qwen2_5 qwen3 qwen3_5_think llama3_1 gptoss glm4moe mistral_nemo mistral_7b_v0_3 deepseekv3 gemma4".split()
@@ -161,3 +162,9 @@ def test_text_that_is_written_with_the_template_becomes_its_tokens(name, plain_f
 def test_a_prompt_that_is_not_text_is_named(chat, tokenizer):
     with pytest.raises(ValueError, match=r"--prompt: .* is half of a character"):
         prompt_tokens(tokenizer, "caf\udce9", chat)
+
+
+def test_a_spelt_marker_in_plain_text_has_the_tokens_of_plain_text(prepare):
+    tokenizer = make_tokenizer(eos_token="w2")  # which is part of the word w20
+    assert prepare("w20 w21", 3, tokenizer=tokenizer).train[0]["input_ids"].tolist() == [20, 21, 2]
+    assert token_windows(["w20 w21"], tokenizer, 1, 2)[0].tolist() == [[20, 21]]

@@ -88,27 +88,34 @@ class Markers:
         self, texts: Sequence[str], contexts: Sequence[str] | None = None, offsets: bool = False
     ) -> Iterator[Tokens]:
         """Each text's tokens. Its context is the text before it, without which some tokenizers would add a space."""
-        split = [text.split(BREAK) for text in texts]
-        befores = [
-            [context, *["\n"] * (len(parts) - 1)]
-            for context, parts in zip(contexts or [""] * len(texts), split, strict=True)
-        ]
+        contexts = contexts or [""] * len(texts)
+        whole = [None if offsets else self._unbroken(*pair) for pair in zip(texts, contexts, strict=True)]
+        split = [[""] if tokens else text.split(BREAK) for text, tokens in zip(texts, whole, strict=True)]
+        befores = [[context, *["\n"] * (len(parts) - 1)] for context, parts in zip(contexts, split, strict=True)]
         encoded = self._parts([p for parts in split for p in parts], [c for one in befores for c in one], offsets)
-        for parts in split:
+        for parts, tokens in zip(split, whole, strict=True):
             found = [next(encoded) for _ in parts]
             ids = found[0].ids if len(found) == 1 else [token for part in found for token in part.ids]
             if found[0].offsets is None:
-                yield Tokens(ids, None)
+                yield tokens or Tokens(ids, None)
             else:
                 starts = accumulate((len(part) + len(BREAK) for part in parts), initial=0)
                 yield Tokens(ids, np.concatenate([one.offsets + at for one, at in zip(found, starts, strict=False)]))  # type: ignore[operator]
 
-    def _parts(self, parts: list[str], contexts: list[str], offsets: bool) -> Iterator[Tokens]:
-        options = _OPTIONS | {"split_special_tokens": False}
+    def _unbroken(self, text: str, context: str) -> Tokens | None:
+        """A text whose markers are all spelt gets the tokens that it has as plain text, if none of those is one."""
+        if BREAK not in text or self._guarded.search(text):
+            return None
+        tokens = next(self._parts([plain := text.replace(BREAK, "")], [context], offsets=False, spelt=True))
+        markers = self.tokenizer.convert_tokens_to_ids(list({*self._guarded.findall(plain)}))
+        return tokens if set(markers).isdisjoint(tokens.ids) else None
+
+    def _parts(self, parts: list[str], contexts: list[str], offsets: bool, spelt: bool = False) -> Iterator[Tokens]:
+        options = _OPTIONS | {"split_special_tokens": spelt}
         if offsets := offsets and getattr(self.tokenizer, "is_fast", False):
             options["return_offsets_mapping"] = True
         distinct = list(dict.fromkeys(contexts))
-        skipped = dict(zip(distinct, self.tokenizer(distinct, **_OPTIONS)["input_ids"], strict=True))
+        skipped = dict(zip(distinct, self.tokenizer(distinct, **options)["input_ids"], strict=True))
         encoded = self.tokenizer([context + part for context, part in zip(contexts, parts, strict=True)], **options)
         for index, (context, part) in enumerate(zip(contexts, parts, strict=True)):
             found, skip = encoded, len(skipped[context])
