@@ -6,6 +6,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import fusewright as fw
+from fusewright.hf.block.layer import HALF, WHOLE
 from tests.support.models import four_bit, make_batch, ran, step, tiny, twins
 
 MLP, NORM = "model.layers.0.mlp", "model.layers.0.post_attention_layernorm"
@@ -25,17 +26,13 @@ def test_lora_dropout_and_qlora_read_differently_under_default_settings(tmp_path
     assert "LoRA with dropout" in dropout and "4-bit weights and LoRA" in quantised
 
 
-@pytest.mark.parametrize(("kind", "obstacle"), [("LoRA", None), ("dropout", "with dropout"), ("QLoRA", "4-bit")])
-def test_it_says_what_keeps_linear_layers_out_of_the_kernels(tmp_path, device, triton_backend, kind, obstacle):
-    found = {path.removeprefix("base_model.model."): ran for path, ran in adapted(kind, tmp_path, device).ran.items()}
-    attention = found["model.layers.0.self_attn"]
-    if obstacle:
-        assert obstacle in found[MLP]["its linear layers, one by one"]
-        assert obstacle in attention["its linear layers, one by one"]
-        assert [*found[NORM]] == ["rms_norm, in a Triton kernel"] and "swiglu, in a Triton kernel" in found[MLP]
-    else:
-        assert [*found[MLP]] == ["gated_mlp, in a Triton kernel"] and "rotated_qkv, in a Triton kernel" in attention
-        assert [*found[NORM]] == ["inside the kernels of the module that reads it"]
+def test_a_block_speaks_for_its_children_until_a_hook_parts_them(device, triton_backend):
+    _, model = twins(device=device)
+    model.model.layers[1].mlp.up_proj.register_forward_hook(lambda *_: None)
+    step(model, make_batch(device))
+    found = fw.explain(model).ran
+    assert WHOLE in found["model.layers.0"] and [*found[MLP]] == [*found[NORM]] == ["inside its layer's block"]
+    assert "hook" in found["model.layers.1"][HALF] and "swiglu, in a Triton kernel" in found["model.layers.1.mlp"]
 
 
 @pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "qwen3_moe", "qwen3_next", "gpt2"])

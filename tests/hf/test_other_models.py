@@ -8,7 +8,7 @@ from torch import nn
 
 import fusewright as fw
 from fusewright.hf import rotary, stock_layers
-from fusewright.hf.sublayers import attention
+from fusewright.hf.block.layer import WHOLE
 from tests.support.models import assert_same_step, step, watch_logits
 from tests.support.other_models import MODELS
 
@@ -21,11 +21,11 @@ def test_nothing_is_skipped_and_the_step_is_the_stock_one(backend, device, name)
     with (
         watch_logits() as counts,
         mock.patch.object(rotary, "rope", side_effect=fw.rope) as rope,
-        mock.patch.object(attention, "rotated_qkv", side_effect=attention.rotated_qkv) as qkv,
     ):
         assert_same_step(step(model, batch), wanted)
     assert (counts.fused, counts.built) == (name != "vit", 0)
-    assert rope.call_count + qkv.call_count == {"qwen2_vl": 4, "llama_vision": 2}.get(name, 0)
+    blocks = sum(WHOLE in record for record in fw.explain(model).ran.values())
+    assert rope.call_count + blocks == {"qwen2_vl": 4, "llama_vision": 2}.get(name, 0)
 
 
 @pytest.mark.parametrize("forced", [False, True])

@@ -9,7 +9,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusewright as fw
 from fusewright.hf.attention import functions
-from fusewright.hf.sublayers import linears
+from tests.support.blocks import layout
 from tests.support.models import assert_same_step, loaded, make_batch, step, watch_logits
 from tests.support.tiny_models import all_types
 
@@ -88,14 +88,15 @@ def unfused_kinds(model):
 @pytest.mark.parametrize("model_type", TYPES)
 def test_float32(model_type, tmp_path, device):
     model, batch = loaded(tmp_path, model_type, **OVERRIDES.get(model_type, {})).to(device), make_batch(device)
-    wanted = step(model.train(), batch)
+    padded = layout("right", device, 16)
+    wanted, wanted_padded = step(model.train(), batch), step(model, padded)
     fw.patch(model.eval())
     with (
         fw.use_backend("triton" if device.type == "cuda" else None),  # or norms of this size would go to PyTorch
-        mock.patch.object(linears, "triton_refusal", return_value=None),  # so that a CPU fuses whole layers too
         watch_logits() as counts,
     ):
-        assert_same_step(step(model.train(), batch), wanted)
+        assert_same_step(step(model.train(), padded), wanted_padded)
+        assert_same_step(step(model, batch), wanted)
     assert model_type in BUILDS_LOGITS or (counts.fused > 0 and counts.built == 0)
     assert not [kind for kind in unfused_kinds(model) if model_type not in OWN_CODE[kind].split()]
 

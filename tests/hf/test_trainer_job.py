@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 import fusewright as fw
+from fusewright.hf.block.layer import WHOLE
 from fusewright.ops.block import extensions
 from tests.support.models import ran
 
@@ -75,4 +76,4 @@ def test_a_llama_on_its_tuned_path(tmp_path):
     print(fw.explain(model), found, wanted, sep="\n")
     assert found == pytest.approx(wanted, rel=5e-3) and found[-1] < found[0] - 2
     mlp = f"gated_mlp, in a {'native' if native else 'Triton'} kernel"
-    assert {mlp, "rotated_qkv, in a Triton kernel", "the loss, a chunk of logits at a time"} <= ran(model)
+    assert {mlp, WHOLE, "the loss, a chunk of logits at a time"} <= ran(model)

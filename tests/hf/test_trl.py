@@ -9,6 +9,7 @@ import torch
 import fusewright as fw
 from fusewright.hf import trl_head
 from fusewright.ops.case import Draw
+from tests.support.blocks import paths
 from tests.support.heads import grads, head
 from tests.support.models import ran
 from tests.support.trainers import make_trainer, toy, trl
@@ -136,3 +137,10 @@ def test_an_unknown_trl_is_declined_with_the_reason(change, reason):
         with pytest.raises(fw.PatchError, match=reason):
             fw.patch_trl(strict=True)
         assert report.skipped and not report.patched and utils._ChunkedLogProbFunction is before
+
+
+@pytest.mark.parametrize("kind", ["SFT", "DPO"])
+def test_its_padded_batches_run_as_blocks_on_the_tokens_that_count(kind, tmp_path, triton_backend):
+    fw.patch(model := toy())
+    make_trainer(kind, model, tmp_path, max_steps=1).train()
+    assert set(paths(model)) == {"whole flat"}

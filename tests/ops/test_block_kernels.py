@@ -39,14 +39,15 @@ def mask_of(kind, length, device):
 
 def check_attention(mask, heads, shared, size, dtype, std=1.0, causal=False, cudnn=False):
     torch.manual_seed(0)
-    batch = Batch(*mask.shape[:2]) if causal else Batch.of_mask(mask, None, True)
-    seen, scale = intervals.Intervals(batch.bounds, batch.rows, batch.length), size**-0.5
+    batch = Batch(*mask.shape[:2], mask.device) if causal else Batch.of_mask(mask, None, True)
+    rows, scale = intervals.CausalRows(batch.rows, batch.length), size**-0.5
     joined = (std * torch.randn(batch.count, heads + 2 * shared, size, device=mask.device)).to(dtype)
     q, k, v = joined.split([heads, shared, shared], 1)
     grad = torch.randn_like(q).contiguous()
-    assert batch.has_runs and seen.suit_cudnn(q) == cudnn
-    out, lse = intervals.forward(seen, q, k, v, scale, cudnn)
-    found = out, *intervals.backward(seen, q, k, v, scale, cudnn, out, lse, grad)
+    assert batch.has_runs and (causal and rows.suit_cudnn(size, dtype, q.device)) == cudnn
+    seen = rows if cudnn else batch.bounds
+    out, lse = intervals.forward(seen, q, k, v, scale)
+    found = out, *intervals.backward(seen, q, k, v, scale, out, lse, grad)
 
     leaves = [x.double().requires_grad_() for x in (q, k, v)]
     q, k, v = (batch.padded(x[None]).transpose(1, 2).repeat_interleave(heads // x.shape[1], 1) for x in leaves)
@@ -103,7 +104,7 @@ def test_products_with_float32_adapters(rank, widths, dtype, device):
         return (torch.randn(shape, device=device) / shape[-1] ** 0.5).to(dtype).requires_grad_()
 
     torch.manual_seed(0)
-    rows, inputs = 1100 if GPU else 70, 304 if rank % 16 == 0 else 67
+    rows, inputs = 1100 if GPU else 70, 592 if rank % 16 == 0 else 67
     layers = [
         Projection(Dense(random(width, inputs, dtype=dtype)), random(width, dtype=dtype), Lora(*pair, 0.7))
         for width in widths
@@ -111,7 +112,7 @@ def test_products_with_float32_adapters(rank, widths, dtype, device):
     ]
     x, grad = 8 * random(rows, inputs, dtype=dtype).detach(), random(rows, sum(widths), dtype=dtype).detach()
     leaves = [tensor for layer in layers for tensor in layer.parameters]
-    group, tape, grads = products.Products(layers, dtype), Tape(True), Gradients(set(map(id, leaves)))
+    group, tape, grads = products.Products("", layers, dtype), Tape({}, True), Gradients(set(map(id, leaves)))
     with torch.no_grad():
         found = [group.forward(x, tape), group.grad_input(grad, tape)]
         group.grad_weight(grad, x, tape, grads)
@@ -127,7 +128,7 @@ def test_dropout_is_independent_and_the_same_in_each_kernel(dtype, device):
     torch.manual_seed(0)
     rows, width, rate = 2000 if GPU else 200, 512, 0.25
     one = Lora(torch.ones(16, width, device=device), torch.ones(8, 16, device=device), 1.0, rate)
-    adapters, x = lora.Adapters([one, one], [0, 8], dtype), torch.randn(rows, width, device=device).to(dtype)
+    adapters, x = lora.Adapters("", [one, one], [0, 8], dtype), torch.randn(rows, width, device=device).to(dtype)
     seeds, masks = adapters.draw(x), []
     for member in range(2):
         dlow = x.new_zeros(rows, 32)

@@ -42,6 +42,7 @@ from fusewright.ops.projection.description import FourBit, Lora
 from fusewright.ops.projection.lora import Adapters
 from fusewright.ops.rope.table_kernel import tables
 from fusewright.runtime import device, launch, triton_support
+from fusewright.runtime.copies import Copies
 from fusewright.runtime.dispatch import OPS
 from fusewright.testing.oracle import evaluate, outputs_of
 
@@ -102,11 +103,11 @@ def compile_block(dtype):
     """What only a patched layer reaches, in its largest tiles."""
     for size in (64, 128, 256):
         q, k = torch.empty(8, 4, size, dtype=dtype), torch.empty(8, 2, size, dtype=dtype)
-        call = intervals.Intervals(None, 1, 8), q, k, k, 1.0, False
+        call = torch.empty(8, 4, dtype=torch.int32), q, k, k, 1.0
         intervals.backward(*call, *intervals.forward(*call), q)
     x = torch.empty(8, 512, dtype=dtype)
     for rank in (16, 64):
-        adapters = Adapters([Lora(torch.empty(rank, 512), torch.empty(512, rank), 1.0, 0.1)], [0], dtype)
+        adapters = Adapters("", [Lora(torch.empty(rank, 512), torch.empty(512, rank), 1.0, 0.1)], [0], dtype)
         low = adapters.low(x, seeds := adapters.draw(x))
         adapters.write_results(adapters.dlow(x), x)
         adapters.grad_input(low, seeds), adapters.grad_downs(x, low, seeds), adapters.grad_ups(x, low)
@@ -190,6 +191,8 @@ def main(name, use="test"):
             compile_caches(dtype)
         tables(torch.empty(1, 4, dtype=torch.int64), torch.empty(32), 1.0, torch.bfloat16)
         compile_block(torch.bfloat16)
+        for inward in (False, True):
+            Copies([torch.empty(8)], inward).copy([torch.empty(8)])
         plans = {row[2] for row in (tuning_table.HOPPER if name == "sm_90" else tuning.ELSEWHERE)}
         plans.add(Plan("triton", Native(), Tile(128, 256, 128, 8, 3, "persistent")))
         for plan in plans:

@@ -106,6 +106,7 @@ def _flash_linear_attention(case: Case, names: set[str]) -> Contestant | None:
 
 PEERS = {
     "liger": ("liger_kernel", _liger),
+    "unsloth": ("unsloth", lambda case, names: None),  # it races whole steps only
     "cce": ("cut_cross_entropy", _cut_cross_entropy),
     "fla": ("fla", _flash_linear_attention),
     "trl": ("trl", _trl),

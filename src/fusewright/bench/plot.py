@@ -16,6 +16,7 @@ _COLOURS = {
     "compile": "#0072b2",
     "both": "#56b4e9",
     "liger": "#009e73",
+    "unsloth": "#cc79a7",
     "cce": "#cc79a7",
     "fla": "#56b4e9",
     "trl": "#f0e442",
@@ -36,7 +37,7 @@ def plot(path: Path, results: dict[str, Any]) -> None:
                 places.append(place - 0.42 + (slot + 0.5) * thickness)
                 speeds.append(min(filter(None, (headline(row, other) for other in names))) / time)
         axes.barh(places, speeds, thickness, label=NAMES[name], color=_COLOURS[name])
-    axes.set_yticks(range(len(rows)), [f"{row['op']} {row['case']}" for row in rows], fontsize=8)
+    axes.set_yticks(range(len(rows)), [f"{row['op']} {row['case']}".removeprefix("train ") for row in rows], fontsize=8)
     axes.set_ylim(len(rows) - 0.5, -0.5)
     axes.set_xlabel("speed, as a share of the fastest (longer is better)")
     axes.set_title(results["environment"]["device"])

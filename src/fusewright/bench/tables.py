@@ -12,11 +12,13 @@ NAMES = {
     "compile": "torch.compile",
     "both": "patch, then compile",
     "liger": "Liger",
+    "unsloth": "Unsloth",
     "cce": "CCE",
     "fla": "FLA",
     "trl": "TRL",
 }
 _TITLES = {
+    "everyday": "Everyday fine-tuning: wall ms a step / peak MiB",
     "step": "Training step: wall ms / peak MiB",
     "memory": "Memory-bound ops, forward and backward: {clock} ms / peak MiB",
     "compute": "Ops with matrix products, forward and backward: wall ms / peak MiB",
@@ -63,6 +65,11 @@ def _summary(row: dict[str, Any]) -> dict[str, str]:
     if row["bound"] == "serve":
         share = f"{row['limit_ms'] / ours:.0%}" if ours and "limit_ms" in row else ""
         return {"speed-up": f"{stock / ours:.2f}×" if ours and stock else "", "share of limit": share}
+    if row["bound"] == "everyday":
+        rivals = [headline(row, name) for name in row["results"] if name not in ("fusewright", "triton")]
+        best, busy = min(filter(None, rivals), default=None), row["results"]["fusewright"].get("kernel_ms")
+        lead = f"{best / ours:.2f}×" if ours and best else ""
+        return {"tokens": str(row["tokens"]), "our kernels": _figure(busy) if busy else "", "over the best rival": lead}
     if row["bound"] in ("step", "host"):
         return {}
     summary = {"share of limit": f"{row['limit_ms'] / ours:.0%}" if ours else ""}
@@ -92,7 +99,7 @@ def tables(results: dict[str, Any]) -> list[Table]:
             continue
         contestants, lines = contestants_of(rows), []
         for row in rows:
-            label = row["case"] if bound in ("step", "serve") else f"{row['op']} {row['case']}"
+            label = row["case"] if bound in ("everyday", "step", "serve") else f"{row['op']} {row['case']}"
             lines.append([label, *(_cell(row, name) for name in contestants), *_summary(row).values()])
         clock = "kernel" if any(r.get("kernel_ms") for r in rows[0]["results"].values()) else "wall"
         header = ["case", *(NAMES[name] for name in contestants), *_summary(rows[0])]

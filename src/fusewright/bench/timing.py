@@ -64,6 +64,17 @@ def kernel_times(run: Timed, device: torch.device, budget: float = 0.1) -> dict[
     return times
 
 
+def busy_ms(run: Timed, device: torch.device) -> float:
+    """The time that one call's kernels and copies take. It is 0 off CUDA and ROCm."""
+    if device.type != "cuda":
+        return 0.0
+    with profile(activities=[ProfilerActivity.CUDA], acc_events=True) as recording:
+        run()
+        synchronize(device)
+    events = recording.profiler.kineto_results.events()
+    return float(sum(one.duration_ns() for one in events if one.device_type() == torch.autograd.DeviceType.CUDA) / 1e6)
+
+
 def host_us(run: Timed, device: torch.device) -> float:
     """The host's time for one call that it need not wait for: the median of ten runs of 100 calls."""
 

@@ -1,15 +1,11 @@
-"""Races whole training steps. Each contestant has its own process, since Liger patches transformers globally."""
+"""Races whole training steps on full rows, without checkpointing."""
 
-import gc
 import importlib.util
 import itertools
-import multiprocessing
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from concurrent.futures.process import BrokenProcessPool
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
 from typing import Any, NamedTuple
@@ -18,6 +14,7 @@ import torch
 
 from fusewright.bench import compile_gap
 from fusewright.bench.plain_hybrid import plain_loss
+from fusewright.bench.workers import check_losses, start, take_turn
 from fusewright.hf.patch import patch
 from fusewright.runtime.toolchain import triton_version
 from fusewright.train.loop import train
@@ -130,26 +127,6 @@ def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _release(device: torch.device) -> None:
-    gc.collect()
-    if device.type != "cpu":
-        torch.get_device_module(device).empty_cache()
-
-
-def _take_turn(
-    worker: ProcessPoolExecutor, measure: Callable[..., Any], contestant: str, row: Row, device: torch.device
-) -> Any:
-    try:
-        return worker.submit(measure, contestant, row, device).result()
-    except Exception as error:
-        if contestant == "fusewright" and not isinstance(error, torch.OutOfMemoryError):
-            raise
-        return {"failed": f"{type(error).__name__}: {error}"[:200]}
-    finally:
-        with suppress(BrokenProcessPool):
-            worker.submit(_release, device).result()
-
-
 def _middle(turns: list[dict[str, Any]]) -> dict[str, Any]:
     """The first turn, which shows the cold start, with the median of the turns' step times."""
     if failures := [turn for turn in turns if "failed" in turn]:
@@ -158,38 +135,27 @@ def _middle(turns: list[dict[str, Any]]) -> dict[str, Any]:
     return {**turns[0], "wall_ms": statistics.median(times), "turns_ms": times}
 
 
-def _check(row: Row, results: dict[str, Any]) -> None:
-    ours, stock = (results.get(name, {}).get("losses", []) for name in ("fusewright", row.rivals[0]))
-    if not all(abs(a - b) <= 2e-3 * abs(b) for a, b in zip(ours, stock, strict=False)):
-        raise AssertionError(f"{row.shape}: our losses {ours} differ from {row.rivals[0]}'s {stock}")
-
-
 def race(
     rows: Sequence[Row], contestants: Sequence[str], device: torch.device, announce: Callable[[str], object]
 ) -> Iterator[dict[str, Any]]:
-    context = multiprocessing.get_context("spawn")
     rows = [row for row in rows if not row.lora or importlib.util.find_spec("peft")]
     rows.sort(key=lambda row: row.lora is torch.float32)  # last, since Liger needs the whole card for it
     with ExitStack() as stack:
         contestants = [*contestants, *["both"] * ("compile" in contestants)]
         entered = {"fusewright", *(name for row in rows for name in row.rivals)}
-        workers = {
-            name: stack.enter_context(ProcessPoolExecutor(1, context)) for name in contestants if name in entered
-        }
-        for started in [worker.submit(_start, name) for name, worker in workers.items()]:
-            started.result()
+        workers = start(stack, [name for name in contestants if name in entered], _start)
         for index, row in enumerate(rows):
             needed = {name for later in rows[index + 1 :] for name in ("fusewright", *later.rivals)}
             turns: dict[str, list[dict[str, Any]]] = {n: [] for n in workers if n in ("fusewright", *row.rivals)}
             for turn, name in itertools.product(range(row.rounds), turns):
                 announce(f"train {row.label}: {name}")
-                turns[name].append(_take_turn(workers[name], _measure, name, row, device))
+                turns[name].append(take_turn(workers[name], _measure, name, row, device))
                 if turn < row.rounds - 1:
                     continue
                 if name == "both" and row.pairs:
-                    turns[name][0]["compile_gap"] = _take_turn(workers[name], _measure_gap, name, row, device)
+                    turns[name][0]["compile_gap"] = take_turn(workers[name], _measure_gap, name, row, device)
                 if name not in needed:
                     workers.pop(name).shutdown()  # an idle process holds a gigabyte of the GPU
             results = {name: _middle(found) for name, found in turns.items()}
-            _check(row, results)
+            check_losses(row.label, results, row.rivals[0])
             yield {"op": "train", "case": row.label, "bound": "step", "results": results}

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from fusewright.bench import delta, inference, ops, results, serving, timing, training
+from fusewright.bench import delta, everyday, inference, ops, results, serving, timing, training, workloads
 from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
@@ -22,7 +22,7 @@ from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
 
 _OPS = list(dict.fromkeys(case.op for case in CASES if case.use != "test"))
-_MODELS = ("train", "train-experts", "serve")
+_MODELS = ("everyday", "everyday-trl", "train", "train-experts", "serve")
 _FAMILIES = {
     "alignment": POST_TRAINING,
     "multimodal": MULTIMODAL,
@@ -55,7 +55,9 @@ def bench(
     ] = None,
     against: Annotated[
         str | None,
-        typer.Option(help="Rivals, with commas: pytorch, compile, liger, cce, fla, trl. By default all that are here."),
+        typer.Option(
+            help="Rivals, with commas: pytorch, compile, liger, unsloth, cce, fla, trl. By default all that are here."
+        ),
     ] = None,
     out: Annotated[Path, typer.Option(help="The folder for the JSON file and the plot.")] = Path("bench-results"),
     device: DeviceOption = None,
@@ -81,6 +83,12 @@ def bench(
         results.save(out / f"{stem}.json", found)  # after each row, so that an interrupted run loses little
 
     with console.status("measuring the hardware's limits") as status:
+        works = (workloads.CPU if use == "cpu" else workloads.GPU) * ("everyday" in names)
+        works += workloads.GPU_TRL * (use == "gpu" and "everyday-trl" in names)
+        if absent := [name for work in works for name in everyday.missing(work)]:
+            raise typer.BadParameter(f"its workloads need {absent[0]}; run `pip install {absent[0]}`", param_hint="OP")
+        for row in everyday.race(works, contestants, chosen, status.update) if works else ():
+            keep(row)
         steps = (training.CPU_ROWS if use == "cpu" else training.GPU_ROWS) if "train" in names else []
         if use == "gpu":
             steps = (

@@ -70,6 +70,8 @@ class FusedForward:
         """The hub's kernel that the module would have without the patch, which `remove` gives it."""
         self.record: Record | None = None
         """What its last call ran."""
+        self.replays: Any = None
+        """A block's CUDA graphs."""
         self._watch = recipe and SettingsWatch(module, recipe.probed)
         if hub.is_eligible(module):
             hub.spare(installed)
@@ -130,7 +132,7 @@ class FusedForward:
     def remove(self, module: nn.Module) -> None:
         """From its own module, or from a shallow copy of that."""
         if module is self._module():
-            self.recipe = None  # in case a later wrapper still calls this object
+            self.recipe = self.replays = None  # in case a later wrapper still calls this object
         del module.__dict__[HANDLE]
         for slot in self._slots(module):
             if self.hub_kernel or self.shadowed or slot != "forward":

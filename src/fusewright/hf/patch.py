@@ -61,11 +61,11 @@ def patch(
         strict: raise `PatchError`, and change nothing, if a module that looks fusable has to be skipped.
         norms, mlps, rope, attention, experts, embeddings, delta, loss: False leaves that kind of module out. `delta` is
             KDA and gated-delta layers.
-        graphs: False forbids CUDA graphs. `patch` records none, so it changes nothing.
+        graphs: False never replays a small step's layers from CUDA graphs.
     """
     check_model(model)
     options = {"norms": norms, "mlps": mlps, "rope": rope, "delta": delta, "loss": loss}
-    options |= {"attention": attention, "experts": experts, "embeddings": embeddings}
+    options |= {"attention": attention, "experts": experts, "embeddings": embeddings, "graphs": graphs}
     kinds = frozenset(kind for kind, wanted in options.items() if wanted)
     report, plan = survey(model, kinds)
     if strict and report.skipped:

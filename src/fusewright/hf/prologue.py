@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from fusewright.hf import early_labels, probe, rebind, trl_head
 from fusewright.hf.block import stack
 from fusewright.hf.delta import backbone
-from fusewright.hf.packing import masks
+from fusewright.hf.packing import end_to_end, masks
 from fusewright.hf.packing.stack import Packing
 from fusewright.hf.recipe import Declined, Recipe, is_exporting, stock_forward
 from fusewright.runtime.device import may_wait
@@ -46,7 +46,10 @@ class PrologueRecipe(Recipe):
                 early_labels.fetch()
         module = _called(module)
         forward = self.packing.forward if type(module).forward is self.stock else stock_forward
-        with stack.running(module, dict(zip(self.packing.names, args, strict=False)) | kwargs):
+        given = dict(zip(self.packing.names, args, strict=False)) | kwargs
+        with stack.running(module, given) as call:
+            if self.packing.has_delta_layers and forward is self.packing.forward:
+                forward = partial(end_to_end.run, self.packing, call, forward)
             return self.packing.call(self.packing.forward, module, args, kwargs, plain=forward)
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:

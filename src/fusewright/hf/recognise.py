@@ -13,7 +13,7 @@ from fusewright.hf.block import layer as blocks
 from fusewright.hf.delta import backbone, gate, layer
 from fusewright.hf.recipe import Declined, Recipe, Waiting
 
-KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "embeddings", "delta", "loss"})
+KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "embeddings", "delta", "loss", "graphs"})
 _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
     ("delta", gate.recognise),
     ("delta", layer.decline_own_functions),

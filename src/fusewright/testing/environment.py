@@ -19,7 +19,7 @@ from fusewright.runtime.errors import ExtensionError
 from fusewright.testing.backends import explain_ops
 
 FORMAT = 1
-_PACKAGES = ("transformers", "accelerate", "peft", "liger-kernel", "cut-cross-entropy", "fla-core")
+_PACKAGES = ("transformers", "accelerate", "peft", "liger-kernel", "cut-cross-entropy", "fla-core", "unsloth")
 
 
 def versions() -> dict[str, str | None]:

@@ -11,18 +11,19 @@ from fusewright.hf.block.projections import projections_of
 from fusewright.hf.mlps import MlpRecipe
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.recipe import is_plain, recipe_of
-from fusewright.ops.attention.intervals import LARGEST_HEAD, Intervals
+from fusewright.ops.activation.reference import GluOptions
+from fusewright.ops.attention.intervals import LARGEST_HEAD, CausalRows
 from fusewright.ops.block.api import native_refusal
 from fusewright.ops.block.batch import Batch
 from fusewright.ops.block.branches import Attention, Mlp
 from fusewright.ops.block.norm import Norm
-from fusewright.ops.block.passes import Part
-from fusewright.ops.block.rotation import Rotation
+from fusewright.ops.block.passes import Part, Tensors
+from fusewright.ops.block.rotation import Rotation, Turn
 from fusewright.ops.projection.description import Projection
 from fusewright.runtime.decisions import note
 from fusewright.runtime.dispatch import forced_backend, path_of
 
-_NORMS = "one of its norms has a hook, or weights that are sharded or wider than its input"
+_NORMS = "one of its norms has a hook, no epsilon, or weights that are sharded or wider than its input"
 _SHAPES = "a linear layer has changed its shape"
 _NATIVE, _TRITON = (path_of("gated_mlp", backend) for backend in ("native", "triton"))
 
@@ -30,6 +31,8 @@ _NATIVE, _TRITON = (path_of("gated_mlp", backend) for backend in ("native", "tri
 def _norm(module: Any, width: int, x: Tensor) -> Norm | None:
     recipe = recipe_of(module)
     if type(recipe) is not NormRecipe or (formula := recipe.plain) is None or (formula.center and formula.offset):
+        return None
+    if not formula.eps > 0:  # a batch may be filled up with rows of zeros
         return None
     weight, bias = [getattr(module, name) if name else None for name in (formula.weight, formula.bias)]
     for name, tensor in ((formula.weight, weight), (formula.bias, bias)):
@@ -52,7 +55,7 @@ def _has_shapes(projections: list[Projection], width: int, joined: int, inner: i
     return sum([rows for rows, _ in first]) == joined and last == (width, inner) and all([s[1] == width for s in first])
 
 
-def _tables(form: AttentionForm, tables: Any, batch: Batch, x: Tensor) -> tuple[Tensor, Tensor] | None:
+def _turn(form: AttentionForm, tables: Any, batch: Batch, x: Tensor) -> Turn | None:
     assert form.rotary is not None
     if type(tables) is not tuple or len(tables) != 2 or not all(map(is_plain, tables)):
         return None
@@ -64,8 +67,15 @@ def _tables(form: AttentionForm, tables: Any, batch: Batch, x: Tensor) -> tuple[
         return None
     if cos.requires_grad or sin.requires_grad or not cos.device == sin.device == x.device:
         return None
-    cos, sin = batch.flat_tables(cos, sin)
-    return (cos[..., : rotated // 2], sin[..., : rotated // 2]) if kind == "first half" else (cos, sin)
+    return Turn(form.rotary.interleaved, kind != "full", rotated // (1 + (kind != "full")))
+
+
+def attention_inputs(attention: Any, tables: Any, batch: Batch) -> Tensors:
+    found: Tensors = {} if attention.on_cudnn else {"bounds": batch.bounds}
+    if turn := attention.rotation.turn:
+        cos, sin = tables if turn.width == tables[0].shape[2] else [table[..., : turn.width] for table in tables]
+        found["cos"], found["sin"] = batch.flat_tables(cos, sin)
+    return found
 
 
 def attention(
@@ -88,12 +98,13 @@ def attention(
     ]
     if not all(norms):
         return _NORMS
-    if form.rotary and (tables := _tables(form, tables, batch, x)) is None:
+    turn = form.rotary and _turn(form, tables, batch, x)
+    if form.rotary and not turn:
         return "its rotary tables have an unusual shape, or need a gradient"
-    turns = (tables, form.rotary.interleaved, form.rotary.tables != "full") if form.rotary else (None,)
-    rotation = Rotation(form.heads, form.shared_heads, form.size, norms, form.norms_by_head, *turns)
-    seen = Intervals(batch.bounds, batch.rows, batch.length)
-    return _part(Attention(projections, dtype, rotation, seen, form.scale, caches), block.attention, children, x)
+    rotation = Rotation(form.heads, form.shared_heads, form.size, norms, form.norms_by_head, turn)
+    rows = CausalRows(batch.rows, batch.length)
+    on_cudnn = rows if batch.is_causal and rows.suit_cudnn(form.size, dtype, x.device) else None
+    return _part(Attention(projections, dtype, rotation, form.scale, caches, on_cudnn), block.attention, children, x)
 
 
 def feed_forward(block: Block, layer: nn.Module, x: Tensor, dtype: torch.dtype, tokens: int) -> Part | str:
@@ -109,7 +120,7 @@ def feed_forward(block: Block, layer: nn.Module, x: Tensor, dtype: torch.dtype, 
         return _SHAPES
     reason = "the triton backend is forced" if forced_backend() == "triton" else None
     reason = reason or native_refusal(x, projections, dtype, recipe.activation, tokens)
-    part = _part(Mlp(projections, dtype, recipe.activation, not reason), block.feed_forward, children, x)
+    part = _part(Mlp(projections, dtype, GluOptions(recipe.activation), not reason), block.feed_forward, children, x)
     if not isinstance(part, str):
         note(_TRITON if reason else _NATIVE, reason and f"not a native kernel, since {reason}")
     return part

@@ -104,8 +104,8 @@ def _checkpointed(checkpoint: Callable[..., Any] | None, function: Callable[...,
 
 
 def _in_kernels(block: Block, layer: nn.Module, call: _Call, batch: Batch, checkpoint: Any) -> Tensor | str:
-    from fusewright.hf.block import assembly
-    from fusewright.ops.block import passes
+    from fusewright.hf.block import assembly, small_steps
+    from fusewright.ops.block import node
 
     x, given, cache_name = call
     dtype = autocast_dtype(x) or x.dtype
@@ -117,11 +117,15 @@ def _in_kernels(block: Block, layer: nn.Module, call: _Call, batch: Batch, check
     feed_forward = assembly.feed_forward(block, layer, x, dtype, batch.count)
 
     def run(parts: list[Any], recomputes: bool, x: Tensor) -> Tensor:
-        y, *cached = passes.run(parts, x, batch, recomputes)
+        replays = small_steps.replays_of(layer, parts, x, batch.count, recomputes)
+        flat = batch.rounded() if replays else batch
+        inputs = assembly.attention_inputs(parts[0].branch, given.get(TABLES), flat)
+        y, *cached = node.run(parts, x, flat, inputs, recomputes, replays)
+        if replays:
+            small_steps.note_outcome(replays)
         if cache_name is not None:
-            FlatCache(batch, given[cache_name]).update(
-                *(t[None].transpose(1, 2) for t in cached), block.form.cache_index
-            )
+            heads = [tensor[None, : batch.count].transpose(1, 2) for tensor in cached]
+            FlatCache(batch, given[cache_name]).update(*heads, block.form.cache_index)  # type: ignore[call-arg, arg-type]
         return y
 
     if isinstance(feed_forward, str):
@@ -182,8 +186,8 @@ class BlockRecipe(Recipe):
         if isinstance(call, str):
             note(BY_MODULES, call)
             return _checkpointed(checkpoint, partial(code, layer, **kwargs), *args)
-        reason, mask, (rows, length, _) = refusal(call.x, layer.training), call.given.get(MASK), call.x.shape
-        batch, why = (Batch(rows, length), "") if mask is None else stack.batch_of(mask, rows, reason is None)
+        x, mask, reason = call.x, call.given.get(MASK), refusal(call.x, layer.training)
+        batch, why = (stack.causal_batch(x), "") if mask is None else stack.batch_of(mask, len(x), reason is None)
         if reason is None and batch is not None:
             if not isinstance(found := _in_kernels(self.block, layer, call, batch, checkpoint), str):
                 _note_padding(batch, why)

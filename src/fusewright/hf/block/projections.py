@@ -133,7 +133,8 @@ def _adapted(layer: Any, dtype: torch.dtype, autocast: bool) -> Projection | str
         return "a variant of LoRA, such as DoRA"
     if not (autocast or dtype is torch.bfloat16 or down.dtype is dtype) or up.dtype is not down.dtype:
         return "an adapter of another dtype than its input's"
-    return Projection(base.weight, base.bias, Lora(down, up, float(scale), rate))
+    lora = Lora(down.contiguous(), up.contiguous(), float(scale), rate)  # PiSSA leaves them transposed
+    return Projection(base.weight, base.bias, lora)
 
 
 def projections_of(layers: Iterable[Any], x: Tensor) -> list[Projection] | str:

@@ -56,14 +56,25 @@ def _can_owe(layer: Any) -> bool:
 class Call:
     """One forward pass of a stack."""
 
-    def __init__(self, stack: nn.Module, given: dict[str, Any], layers: list[Any]) -> None:
-        self._stack, self._given, self._layers = stack, given, layers
+    def __init__(self, stack: nn.Module, given: dict[str, Any], has_only_blocks: bool) -> None:
+        self._stack, self._given, self.has_only_blocks = stack, given, has_only_blocks
+        self.causal: dict[Any, Batch] = {}
         frame = callers.labelled_frame()
         known = frame is not None and frame.f_globals.get("__name__", "").startswith(_SCORERS)
         values = frame.f_locals if frame is not None and known else {}
         self._owner = values.get("self")
         self._labels = values.get("labels"), values.get("shift_labels", given.get("shift_labels"))
         self._mask = given.get(MASK) if isinstance(given.get(MASK), Tensor) else values.get(MASK)
+
+    @property
+    def _table(self) -> nn.Module | None:
+        """The embedding, with or without an adapter."""
+        is_table = lambda child: hasattr(child, "num_embeddings") or hasattr(child, "lora_embedding_A")  # noqa: E731
+        return next(filter(is_table, self._stack.children()), None)
+
+    @property
+    def table_is_watched(self) -> bool:
+        return watchers.is_watched([self._table], None)
 
     @cached_property
     def read(self) -> Tensor | str:
@@ -76,8 +87,6 @@ class Call:
             type(one) is Tensor and one.dtype is torch.int64 and one.shape == mask.shape for one in given
         ):
             return "the model has no label for each token, so any position may be scored"
-        if not all(self._layers):
-            return "some of the model's layers are not blocks, and may read it"
         config = getattr(stack, "config", None)
         asked = [value for name, value in self._given.items() if name.startswith("output_")]
         if any(
@@ -86,15 +95,7 @@ class Call:
         ):
             return "the call asks for the layers' outputs"
         head = self._owner.get_output_embeddings() if hasattr(self._owner, "get_output_embeddings") else None
-        table = next(
-            (
-                child
-                for child in stack.children()
-                if hasattr(child, "num_embeddings") or hasattr(child, "lora_embedding_A")
-            ),
-            None,
-        )
-        if watchers.is_watched([stack, head], table):
+        if watchers.is_watched([stack, head], self._table):
             return "a hook may read it"
         read = labels != -100
         read[:, :-1] |= read[:, 1:].clone()
@@ -111,20 +112,26 @@ _batches = WeakIdKeyDictionary()
 
 
 @contextmanager
-def running(stack: nn.Module, given: dict[str, Any]) -> Iterator[None]:
+def running(stack: nn.Module, given: dict[str, Any]) -> Iterator[Call]:
     lists = [child for child in stack._modules.values() if isinstance(child, nn.ModuleList)]
     layers = [_block_of(layer) for one in lists for layer in one._modules.values()]
     owing = [layer.__dict__ for layer in layers if layer is not None and layer.training and _can_owe(layer)]
-    outer, _local.call = _local.call, Call(stack, given, layers) if any(layers) else None
+    outer = _local.call
+    call = _local.call = Call(stack, given, all(layers))
     try:
         for state in owing:
             state[CHECKPOINT] = Owed(state[CHECKPOINT])
-        yield
+        yield call
     finally:
         _local.call = outer
         for state in owing:
             if type(state[CHECKPOINT]) is Owed:
                 state[CHECKPOINT] = state[CHECKPOINT].checkpoint
+
+
+def causal_batch(x: Tensor) -> Batch:
+    known, key = _local.call.causal if _local.call else {}, (len(x), x.shape[1], x.device)
+    return known.get(key) or known.setdefault(key, Batch(*key))
 
 
 def batch_of(mask: Tensor, rows: int, for_kernels: bool) -> tuple[Batch | None, str]:
@@ -138,7 +145,9 @@ def batch_of(mask: Tensor, rows: int, for_kernels: bool) -> tuple[Batch | None, 
     if key in known and (known[key][0]() is call if call else not mask.is_inference()):
         return known[key][1]  # type: ignore[no-any-return]
     with _disable_current_modes():  # selective checkpointing matches a pass's operators with its second run's
-        read = call.read if call else "the layer was called by itself"
+        read: Tensor | str = "the layer was called by itself"
+        if call:
+            read = call.read if call.has_only_blocks else "some of the model's layers are not blocks, and may read it"
         if isinstance(read, Tensor) and read.shape != (rows, mask.shape[2]):
             read = "the labels are not shaped like the layers' input"
         if isinstance(read, str):

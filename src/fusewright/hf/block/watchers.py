@@ -19,6 +19,8 @@ def _hooks(owner: Any, prefix: str) -> list[Any]:
 
 def _reads_values(hook: Callable[..., Any]) -> bool:
     """transformers leaves its own hooks in place. They read only in a call that asks for an `output_`."""
+    if getattr(hook, "__name__", "").startswith("make_inputs_require_grad"):  # for checkpointing; PEFT has one too
+        return False
     return getattr(hook, "__module__", None) not in (_CAPTURING, _COUNTING) and not sharded.engine_of(hook)
 
 

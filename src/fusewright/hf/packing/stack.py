@@ -42,7 +42,7 @@ class Packing:
             return plain(module, *args, **kwargs)
         if found.continues:
             note("its layers, in which attention sees all packed documents", "earlier tokens are in the cache")
-            return self._apart(forward, module, found, x.device, given)
+            return self.apart(forward, module, found, x.device, given)
         if given.get(POSITIONS) is None:
             given = {**given, POSITIONS: asked.get(POSITIONS)}
         if isinstance(changes := self._changes(module, found, x, given, asked), str):
@@ -50,7 +50,7 @@ class Packing:
             note(_ORDINARY)
             return plain(module, *args, **kwargs)
         note("its layers, with packed documents kept apart" + " by your own mask" * found.has_own_mask)
-        return self._apart(forward, module, found, x.device, {**given, **changes})
+        return self.apart(forward, module, found, x.device, {**given, **changes})
 
     def _changes(
         self, module: nn.Module, found: Marks, x: Tensor, given: dict[str, Any], asked: dict[str, Any]
@@ -78,7 +78,7 @@ class Packing:
             return "it takes packed documents only in a batch of one row"
         return reason
 
-    def _apart(
+    def apart(
         self, forward: Forward, module: nn.Module, found: Marks, device: torch.device, given: dict[str, Any]
     ) -> Any:
         if self.has_delta_layers:
@@ -103,7 +103,7 @@ class Packing:
         x: Any = marks.tokens_of(given)
         if (found := marks.read(given, *x.shape[:2])) is None:
             return self.forward(module, **self._taken(given))
-        return self._apart(self.forward, module, found, x.device, given)
+        return self.apart(self.forward, module, found, x.device, given)
 
     def _objection(self, module: nn.Module, form: Form) -> str | None:
         return _traced_objection(id(module), *form) if form.compiled else self.objection(module, form)

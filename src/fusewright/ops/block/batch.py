@@ -1,10 +1,15 @@
 """The tokens of a forward pass that count, flat, and the keys that each one sees. All layers with one mask share it."""
 
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
+
+_LEAST_STEP = 128
+"""The rows of a product's tile, so that rounding up to it costs the products little."""
 
 
 class Batch:
@@ -13,23 +18,29 @@ class Batch:
     It comes from the mask itself, so nothing depends on how the model made that. It reads the device once.
     """
 
-    def __init__(self, rows: int, length: int) -> None:
+    def __init__(self, rows: int, length: int, device: torch.device) -> None:
         """Causal rows, in which every token counts."""
-        self.rows, self.length, self.count = rows, length, rows * length
+        self.rows, self.length, self.count, self.device, self.is_causal = rows, length, rows * length, device, True
         self.order: Tensor | None = None
         """For each flat token, its place in the rows laid end to end. None if that is its own."""
         self.places: Any = None
         """The reverse, with -1 for a token that is left out."""
-        self.bounds: Tensor | None = None
-        """As attention's kernels take them. None for causal rows."""
         self.has_runs = True
-        """Whether those kernels can take it: each query sees one run of flat tokens."""
+        """Whether attention's kernels can take it: each query sees one run of flat tokens."""
         self._tables: tuple[Any, ...] = (None,)
+        self._rounded: Batch | None = None
+
+    @cached_property
+    def bounds(self) -> Tensor:
+        """As attention's kernels take them."""
+        token = torch.arange(self.count, dtype=torch.int32, device=self.device)
+        start = token - token % self.length
+        return torch.stack([start, token + 1, token, start + self.length], 1)
 
     @classmethod
     def of_mask(cls, mask: Tensor, read: Tensor | None, for_kernels: bool) -> "Batch":
         """`mask` is `[rows, queries, keys]`. `read` marks the results that are read, if not all are."""
-        self = cls(*mask.shape[:2])
+        self = cls(len(mask), mask.shape[1], mask.device)
         keys = mask.any(1).reshape(1, -1)
         facts = [keys.int(), torch.ones_like(keys) if read is None else read.reshape(1, -1)]
         if for_kernels:
@@ -44,11 +55,26 @@ class Batch:
             moved = order[np.argsort((2 * row + ~seen)[order], kind="stable")]
             if (bounds := _bounds(moved, row * self.length, *found[2:])) is not None:
                 order = moved
-        self.count, self.has_runs = len(order), bounds is not None
+        self.count, self.has_runs, self.is_causal = len(order), bounds is not None, False
         if self.count < len(row) or (np.diff(order) < 0).any():
             self.order, self.places = (_sent(array, mask) for array in (order, _places(order, len(row))))
-        self.bounds = None if bounds is None else _sent(bounds, mask)
+        if bounds is not None:
+            self.bounds = _sent(bounds, mask)
         return self
+
+    def rounded(self) -> "Batch":
+        """For the kernels alone: with tokens added up to one of a few sizes. They are zeros, and see nothing."""
+        spare = -self.count % max(_LEAST_STEP, 2 ** self.count.bit_length() // 8)
+        if not spare or (self.is_causal and not self.length % _LEAST_STEP):
+            return self
+        if self._rounded is None:
+            other = self._rounded = Batch(self.rows, self.length, self.device)
+            order, places = self.order, self.places
+            if order is None:
+                order = places = torch.arange(self.count, dtype=torch.int32, device=self.device)
+            other.order, other.places = F.pad(order, (0, spare), value=-1), places
+            other.bounds = F.pad(self.bounds, (0, 0, 0, spare))
+        return self._rounded
 
     @property
     def left_out(self) -> int:
@@ -67,12 +93,15 @@ class Batch:
         return x.unflatten(0, (self.rows, self.length))
 
     def flat_tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
-        """For tables that need no gradient. Each layer gets the same ones, so the last result is kept."""
+        """For the kernels. Each layer gets the same tables, so the last result is kept."""
         if self.order is None:  # views, since assigning to their `.data` must not reach a layer that has already run
             return cos.detach().contiguous(), sin.detach().contiguous()
         key = [(t.data_ptr(), t.shape, t.stride(), 0 if t.is_inference() else t._version) for t in (cos, sin)]
         if self._tables[0] != key:
-            self._tables = key, (self.flat(cos), self.flat(sin)), cos.detach(), sin.detach()
+            from fusewright.ops.block.row_kernels import take
+
+            flat = tuple(take(t.expand(self.rows, -1, -1).contiguous(), self.order)[None] for t in (cos, sin))
+            self._tables = key, flat, cos.detach(), sin.detach()
         return self._tables[1]  # type: ignore[no-any-return]
 
 

@@ -4,7 +4,9 @@
 """
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -19,56 +21,75 @@ from fusewright.ops.projection.products import Products
 from fusewright.ops.projection.tape import Gradients, Tape
 
 
-class Attention:
-    """It keeps the joined projections, its own result, and each query's log-sum-exp."""
+@dataclass
+class Branch:
+    """Its fields say all that it computes, so that a CUDA graph can be found by them."""
 
-    def __init__(
-        self, projections: Sequence[Projection], dtype: torch.dtype, rotation: Rotation, seen: intervals.Intervals,
-        scale: float, caches: bool,
-    ) -> None:  # fmt: skip
-        """`projections` give q, k and v, from three or from one, and then the output."""
-        self.first, self.last = Products(projections[:-1], dtype), Products(projections[-1:], dtype)
-        self.rotation, self.seen, self.scale, self.caches = rotation, seen, scale, caches
-        self.parameters = [tensor for norm in rotation.norms for tensor in norm[:2]]
-        self.on_cudnn: Any = None
-        """Chosen in the first pass, and the same in all."""
+    name: ClassVar[str]
+    projections: Sequence[Projection]
+    """Those that read the input, which may be joined in one, and then the output's."""
+    dtype: torch.dtype
+
+    @cached_property
+    def first(self) -> Products:
+        return Products(f"{self.name} in", self.projections[:-1], self.dtype)
+
+    @cached_property
+    def last(self) -> Products:
+        return Products(f"{self.name} out", self.projections[-1:], self.dtype)
+
+
+@dataclass
+class Attention(Branch):
+    """It keeps the joined projections, its own result, and each query's log-sum-exp.
+
+    It reads the tape's "cos", "sin" and "bounds". If it `caches`, it leaves "keys" and "values" there.
+    """
+
+    name = "attention"
+    rotation: Rotation
+    scale: float
+    caches: bool
+    on_cudnn: intervals.CausalRows | None
+
+    def _given(self, tape: Tape) -> tuple[Any, Any]:
+        return (tape.entries.get("cos"), tape.entries.get("sin")), self.on_cudnn or tape.entries["bounds"]
 
     def forward(self, x: Tensor, tape: Tape, is_read: bool) -> Tensor:
-        q, k, v = heads = self.rotation.forward(joined := self.first.forward(x, tape))
-        if self.on_cudnn is None:
-            self.on_cudnn = self.seen.suit_cudnn(q)
-        out, lse = intervals.forward(self.seen, q, k, v, self.scale, self.on_cudnn)
-        tape.keep(self, "joined", joined)
-        tape.keep(self, "out", out)
-        tape.keep(self, "lse", lse)
-        tape.lend(self, "heads", heads)
+        tables, seen = self._given(tape)
+        q, k, v = heads = self.rotation.forward(joined := self.first.forward(x, tape), tables)
+        out, lse = intervals.forward(seen, q, k, v, self.scale)
+        tape.keep(self.name, "joined", joined)
+        tape.keep(self.name, "out", out)
+        tape.keep(self.name, "lse", lse)
+        tape.lend(self.name, "heads", heads)
         if self.caches:
-            tape.cached = k.detach(), v.detach()
+            tape.entries.update(keys=k.detach(), values=v.detach())
         return out.flatten(1)
 
     def backward(self, grad: Tensor, tape: Tape, grads: Gradients) -> Tensor:
-        joined, out, lse = (tape.take(self, name) for name in ("joined", "out", "lse"))
+        (tables, seen), rotation = self._given(tape), self.rotation
+        joined, out, lse = (tape.take(self.name, name) for name in ("joined", "out", "lse"))
         dout = self.last.grad_input(grad, tape).view(out.shape)
         self.last.grad_weight(grad, out.flatten(1), tape, grads)
-        again = self.rotation.split if self.rotation.works_in_place else self.rotation.forward
-        q, k, v = tape.borrow(self, "heads") or again(joined)
-        dq, dk, dv = intervals.backward(self.seen, q, k, v, self.scale, self.on_cudnn, out, lse, dout)
+        q, k, v = tape.borrow(self.name, "heads") or (
+            rotation.split(joined) if rotation.works_in_place else rotation.forward(joined, tables)
+        )
+        dq, dk, dv = intervals.backward(seen, q, k, v, self.scale, out, lse, dout)
         del q, k, v, out, dout
-        for total, more in zip((dk, dv), tape.cached, strict=False):
-            if more is not None:
-                total.add_(more)
-        return self.rotation.backward(joined, dq, dk, dv, grads)
+        for total, name in ((dk, "dkeys"), (dv, "dvalues")):
+            if name in tape.entries:
+                total.add_(tape.entries[name])
+        return rotation.backward(joined, tables, dq, dk, dv, grads)
 
 
-class Mlp:
+@dataclass
+class Mlp(Branch):
     """`down(activation(gate) * up)`. It keeps only gate and up."""
 
-    parameters = ()
-
-    def __init__(self, projections: Sequence[Projection], dtype: torch.dtype, activation: str, native: bool) -> None:
-        """`projections` give gate and up, from two or from one, and then the output."""
-        self.first, self.last = Products(projections[:-1], dtype), Products(projections[-1:], dtype)
-        self.options, self.is_native = GluOptions(activation), native
+    name = "mlp"
+    options: GluOptions
+    is_native: bool
 
     def forward(self, x: Tensor, tape: Tape, is_read: bool) -> Any:
         if self.is_native and is_read and (found := gated_products.forward(self.options, self.first, x, tape)):
@@ -76,11 +97,11 @@ class Mlp:
         else:
             parts = self.first.forward(x, tape)
             hidden = activations.forward(self.options, parts, None, False)[0][0] if is_read else None
-        tape.keep(self, "parts", parts)
+        tape.keep(self.name, "parts", parts)
         return hidden
 
     def backward(self, grad: Tensor, tape: Tape, grads: Gradients) -> Tensor:
-        parts = tape.take(self, "parts")
+        parts = tape.take(self.name, "parts")
         hidden = parts.new_empty((parts.shape[0], parts.shape[1] // 2)) if self.last.reads_input(grads) else None
         dparts: Any = gated_products.backward(self.options, self.last, grad, parts, hidden, tape, self.is_native)
         if dparts is None:

@@ -6,13 +6,14 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from fusewright.ops.block import passes
+from fusewright.ops.activation.reference import GluOptions
+from fusewright.ops.block import node, passes
 from fusewright.ops.block.branches import Mlp
 from fusewright.ops.projection.description import Projection
 
 
 def _run(native: bool, x: Tensor, projections: Sequence[Projection], dtype: torch.dtype, activation: str) -> Tensor:
-    return passes.run([passes.Part(Mlp(projections, dtype, activation, native))], x)[0]
+    return node.run([passes.Part(Mlp(projections, dtype, GluOptions(activation), native))], x)[0]
 
 
 in_triton, in_native = partial(_run, False), partial(_run, True)

@@ -1,7 +1,7 @@
 """From the joined projections to attention's q, k and v: the norms of q and k, and their rotation."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,65 +14,78 @@ from fusewright.ops.rope.norm_kernels import plan
 from fusewright.ops.rope.reference import RopeOptions
 from fusewright.runtime.launch import ceil_div
 
+Tables = tuple[Any, Any]
+"""cos and sin as `[rows or 1, length, width]`, or two Nones."""
 
-class Rotation:
+
+class Turn(NamedTuple):
+    """How the tables rotate a head."""
+
+    interleaved: bool
+    has_half_tables: bool
+    width: int
+    """The tables'."""
+
+
+class Rotation(NamedTuple):
     """Llama's and Qwen3's forms take one kernel in each pass. The others are put together from the ops' own."""
 
-    def __init__(
-        self, heads: int, shared: int, size: int, norms: Sequence[Norm], by_head: bool,
-        tables: tuple[Tensor, Tensor] | None, interleaved: bool = False, half_tables: bool = False,
-    ) -> None:  # fmt: skip
-        """`norms` are those of q and k, or none. `tables` are cos and sin as `[rows or 1, length, width]`."""
-        self.heads, self.shared, self.size, self.norms, self.by_head = heads, shared, size, norms, by_head
-        self.tables, self.pairing = tables, (interleaved, half_tables)
-        usual = not norms or (by_head and _are_alike(*norms))
-        self.is_fused = usual and tables is not None and not any(self.pairing) and tables[0].shape[2] == size
+    heads: int
+    shared: int
+    size: int
+    norms: Sequence[Norm]
+    """Those of q and k, or none."""
+    by_head: bool
+    turn: Turn | None
+
+    @property
+    def is_fused(self) -> bool:
+        return self.turn == (False, False, self.size) and (not self.norms or (self.by_head and _are_alike(*self.norms)))
 
     def split(self, joined: Tensor) -> Sequence[Tensor]:
         heads = joined.view(joined.shape[0], -1, self.size)
         return heads.split_with_sizes([self.heads, self.shared, self.shared], 1)
 
-    def _arguments(self) -> tuple[Any, ...]:
+    def _arguments(self, tables: Tables) -> tuple[Any, ...]:
         """For the fused kernels: pointers, the tables' layout, and the norms' settings."""
-        assert self.tables is not None
-        (cos, sin), (q, k) = self.tables, self.norms or (_NONE, _NONE)
+        (cos, sin), (q, k) = tables, self.norms or (_NONE, _NONE)
         rows, length, _ = cos.shape
         return (q.weight, k.weight, cos, sin), (length, length * self.size * (rows > 1)), (q.eps, q.offset)
 
     @property
     def works_in_place(self) -> bool:
         """Then `split` gives the same again. Otherwise `forward` does."""
-        return not self.norms and (self.is_fused or self.tables is None)
+        return not self.norms and (self.is_fused or self.turn is None)
 
-    def forward(self, joined: Tensor) -> Sequence[Tensor]:
+    def forward(self, joined: Tensor, tables: Tables) -> Sequence[Tensor]:
         """Each as `[tokens, heads, size]`."""
         q, k, v = self.split(joined)
         if not self.is_fused:
-            return *self._composed(q, k, [tensor for norm in self.norms for tensor in norm[:2]]), v
+            return *self._composed(q, k, tables, [tensor for norm in self.norms for tensor in norm[:2]]), v
         outputs = (q.new_empty(q.shape), k.new_empty(k.shape)) if self.norms else (None, None)
         early, tokens = bool(self.norms) and self.norms[0].cast_before_weight, joined.shape[0]
         launch, tile, groups, _ = plan(self.heads, self.shared, self.shared, self.size, early, None)
-        pointers, layout, settings = self._arguments()
+        pointers, layout, settings = self._arguments(tables)
         launch(ceil_div(tokens, tile) * groups, joined, None, *pointers, *outputs, tokens, *layout, *settings)
         return (*outputs, v) if self.norms else (q, k, v)  # type: ignore[arg-type]
 
-    def _composed(self, q: Tensor, k: Tensor, parameters: Sequence[Tensor | None]) -> Sequence[Tensor]:
+    def _composed(self, q: Tensor, k: Tensor, tables: Tables, parameters: Sequence[Tensor | None]) -> Sequence[Tensor]:
         both, dtype = [q, k], q.dtype
         for index, norm in enumerate(self.norms):
             x, (weight, bias) = both[index], parameters[2 * index : 2 * index + 2]
             normed = launchers.norm(norm.options(dtype), x if self.by_head else x.flatten(1), None, None, weight, bias)
             both[index] = normed[0].view(x.shape)
-        if self.tables is None:
+        if self.turn is None:
             return both
-        q, k = (x.unflatten(0, (-1, self.tables[0].shape[1])).transpose(1, 2) for x in both)
-        rotated = kernels.rope(RopeOptions(*self.pairing, dtype, dtype), q, k, *self.tables)
+        q, k = (x.unflatten(0, (-1, tables[0].shape[1])).transpose(1, 2) for x in both)
+        rotated = kernels.rope(RopeOptions(*self.turn[:2], dtype, dtype), q, k, *tables)
         return [x.transpose(1, 2).flatten(0, 1).contiguous() for x in rotated]
 
-    def backward(self, joined: Tensor, dq: Tensor, dk: Tensor, dv: Tensor, grads: Gradients) -> Tensor:
+    def backward(self, joined: Tensor, tables: Tables, dq: Tensor, dk: Tensor, dv: Tensor, grads: Gradients) -> Tensor:
         """From contiguous gradients, that of the joined projections."""
         if not self.is_fused:
-            return torch.cat([*self._composed_backward(joined, dq, dk, grads), dv], 1).flatten(1)
-        pointers, layout, settings = self._arguments()
+            return torch.cat([*self._composed_backward(joined, tables, dq, dk, grads), dv], 1).flatten(1)
+        pointers, layout, settings = self._arguments(tables)
         launch, tile, groups, most = plan(self.heads, self.shared, self.shared, self.size, False, dq.device)
         tokens, djoined = joined.shape[0], torch.empty_like(joined)
         programs, (q_row, k_row) = min(most, ceil_div(tokens, tile)) * groups, (dq.stride(0), dk.stride(0))
@@ -88,7 +101,9 @@ class Rotation:
                 grads.add(weight, grad)
         return djoined
 
-    def _composed_backward(self, joined: Tensor, dq: Tensor, dk: Tensor, grads: Gradients) -> Sequence[Tensor]:
+    def _composed_backward(
+        self, joined: Tensor, tables: Tables, dq: Tensor, dk: Tensor, grads: Gradients
+    ) -> Sequence[Tensor]:
         """Without norms the function is linear, so it does not matter what `joined` holds."""
         q, k = (x.detach().requires_grad_() for x in self.split(joined)[:2])
         parameters = [tensor for norm in self.norms for tensor in norm[:2]]
@@ -97,7 +112,8 @@ class Rotation:
         ]
         trained: list[Any] = [pair for pair in zip(parameters, copies, strict=True) if grads.wants(pair[0])]
         with torch.enable_grad():
-            found = torch.autograd.grad(self._composed(q, k, copies), [q, k, *(pair[1] for pair in trained)], [dq, dk])
+            rotated = self._composed(q, k, tables, copies)
+            found = torch.autograd.grad(rotated, [q, k, *(pair[1] for pair in trained)], [dq, dk])
         for (parameter, _), grad in zip(trained, found[2:], strict=True):
             grads.add(parameter, grad)
         return found[:2]

@@ -52,7 +52,7 @@ class FourBit(NamedTuple):
 
 
 class Lora(NamedTuple):
-    """Adds `scale * dropout(x) @ down.T @ up.T`. Both matrices have one dtype, which may be any."""
+    """Adds `scale * dropout(x) @ down.T @ up.T`. Both are contiguous and of one dtype, which may be any."""
 
     down: Tensor
     up: Tensor

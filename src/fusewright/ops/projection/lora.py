@@ -20,8 +20,10 @@ class Tile(NamedTuple):
     stages: int
 
 
-NARROW, WIDEN, GRADIENT = Tile(32, 256, 4, 3), Tile(64, 128, 4, 1), Tile(128, 64, 4, 3)
-"""For rank 16 in 16 bits, measured on an H100."""
+NARROW, WIDEN, GRADIENT = Tile(64, 128, 4, 4), Tile(64, 64, 4, 1), Tile(128, 64, 4, 5)
+"""For rank 16 in 16 bits, measured on an H200."""
+_PROGRAMS, _SUMMED = 512, 512
+"""As many as fill a large GPU, and the elements that one program of the sum takes."""
 
 
 class _Plan(NamedTuple):
@@ -34,7 +36,8 @@ class _Plan(NamedTuple):
 @cache
 def _plans(block: int, itemsize: int, device: torch.device) -> list[_Plan]:
     def plan(kernel: Kernel, tile: Tile) -> _Plan:
-        stages = tile.stages if itemsize == 2 and (read_facts(device).shared_memory or 0) > 2**16 else 1
+        room = (read_facts(device).shared_memory or 0) * (itemsize == 2)
+        stages = min(tile.stages, 5 if room > 200_000 else 2 if room > 2**16 else 1)
         sizes = {"RANK": block, "ROWS": tile.rows, "COLS": tile.columns, "NUM_STAGES": stages}
         return _Plan(
             (kernel.configure(tile.warps, UP=False, **sizes), kernel.configure(tile.warps, UP=True, **sizes)), *tile[:2]
@@ -51,11 +54,11 @@ def _three(tensors: list[Tensor]) -> list[Tensor]:
 class Adapters:
     """`low` is `dropout(x) @ down.T` of each, and `dlow` is its gradient. The scale goes with the up matrices."""
 
-    def __init__(self, loras: Sequence[Lora], starts: list[int], dtype: torch.dtype) -> None:
+    def __init__(self, name: str, loras: Sequence[Lora], starts: list[int], dtype: torch.dtype) -> None:
         """`starts` are their first columns in the joined result."""
         (rank, width), count = loras[0].down.shape, len(loras)
         self.downs, self.ups = [lora.down for lora in loras], [lora.up for lora in loras]
-        self.scale, self.dropout = loras[0][2:]
+        self.name, (self.scale, self.dropout) = name, loras[0][2:]
         block = 16 if rank <= 16 else 32 if rank <= 32 else 64
         self._narrow, self._widen, self._gradient = _plans(block, dtype.itemsize, self.ups[0].device)
         self._slots, self._block, self._width = count * ceil_div(rank, block), block, width
@@ -64,17 +67,21 @@ class Adapters:
         self._of_downs = count, rank, 0, 0, 0, width, width, width, threshold, 1 / (1 - self.dropout)
         self._of_ups = count, rank, *starts, *spare, *self._outputs, *spare, 0, self.scale
 
-    def draw(self, x: Tensor) -> Tensor | None:
+    def draw(self, x: Tensor) -> Tensor:
         """The seeds of dropout. They come from the device's generator, which checkpoints and CUDA graphs follow."""
-        return torch.randint(2**31, (6,), dtype=torch.int32, device=x.device) if self.dropout else None
+        return torch.randint(2**31, (8,), dtype=torch.int32, device=x.device)
 
     def _narrowed(self, wide: Tensor, up: bool, seeds: Tensor | None) -> Tensor:
         (rows, stride), plan = wide.shape, self._narrow
         low = wide.new_empty((rows, self._slots * self._block))
+        tiles, width = ceil_div(rows, plan.rows) * self._slots, max(self._outputs) if up else self._width
+        splits = min(ceil_div(_PROGRAMS, tiles), ceil_div(width, 2 * plan.columns))
+        shares = wide.new_empty((splits, low.numel()), dtype=torch.float32)
         plan.launches[up](
-            ceil_div(rows, plan.rows) * self._slots, low, wide, *_three(self.ups if up else self.downs), seeds,
-            rows, stride, *(self._of_ups if up else self._of_downs),
+            tiles * splits, shares, wide, *_three(self.ups if up else self.downs), seeds,
+            splits, rows, stride, *(self._of_ups if up else self._of_downs),
         )  # fmt: skip
+        kernels.lora_sum.configure(4, BLOCK=_SUMMED)(ceil_div(low.numel(), _SUMMED), low, shares, splits, low.numel())
         return low
 
     def low(self, x: Tensor, seeds: Tensor | None) -> Tensor:

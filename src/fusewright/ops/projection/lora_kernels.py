@@ -45,31 +45,46 @@ def _place(
 
 
 @Kernel
-@triton.jit(do_not_specialize=_COUNTS)
+@triton.jit(do_not_specialize=["splits", *_COUNTS])
 def lora_narrow(
-    LOW: tl.tensor, WIDE: tl.tensor, FIRST: tl.tensor, SECOND: tl.tensor, THIRD: tl.tensor, SEEDS: tl.tensor,
-    rows: tl.tensor, stride: tl.tensor, members: tl.tensor, rank: tl.tensor,
+    SHARES: tl.tensor, WIDE: tl.tensor, FIRST: tl.tensor, SECOND: tl.tensor, THIRD: tl.tensor, SEEDS: tl.tensor,
+    splits: tl.tensor, rows: tl.tensor, stride: tl.tensor, members: tl.tensor, rank: tl.tensor,
     start0: tl.tensor, start1: tl.tensor, start2: tl.tensor, width0: tl.tensor, width1: tl.tensor, width2: tl.tensor,
     threshold: tl.tensor, scale: tl.float32,
     UP: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
-    """low = scale · dropout(wide) @ adapter. It reads the wide matrix once, since a tile's members run together."""
-    blocks = tl.cdiv(rank, RANK).to(tl.int32)
+    """low = scale · dropout(wide) @ adapter. It reads the wide matrix once, since a tile's members run together.
+
+    A few rows would not fill the GPU, so the columns are split too. SHARES has one LOW in float32 for each split.
+    """
+    blocks, count = tl.cdiv(rank, RANK).to(tl.int32), splits.to(tl.int32)
     across = blocks * members.to(tl.int32)
-    slot = tl.program_id(0) % across
+    slot, split = tl.program_id(0) % across, tl.program_id(0) // across % count
     member, thin = slot // blocks, slot % blocks * RANK + tl.arange(0, RANK)[None, :]
-    row = (tl.program_id(0) // across).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    row = (tl.program_id(0) // (across * count)).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     adapter, width = _of(member, FIRST, SECOND, THIRD), _of(member, width0, width1, width2).to(tl.int32)
     wide, inside = WIDE + _of(member, start0, start1, start2) + row * stride, row < rows
     total = tl.zeros([ROWS, RANK], tl.float32)
-    for left in tl.range(0, width, COLS, num_stages=NUM_STAGES):
-        column = left + tl.arange(0, COLS)
+    for step in tl.range(split, tl.cdiv(width, COLS), count, num_stages=NUM_STAGES):
+        column = step * COLS + tl.arange(0, COLS)
         x = tl.load(wide + column[None, :], inside & (column[None, :] < width), other=0.0)
         if SEEDS is not None:
             x = _dropped(x, SEEDS + 2 * member, row, column[None, :], threshold)
         place, exists = _place(adapter, column[:, None], thin, width, rank, UP)
         total = tl.dot(x, tl.load(place, exists, other=0.0).to(x.dtype), total, input_precision="ieee")
-    tl.store(LOW + (row * across + slot) * RANK + tl.arange(0, RANK)[None, :], total * scale, inside)
+    share = SHARES + ((split * rows + row) * across + slot) * RANK
+    tl.store(share + tl.arange(0, RANK)[None, :], total * scale, inside)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["splits"])
+def lora_sum(LOW: tl.tensor, SHARES: tl.tensor, splits: tl.tensor, size: tl.tensor, BLOCK: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    total = tl.zeros([BLOCK], tl.float32)
+    for first in range(0, splits.to(tl.int32), 8):
+        split = first + tl.arange(0, 8)[:, None]
+        total += tl.sum(tl.load(SHARES + split * size + at[None, :], (split < splits) & (at < size), other=0.0), 0)
+    tl.store(LOW + at, total, at < size)
 
 
 @Kernel

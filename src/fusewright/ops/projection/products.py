@@ -18,9 +18,8 @@ class Products:
     """All matrices are contiguous, and of `dtype`. The adapters write first, so that the large products add to them
     in float32 and hide their read of the result."""
 
-    def __init__(self, projections: Sequence[Projection], dtype: torch.dtype) -> None:
-        projections = list(map(_with_contiguous_adapter, projections))
-        self.projections, self.dtype = projections, dtype
+    def __init__(self, name: str, projections: Sequence[Projection], dtype: torch.dtype) -> None:
+        self.name, self.projections, self.dtype = name, projections, dtype
         self.widths = [projection.weight.shape[0] for projection in projections]
         alike: dict[tuple[Any, ...], tuple[list[Lora], list[int]]] = {}
         start = 0
@@ -30,12 +29,12 @@ class Products:
                 loras.append(lora), starts.append(start)  # type: ignore[func-returns-value]
             start += width
         self.width = start
-        self.adapters = [Adapters(loras, starts, dtype) for loras, starts in alike.values()]
+        self.adapters = [Adapters(f"{name} {starts[0]}", loras, starts, dtype) for loras, starts in alike.values()]
         self.has_bias = any([projection.bias is not None for projection in projections])
 
     def matrices(self, x: Tensor, tape: Tape, stacks: bool = True) -> list[Tensor]:
         """The weights, one each or stacked. Those that are not stored in `dtype` last only as long as the list."""
-        if (found := tape.borrow(self, "matrices")) is not None:
+        if (found := tape.borrow(self.name, "matrices")) is not None:
             return found  # type: ignore[no-any-return]
         weights, inputs = [projection.weight for projection in self.projections], self.projections[0].weight.shape[1]
         if ready := [
@@ -55,19 +54,20 @@ class Products:
     def lower(self, x: Tensor, tape: Tape) -> None:
         """The adapters' first halves, unless an earlier pass has left them."""
         for adapters in self.adapters:
-            if (adapters, "low") not in tape.small:
-                seeds = tape.small[adapters, "seeds"] = adapters.draw(x)
-                tape.small[adapters, "low"] = adapters.low(x, seeds)
+            if (adapters.name, "low") not in tape.entries:
+                if adapters.dropout:
+                    tape.entries[adapters.name, "seeds"] = adapters.draw(x)
+                tape.entries[adapters.name, "low"] = adapters.low(x, tape.entries.get((adapters.name, "seeds")))
 
     def forward(self, x: Tensor, tape: Tape, onto: Tensor | None = None) -> Tensor:
         """`onto` gets the result added to it. It takes no adapters, whose small share it would round away."""
         matrices = self.matrices(x, tape)
-        tape.lend(self, "matrices", matrices)
+        tape.lend(self.name, "matrices", matrices)
         out, begun = onto if onto is not None else x.new_empty((x.shape[0], self.width)), onto is not None
         if self.adapters:
             self.lower(x, tape)
             for adapters in self.adapters:
-                adapters.write_results(tape.small[adapters, "low"], out)
+                adapters.write_results(tape.entries[adapters.name, "low"], out)
             begun = True
             if sum([len(adapters.ups) for adapters in self.adapters]) < len(self.widths):
                 for projection, part in zip(self.projections, self._split(out, 1), strict=True):
@@ -90,8 +90,8 @@ class Products:
     def grad_input(self, grad: Tensor, tape: Tape) -> Tensor:
         dx: Any = None
         for adapters in self.adapters:
-            dlow = tape.activations[adapters, "dlow"] = adapters.dlow(grad)
-            share = adapters.grad_input(dlow, tape.small[adapters, "seeds"])
+            dlow = tape.entries[adapters.name, "dlow"] = adapters.dlow(grad)
+            share = adapters.grad_input(dlow, tape.entries.get((adapters.name, "seeds")))
             dx = share if dx is None else dx.add_(share)
         matrices = self.matrices(grad, tape)
         for matrix, part in zip(matrices, self._split(grad, 1) if len(matrices) > 1 else (grad,), strict=True):
@@ -104,12 +104,12 @@ class Products:
     def grad_weight(self, grad: Tensor, x: Any, tape: Tape, grads: Gradients) -> None:
         """After `grad_input`. `x` may be None unless `reads_input`."""
         for adapters in self.adapters:
-            dlow = tape.take(adapters, "dlow")
+            low, dlow = tape.take(adapters.name, "low"), tape.take(adapters.name, "dlow")
             if any(map(grads.wants, adapters.ups)):
-                for up, found in zip(adapters.ups, adapters.grad_ups(grad, tape.small[adapters, "low"]), strict=True):
+                for up, found in zip(adapters.ups, adapters.grad_ups(grad, low), strict=True):
                     grads.add(up, found)
             if any(map(grads.wants, adapters.downs)):
-                downs = adapters.grad_downs(x, dlow, tape.small[adapters, "seeds"])
+                downs = adapters.grad_downs(x, dlow, tape.entries.get((adapters.name, "seeds")))
                 for down, found in zip(adapters.downs, downs, strict=True):
                     grads.add(down, found)
         weights: list[Any] = [projection.weight.matrix for projection in self.projections]
@@ -124,13 +124,6 @@ class Products:
                 self.projections, self._split(grad.sum(0, dtype=torch.float32), 0), strict=True
             ):
                 grads.add(projection.bias, part)
-
-
-def _with_contiguous_adapter(projection: Projection) -> Projection:
-    """PiSSA leaves its matrices transposed."""
-    if (lora := projection.lora) is None or (lora.down.is_contiguous() and lora.up.is_contiguous()):
-        return projection
-    return projection._replace(lora=lora._replace(down=lora.down.contiguous(), up=lora.up.contiguous()))
 
 
 def _outer(grad: Tensor, x: Tensor, dtype: torch.dtype) -> Tensor:

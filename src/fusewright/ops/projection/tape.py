@@ -1,38 +1,34 @@
 """What one pass of a block hands to a later one, and the gradients that it gathers."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Hashable
 from typing import Any
 
 from torch import Tensor
 
-Key = tuple[object, str]
-"""The object that wrote an entry, and its name for it."""
-
 
 class Tape:
-    def __init__(self, keeps: bool, small: dict[Key, Any] | None = None) -> None:
+    """An entry's key is its writer's name and its own. Names, unlike objects, are the same in each call."""
+
+    def __init__(self, given: dict[Hashable, Tensor], keeps: bool) -> None:
+        self.entries = dict(given)
+        """The pass's inputs and kept activations, and what is so small that even a checkpoint keeps it."""
         self.keeps = keeps
         """Whether the backward pass will read this pass's activations."""
-        self.activations: dict[Key, Any] = {}
-        self.small = small or {}
-        """Tensors that are cheaper to keep than to make again, even under checkpointing."""
-        self.brief: dict[Key, Any] | None = None
+        self.brief: dict[Hashable, Any] | None = None
         """Where the backward pass follows at once: what is worth keeping only for so long, such as expanded weights."""
-        self.cached: Sequence[Any] = ()
-        """Attention's keys and values, for a cache. In the backward pass, their gradients."""
 
-    def keep(self, owner: object, name: str, value: Any) -> None:
+    def keep(self, owner: str, name: str, value: Any) -> None:
         if self.keeps:
-            self.activations[owner, name] = value
+            self.entries[owner, name] = value
 
-    def take(self, owner: object, name: str) -> Any:
-        return self.activations.pop((owner, name))
+    def take(self, owner: str, name: str) -> Tensor:
+        return self.entries.pop((owner, name))
 
-    def lend(self, owner: object, name: str, value: Any) -> None:
+    def lend(self, owner: str, name: str, value: Any) -> None:
         if self.brief is not None:
             self.brief[owner, name] = value
 
-    def borrow(self, owner: object, name: str) -> Any:
+    def borrow(self, owner: str, name: str) -> Any:
         """None if it must be made again."""
         return self.brief.pop((owner, name), None) if self.brief else None
 

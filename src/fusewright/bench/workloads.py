@@ -1,0 +1,130 @@
+"""The fine-tuning steps that people really run: their batches, and each contestant's model."""
+
+import random
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.hf.patch import patch
+from fusewright.train.shapes import random_model, training_dtype
+
+_LONGEST, _PROMPT_SHARE = 2048, 0.4
+_LORA = {"r": 16, "lora_alpha": 32, "target_modules": [f"{name}_proj" for name in "q k v o gate up down".split()]}
+
+
+class Workload(NamedTuple):
+    label: str
+    shape: str
+    rows: int
+    tokens: int
+    """In a full row, or in the median record."""
+    steps: int
+    rivals: tuple[str, ...] = ("pytorch", "liger", "unsloth")
+    is_padded: bool = True
+    dropout: float | None = 0.0
+    """LoRA's. With None, all weights are trained."""
+    four_bit: bool = False
+    float32: bool = False
+    """The weights' dtype. Products are in bfloat16 all the same."""
+    checkpoints: bool = True
+    in_trl: bool = False
+
+
+GPU = [
+    Workload("8B LoRA, 2 short records", "Llama-3-8B", 2, 200, 10),
+    Workload("8B QLoRA, 2 short records", "Llama-3-8B", 2, 200, 10, four_bit=True),
+    Workload("8B LoRA with dropout, 8 records", "Llama-3-8B", 8, 400, 6, dropout=0.05),
+    Workload("8B QLoRA, 2 full rows", "Llama-3-8B", 2, 2048, 4, is_padded=False, four_bit=True),
+    Workload(
+        "0.6B in float32, 8 records", "Qwen3-0.6B", 8, 300, 12, ("pytorch", "liger", "triton"), dropout=None,
+        float32=True,
+    ),
+    Workload(
+        "0.6B, 8 full rows, no checkpointing", "Qwen3-0.6B", 8, 2048, 6, ("compile", "triton"), is_padded=False,
+        dropout=None, checkpoints=False,
+    ),
+]  # fmt: skip
+GPU_TRL = [Workload("8B LoRA, 2 short records, in SFTTrainer", "Llama-3-8B", 2, 200, 20, ("pytorch",), in_trl=True)]
+CPU = [Workload("135M LoRA, 4 records", "SmolLM2-135M", 4, 48, 4, ("pytorch",))]
+
+
+def batches(work: Workload, vocabulary: int) -> Iterator[dict[str, Tensor]]:
+    """Records' lengths are log-normal. Each begins with a prompt, which has no labels."""
+    lengths, generator = random.Random(0), torch.Generator().manual_seed(0)
+    while True:
+        if not work.is_padded:
+            ids = torch.randint(5, vocabulary, (work.rows, work.tokens), generator=generator)
+            yield {"input_ids": ids, "labels": ids}
+            continue
+        drawn = [int(work.tokens * lengths.lognormvariate(0, 0.7)) for _ in range(work.rows)]
+        ends = torch.tensor(drawn).clamp(8, _LONGEST)[:, None]
+        places = torch.arange(int(ends.max()))
+        real = places < ends
+        ids = torch.randint(5, vocabulary, real.shape, generator=generator) * real
+        labels = ids.masked_fill(~real | (places < _PROMPT_SHARE * ends), -100)
+        yield {"input_ids": ids, "attention_mask": real.long(), "labels": labels}
+
+
+def tokenizer() -> Any:
+    """For the tools that insist on one. It sees no text."""
+    from tokenizers import Tokenizer, models
+    from transformers import PreTrainedTokenizerFast
+
+    special = {"pad_token": "<pad>", "bos_token": "<s>", "eos_token": "</s>", "unk_token": "<unk>"}
+    words = {word: index for index, word in enumerate([*special.values(), "a"])}
+    return PreTrainedTokenizerFast(tokenizer_object=Tokenizer(models.WordLevel(words, unk_token="<unk>")), **special)
+
+
+def _store_in_nf4(model: Any) -> None:
+    from bitsandbytes.nn import Linear4bit, Params4bit
+
+    for name in [name for name, child in model.model.layers.named_modules() if type(child) is nn.Linear]:
+        weight = model.model.layers.get_submodule(name).weight.data
+        layer: Any = Linear4bit(*weight.shape[::-1], False, weight.dtype, quant_type="nf4", device="meta")
+        layer.weight = Params4bit(weight, requires_grad=False, quant_type="nf4", module=layer).to(weight.device)
+        model.model.layers.set_submodule(name, layer)
+    model.is_loaded_in_4bit = True
+
+
+def _in_unsloth(work: Workload, device: torch.device, scratch: Path) -> Any:
+    """It takes only a saved model."""
+    from unsloth import FastLanguageModel
+
+    if not (folder := scratch / work.shape).exists():
+        random_model(work.shape, device, torch.bfloat16).save_pretrained(folder)
+        tokenizer().save_pretrained(folder)
+    model, _ = FastLanguageModel.from_pretrained(
+        str(folder), max_seq_length=_LONGEST, dtype=torch.bfloat16, load_in_4bit=work.four_bit, fix_tokenizer=False,
+        local_files_only=True,
+    )  # fmt: skip
+    return FastLanguageModel.get_peft_model(
+        model, lora_dropout=work.dropout, use_gradient_checkpointing="unsloth", **_LORA
+    )
+
+
+def build(contestant: str, work: Workload, device: torch.device, scratch: Path) -> Any:
+    if contestant == "unsloth":
+        return _in_unsloth(work, device, scratch).train()
+    model = base = random_model(work.shape, device, torch.float32 if work.float32 else training_dtype(device))
+    if work.four_bit:
+        _store_in_nf4(model)
+    if work.checkpoints:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if contestant == "liger":
+        from liger_kernel.transformers import _apply_liger_kernel_to_instance
+
+        _apply_liger_kernel_to_instance(model=model)
+    if work.dropout is not None:
+        from peft import LoraConfig, get_peft_model
+
+        model = get_peft_model(model, LoraConfig(lora_dropout=work.dropout, **_LORA))  # type: ignore[arg-type]
+    if contestant == "compile":
+        for layer in base.model.layers:
+            layer.compile(dynamic=work.is_padded)
+        base.loss_function = torch.compile(base.loss_function, dynamic=work.is_padded)
+    if contestant in ("fusewright", "triton"):
+        patch(model, strict=True)
+    return model.train()

@@ -1,0 +1,45 @@
+"""Copies a caller's tensors into a CUDA graph's memory, or that into new tensors, in as few launches as it can."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.runtime.triton_support import triton_refusal
+
+
+def _is_whole_units(tensor: Tensor) -> bool:
+    return tensor.is_contiguous() and tensor.nbytes > 0 and not (tensor.nbytes | tensor.data_ptr()) & 15
+
+
+class Copies:
+    def __init__(self, fixed: Sequence[Tensor], inward: bool) -> None:
+        self.fixed, self.inward = [tensor.data for tensor in fixed], inward  # autograd does not see a write to these
+        self.groups: list[tuple[list[int], Any]] = []
+        self.others = list(range(len(fixed)))
+        if fixed and triton_refusal(fixed[0].new_empty(0, dtype=torch.float32)) is None:
+            from fusewright.runtime.copy_kernel import SLOTS, Group
+
+            fitting = [place for place in self.others if _is_whole_units(fixed[place])]
+            self.others = [place for place in self.others if place not in fitting]
+            runs = [fitting[start : start + SLOTS] for start in range(0, len(fitting), SLOTS)]
+            self.groups = [(run, Group([fixed[place] for place in run], inward)) for run in runs]
+
+    def copy(self, loose: Sequence[Tensor]) -> None:
+        """From or to tensors of the fixed ones' shapes, dtypes and device."""
+        others = self.others
+        for places, group in self.groups:
+            addresses = [t.data_ptr() if (t := loose[place]).is_contiguous() else 1 for place in places]
+            if any([address & 15 for address in addresses]):
+                others = others + places
+            else:
+                group.copy(addresses)
+        if others:
+            targets, sources = (self.fixed, loose) if self.inward else (loose, self.fixed)
+            torch._foreach_copy_([targets[place] for place in others], [sources[place] for place in others])
+
+    def clones(self) -> list[Tensor]:
+        tensors = [torch.empty_like(tensor) for tensor in self.fixed]
+        self.copy(tensors)
+        return tensors
