@@ -16,6 +16,7 @@ from fusewright.runtime.errors import DataError
 Placed = tuple[int, Any]
 """A value with the line it starts on."""
 _LISTS_OF_TEXTS = frozenset("data texts documents docs examples samples items lines sentences paragraphs".split())
+_LISTS_OF_RECORDS = frozenset("data records rows examples samples items".split())
 _SHARED = frozenset({*names.SYSTEM, *names.TOOLS, "instruction", "instructions"})
 """Beside a list of records, these belong to each of them."""
 _THREADS = frozenset("parent_id conversation_id message_tree_id thread_id chat_id session_id dialogue_id".split())
@@ -134,6 +135,12 @@ class _Object:
         holders = set(lists) | {key for key, member in members.items() if member.kind is dict}
         others = [key for key in members if key not in holders]
         if any(names.fold(key) in (*names.TEXTS, *names.ANSWERS) and self.first(key) is not None for key in others):
+            for key in lists:
+                if names.fold(key) in _LISTS_OF_RECORDS and isinstance(self.first(key), (dict, list, str)):
+                    raise DataError(
+                        f"{self.path}, line {members[key].line}: this may be one record, or a wrapper around the "
+                        f"records in {key!r}; save that list on its own, or put the one record in a list"
+                    )
             yield self.line, self.record(members)
             return
         tables = [key for key in lists if isinstance(self.first(key), (dict, list))]
