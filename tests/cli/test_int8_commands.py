@@ -1,6 +1,8 @@
 import json
 import math
+import os
 import re
+import sys
 from unittest import mock
 
 import pytest
@@ -35,6 +37,19 @@ def here(tmp_path, monkeypatch):
     floats().save_pretrained("float")
     make_tokenizer().save_pretrained("float")
     (tmp_path / "a.txt").write_text(words(IDS))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such names")
+def test_a_folder_whose_name_is_not_utf_8():
+    name, options = os.fsdecode(b"caf\xe9"), "--data a.txt --tokens 20 --windows 2"
+    with pytest.raises(ValueError, match="is not UTF-8"):
+        invoke(f"quantize float {options} --out {name}")
+    os.rename("float", name)
+    invoke(f"quantize {name} {options} --out int8")
+    for folder in (name, "int8"):
+        wanted = invoke(f"generate {folder} --prompt w10 --max-new-tokens 3 --temperature 0")
+        os.rename(folder, other := "x" if folder == name else name)
+        assert wanted.strip() and invoke(f"generate {other} --prompt w10 --max-new-tokens 3 --temperature 0") == wanted
 
 
 def test_quantize_reports_the_saved_models_perplexity_on_held_out_text(tmp_path, device):

@@ -58,6 +58,8 @@ def runs(flags, tmp_path_factory):
         train(*flags[subject], "--out", root / subject)
         for way, options in WAYS.items():
             add(subject, f"{subject}-{way}", *options)
+    train(*flags["lora"], "--4bit", "--out", root / "4bit")
+    add("lora", "4bit-ddp", "--4bit")
     interrupted(2, *flags["experts"], "--out", root / "begun-on-one")
     add("experts", "begun-on-one", "--fsdp", "--resume")
     add("experts", "sharded", "--fsdp", stop=2)
@@ -77,6 +79,8 @@ def test_two_ranks_match_one(flags, runs, subtests, tmp_path):
         for way in WAYS:
             with subtests.test(f"{subject} under {way}"):
                 assert_same_run(runs / f"{subject}-{way}", runs / subject, TOLERANCE)
+    with subtests.test("4-bit weights under ddp"):
+        assert_same_run(runs / "4bit-ddp", runs / "4bit", TOLERANCE)
     with subtests.test("one rank's checkpoint resumes in shards"):
         assert_same_run(runs / "begun-on-one", runs / "experts", TOLERANCE)
     with subtests.test("adapters resume in shards"):

@@ -1,5 +1,9 @@
 """What the commands that take a model share: loading it, and cutting a file into its windows."""
 
+import atexit
+import re
+import shutil
+import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -21,6 +25,7 @@ from fusewright.quant.checkpoint.layout import CONFIG, RUN_RECORD
 from fusewright.quant.checkpoint.load import load_quantized, locate
 from fusewright.quant.checkpoint.shards import read_json
 from fusewright.runtime.errors import first_line
+from fusewright.train import four_bit
 from fusewright.train.shapes import training_dtype
 
 ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A causal language model: a folder or a hub name.")]
@@ -33,6 +38,20 @@ DtypeOption = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
     typer.Option(help="To compute in. By default float32 on a CPU, and elsewhere the checkpoint's."),
 ]
+
+
+def is_utf_8(name: str) -> bool:
+    """safetensors and tokenizers take no other path."""
+    return not re.search("[\ud800-\udfff]", name)
+
+
+def _readable(name: str) -> str:
+    """A link stands in for a folder whose name is not UTF-8. It stays, as saving a tokenizer copies its files."""
+    if is_utf_8(name):
+        return name
+    atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
+    (link := Path(folder, "model")).symlink_to(Path(name).resolve(), target_is_directory=True)
+    return str(link)
 
 
 def stored_config(name: str) -> dict[str, Any]:
@@ -67,7 +86,7 @@ def load_tokenizer(name: str) -> Any:
     if (Path(name) / READY).exists() or not (Path(name) / "tokenizer_config.json").is_file():
         stored_config(name)  # it finishes a cut-off save, and explains a wrong name
     try:
-        tokenizer = AutoTokenizer.from_pretrained(name, trust_remote_code=False)
+        tokenizer = AutoTokenizer.from_pretrained(_readable(name), trust_remote_code=False)
         if not tokenizer("a", add_special_tokens=False)["input_ids"]:  # what transformers builds from no files
             raise ValueError("it has no vocabulary")
     except Exception as error:  # the hub client and the tokenizers have no common base for their failures
@@ -109,20 +128,30 @@ def load_model(name: str, device: torch.device, dtype_name: str | None, whole: b
         if not (model := load_quantized(name, device=device, dtype=dtype)).can_generate():
             raise ValueError(f"{name} is a {type(model).__name__}; the commands take causal language models")
         return model
-    for auto in _auto_classes(config, whole):
+    return load_stock(name, dtype, whole, device)
+
+
+def load_stock(
+    name: str, dtype: torch.dtype | None, whole: bool, device: torch.device | None = None, **options: Any
+) -> Any:
+    """With transformers' own `from_pretrained`, which gets the `options`."""
+    for auto in _auto_classes(stored_config(name), whole):
         try:
             model, notes = auto.from_pretrained(
-                name,
+                _readable(name),
                 dtype=dtype,
                 use_safetensors=True,
                 trust_remote_code=False,
                 use_kernels=False,
                 output_loading_info=True,
+                **options,
             )
         except Exception as error:
             raise ValueError(f"cannot load {name}: {first_line(error)}") from error
         if not notes["missing_keys"]:
-            model.to(device)
+            if device:
+                model.to(device)
+            four_bit.settle(model)
             if auto.__name__ != "AutoModelForCausalLM":
                 _check_reads_text(name, model)
             return model

@@ -76,6 +76,8 @@ def quantize(
 ) -> None:
     """Convert a model to int8 weights and activations with SmoothQuant, save it, and show the cost in perplexity."""
     console, chosen, smoothing = make_console(), choose_device(device), _alpha(alpha)
+    if not models.is_utf_8(str(out)):
+        raise ValueError(f"--out {str(out)!r} is not UTF-8, so no tokenizer can be saved there; choose another name")
     with claimed(out := out.expanduser()):
         check_destination(out)
         documents = read_documents(data, column)

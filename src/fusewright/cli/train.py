@@ -13,6 +13,7 @@ from fusewright.cli.common import DeviceOption, choose_device, make_console
 from fusewright.models.presets import PRESETS
 from fusewright.runtime.device import default_device, visible_devices
 from fusewright.runtime.signals import Terminated, handling, stop
+from fusewright.train.four_bit import check_installed, check_trainable
 from fusewright.train.ranks import joined, local_rank
 from fusewright.train.recipe import Recipe
 
@@ -33,12 +34,6 @@ def _device_of_rank(name: str | None) -> torch.device:
     return choose_device(kind if kind == "cpu" else f"{kind}:{rank}")
 
 
-def _load_float_model(name: str, dtype: torch.dtype, whole: bool) -> Any:
-    if models.is_quantized(models.stored_config(name)):
-        raise ValueError(f"{name} is quantised, so it cannot be trained; train the float model, then quantise that")
-    return models.load_model(name, torch.device("cpu"), str(dtype).removeprefix("torch."), whole)
-
-
 def train(
     data: models.DataOption,
     out: Annotated[Path, typer.Option(help="A new folder, for the model, log and checkpoints.", show_default=False)],
@@ -48,6 +43,7 @@ def train(
     model: Annotated[str | None, _option("Model", "Fine-tune a causal language model: a folder or a hub name.")] = None,
     lora: Annotated[bool, _option("Model", "Train adapters in place of the weights.", "--lora")] = False,
     lora_rank: Annotated[int | None, _option("Model", "By default 16.", min=1)] = None,
+    four_bit: Annotated[bool, _option("Model", "With --lora, hold the frozen weights in 4 bits.", "--4bit")] = False,
     tokenizer: Annotated[
         str | None, _option("Model", "A folder, a hub name or 'bytes'. By default the preset's or the model's.")
     ] = None,
@@ -85,6 +81,10 @@ def train(
     for path in (data, eval_data):
         if path and not path.exists():
             raise FileNotFoundError(f"{path} does not exist; pass a data file")
+    if four_bit:
+        check_installed()
+    if model:
+        check_trainable(model, models.stored_config(model), four_bit)
     models.prepare_transformers()
     from fusewright.train.display import Display
     from fusewright.train.run import Run
@@ -94,7 +94,7 @@ def train(
         run = Run(recipe, ranks, Display(console))
         try:
             with handling(stop, signal.SIGTERM):
-                run.complete(models.load_tokenizer, partial(_load_float_model, model or ""))
+                run.complete(models.load_tokenizer, partial(models.load_stock, model or ""))
         except KeyboardInterrupt as cause:
             console.print(run.farewell())
             raise typer.Exit(128 + (signal.SIGTERM if isinstance(cause, Terminated) else signal.SIGINT)) from None

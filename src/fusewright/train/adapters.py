@@ -8,7 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.runtime.errors import first_line
+from fusewright.train.parking import Park
 from fusewright.train.targets import Targets
+
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 
 
 class _PlainHead(nn.Linear):
@@ -23,10 +26,10 @@ class _PlainHead(nn.Linear):
     bias = property(lambda self: self.adapted.original_module.bias)  # type: ignore[assignment]
 
 
-def _rounded_at_random(weight: Tensor) -> Tensor:
-    """float32 to one of its two neighbours in bfloat16, with no error on average."""
-    bits = weight.view(torch.int32)
-    return ((bits + torch.randint_like(bits, 1 << 16)) & -(1 << 16)).view(torch.float32).bfloat16()
+def _rounded_at_random(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """float32 to one of its two neighbours in `dtype`, with no error on average."""
+    bits, step = weight.view(torch.int32), 1 << _DROPPED_BITS[dtype]
+    return ((bits + torch.randint_like(bits, step)) & -step).view(torch.float32).to(dtype)
 
 
 class Adapters:
@@ -37,7 +40,7 @@ class Adapters:
 
         self.model, excluded = model, list(targets.excluded)
         # Mamba's layers read these weights without calling the modules, so PEFT refuses to adapt them.
-        if "mamba" in " ".join(type(module).__name__ for module in model.modules()).lower():
+        if "mamba" in " ".join(name + type(module).__name__ for name, module in model.named_modules()).lower():
             excluded += ["out_proj", "dt_proj"]
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         names = {module: name for name, module in model.named_modules()}
@@ -62,7 +65,7 @@ class Adapters:
         if self.head:
             model.set_submodule(self.head, _PlainHead(model.get_submodule(self.head)))
 
-    def save_and_merge(self, folder: Path, seed: int) -> None:
+    def save_and_merge(self, folder: Path, seed: int, park: Park | None = None) -> None:
         """Much of an update is under half a step of a bfloat16 weight, so rounding to the nearest would drop it."""
         from peft.tuners.lora import LoraLayer
 
@@ -72,12 +75,13 @@ class Adapters:
         torch.manual_seed(seed)
         for layer in self.model.modules():
             if isinstance(layer, LoraLayer):
-                narrow = [weight for weight in layer.get_base_layer().parameters() if weight.dtype is torch.bfloat16]
-                for weight in narrow:
-                    weight.data = weight.data.float()
+                dtypes = {weight: weight.dtype for weight in layer.get_base_layer().parameters()}
+                for weight in dtypes:  # a copy, since a mapped page that is written to stays in memory
+                    weight.data = weight.data.to(torch.float32, copy=True)
                 layer.merge()
-                for weight in narrow:
-                    weight.data = _rounded_at_random(weight.data)
+                for weight, dtype in dtypes.items():
+                    merged = weight.data if dtype is torch.float32 else _rounded_at_random(weight.data, dtype)
+                    weight.data = park(merged) if park else merged
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "All adapters are already merged")  # the tokens' rows are not
             self.peft.merge_and_unload()

@@ -43,7 +43,7 @@ def _read_record(path: Path) -> tuple[str, dict[str, Any], dict[str, Any]]:
                 write_versioned(path, **{name: found[name] for name in ("state", "settings", "facts")})
     if found["state"] not in (PREPARING, TRAINING, FINISHED) or not isinstance(found.get("facts"), dict):
         raise damaged(path, "it does not say how far the run has come")
-    return found["state"], found["settings"], found["facts"]
+    return found["state"], {"4bit": False} | found["settings"], found["facts"]
 
 
 def _difference(name: str, old: Any, new: Any) -> str:

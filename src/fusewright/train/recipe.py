@@ -22,6 +22,7 @@ class Recipe:
     experts: bool = False
     lora: bool = False
     lora_rank: int | None = None
+    four_bit: bool = False
     tokenizer: str | None = None
     sft: bool = False
     column: str | None = None
@@ -47,6 +48,9 @@ class Recipe:
             (self.preset and self.model, "--preset pretrains and --model fine-tunes; pass one of them"),
             (self.preset and self.preset not in PRESETS, f"--preset must be one of {', '.join(PRESETS)}"),
             (self.experts and self.model, "--experts shapes a new model; pass it with --preset"),
+            (self.four_bit and self.preset, "--4bit quantises a trained model; pass it with --model and --lora"),
+            (self.four_bit and not self.lora, "--4bit freezes the weights, so it needs --lora"),
+            (self.four_bit and self.fsdp, "--fsdp cannot shard 4-bit weights; leave it out, and the ranks use DDP"),
             (self.lora and self.preset, "--lora adapts a trained model; pass it with --model"),
             (self.lora_rank and not self.lora, "--lora-rank needs --lora"),
             (self.steps and self.epochs is not None, "--steps and --epochs both set the length; pass one of them"),

@@ -3,6 +3,7 @@
 import copy
 import shutil
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,7 @@ from fusewright.quant.checkpoint.layout import CONFIG, GENERATION_CONFIG
 from fusewright.quant.checkpoint.manifest import MANIFEST
 from fusewright.quant.checkpoint.shards import Tensors, open_file, read_json
 from fusewright.runtime.errors import first_line
-from fusewright.train.adapters import Adapters
+from fusewright.train.parking import Park, parking
 from fusewright.train.records import verify
 from fusewright.train.subject import Subject
 from fusewright.train.whole import put_back
@@ -68,19 +69,24 @@ class Result:
                 for name in (_ADAPTER_WEIGHTS, "adapter_config.json", "README.md"):
                     (draft / ADAPTER / name).touch()
 
-    @torch.no_grad()
-    def write(self, folder: Path, model: Any, adapters: Adapters | None) -> Files:
-        """With LoRA it holds the merged model, and the adapter in a folder of its own."""
+    def _write_weights(self, draft: Path, gathered: dict[str, torch.Tensor], park: Park | None) -> None:
         from transformers import GenerationConfig
 
-        recipe = self.subject.recipe
+        subject = self.subject
+        model, adapters = subject.in_float(park) if park else subject.unsharded(gathered)
+        if adapters:
+            adapters.save_and_merge(draft / ADAPTER, subject.recipe.seed, park)
+        if subject.whole_config:
+            model = put_back(model, subject.stored(True, park) if park else subject.load(model.dtype, True))
+        model.generation_config = GenerationConfig()  # the real one is among those that are ready
+        model.save_pretrained(draft)
+
+    @torch.no_grad()
+    def write(self, folder: Path, gathered: dict[str, torch.Tensor]) -> Files:
+        """With LoRA it holds the merged model, and the adapter in a folder of its own."""
         with replacing(folder) as draft:
-            if adapters:
-                adapters.save_and_merge(draft / ADAPTER, recipe.seed)
-            if self.subject.whole_config:
-                model = put_back(model, self.subject.load(model.dtype, True))
-            model.generation_config = GenerationConfig()  # the real one is among those that are ready
-            model.save_pretrained(draft)
+            with parking(draft) if self.subject.recipe.four_bit else nullcontext() as park:
+                self._write_weights(draft, gathered, park)
             self._write_ready(draft)
             for weights in draft.rglob("*.safetensors"):
                 shutil.copymode(draft / CONFIG, weights)  # safetensors lets only the owner read them

@@ -8,14 +8,11 @@ from torch import nn
 from fusewright.train.checkpoint import trained_tensors
 
 
-def check_room(folder: Path, model: nn.Module, saves_on_the_way: bool) -> None:
+def check_room(folder: Path, model: nn.Module, result_bytes: int, saves_on_the_way: bool) -> None:
     """It errs towards training: what the folder holds now is counted as free."""
-    trained, whole = (
-        sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        for tensors in (trained_tensors(model).values(), model.parameters())
-    )
+    trained = sum(tensor.numel() * tensor.element_size() for tensor in trained_tensors(model).values())
     # The last step's weights lie beside the result, and before that beside a checkpoint with AdamW's two moments.
-    needed = trained + max(whole, 3 * trained * saves_on_the_way)
+    needed = trained + max(result_bytes, 3 * trained * saves_on_the_way)
     usage = shutil.disk_usage(folder)
     room = usage.free + sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
     if usage.total and room < needed:  # some network drives report nothing

@@ -82,6 +82,7 @@ class Run:
                 "preset": recipe.preset,
                 "experts": recipe.experts,
                 "lora-rank": recipe.adapter_rank,
+                "4bit": recipe.four_bit,
                 "sft": recipe.sft,
                 "column": recipe.column,
                 "held-out": recipe.held_out_share,
@@ -195,7 +196,7 @@ class Run:
         if start:
             ranks.each(lambda: load_checkpoint(folder.checkpoints, start, subject.model, optimizer, ranks))
         saves_on_the_way = start + (recipe.save_every or plan.steps) < plan.steps
-        ranks.on_first(lambda: check_room(folder.path, subject.model, saves_on_the_way))
+        ranks.on_first(lambda: check_room(folder.path, subject.model, subject.result_bytes(), saves_on_the_way))
         ranks.on_first(lambda: result.rehearse(folder.path))
         if folder.state == TRAINING:
             ranks.on_first(lambda: folder.record(TRAINING))  # in today's format
@@ -214,7 +215,7 @@ class Run:
         """The last step's checkpoint goes only once the result is whole."""
         folder = self.folder
         try:
-            folder.facts["files"] = result.write(folder.path, *result.subject.unsharded(gathered))
+            folder.facts["files"] = result.write(folder.path, gathered)
             monitor.draw()
             folder.record(FINISHED)
         except Exception as error:  # safetensors, transformers and PEFT have no common base for their failures

@@ -2,23 +2,30 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import asdict
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.distributed.tensor import DTensor
 
 from fusewright.data.corpus import Corpus
 from fusewright.hf.patch import patch
+from fusewright.train import four_bit
 from fusewright.train.adapters import Adapters
 from fusewright.train.checkpoint import trained_tensors
+from fusewright.train.parking import Park
 from fusewright.train.ranks import Ranks, shard
 from fusewright.train.recipe import Recipe
 from fusewright.train.shapes import training_dtype
 from fusewright.train.targets import Targets, find_targets
 from fusewright.train.whole import whole_config
 
-Loader = Callable[[torch.dtype, bool], Any]
-"""Loads `--model` on the CPU. If told to, whole: with the parts that its causal class leaves out."""
+
+class Loader(Protocol):
+    def __call__(self, dtype: torch.dtype | None, whole: bool, /, **options: Any) -> Any:
+        """Loads `--model`, on the CPU unless the `options` for `from_pretrained` say otherwise.
+
+        No `dtype` is the checkpoint's. `whole` includes the parts that its causal class leaves out.
+        """
 
 
 def _enable_checkpointing(model: Any) -> None:
@@ -38,7 +45,7 @@ class Subject:
         self.adapters: Adapters | None = None
 
     def _build(self) -> Any:
-        """On the CPU, so that a seed gives the same weights on every device."""
+        """On the CPU, so that a seed gives the same weights on every device. A 4-bit one is made on its device."""
         recipe = self.recipe
         torch.manual_seed(recipe.seed)
         if recipe.preset:
@@ -46,7 +53,10 @@ class Subject:
             from fusewright.models.presets import preset_config
 
             return KdaHybridForCausalLM(preset_config(recipe.preset, self.tokenizer, recipe.experts))
-        return self.load(training_dtype(self.ranks.device) if recipe.lora else torch.float32, False)
+        device = self.ranks.device
+        dtype = training_dtype(device) if recipe.lora else torch.float32
+        options = four_bit.loading_options(recipe.model or "", device, dtype) if recipe.four_bit else {}
+        return self.load(dtype, False, **options)
 
     def plan_additions(self, read: Callable[[], list[Corpus]]) -> dict[str, Any]:
         """What the model needs to learn this data: a larger `vocabulary`, and with LoRA the adapters' `targets`."""
@@ -87,14 +97,26 @@ class Subject:
             self.model.to(self.ranks.device)
 
     def describe(self) -> Iterator[str]:
-        total = sum(parameter.numel() for parameter in self.model.parameters())
+        total = sum(map(four_bit.count, self.model.parameters()))
         trained = sum(parameter.numel() for parameter in self.model.parameters() if parameter.requires_grad)
         text = f"{self.recipe.model or f'Preset {self.recipe.preset}'}: {total:,} parameters"
         yield text if trained == total else f"{text}, of which {trained:,} are trained"
+        if self.recipe.four_bit:
+            packed = sum(four_bit.count(layer.weight) for layer in four_bit.layers_of(self.model).values())
+            stacks = self.additions["targets"]["stacks"]
+            yield f"{packed:,} are held in 4 bits." + " bitsandbytes cannot quantise the experts." * bool(stacks)
         if size := self.additions.get("vocabulary"):
             yield f"The embedding grows to {size:,} rows, to hold the tokenizer's added tokens."
         if missed := self.additions.get("targets", {}).get("missed"):
             yield f"PEFT cannot adapt this model's {' or '.join(missed)}; to train all of it, leave out --lora."
+
+    def result_bytes(self) -> int:
+        """The least disk space that writing the result takes."""
+        if not self.recipe.four_bit:
+            return sum(parameter.numel() * parameter.element_size() for parameter in self.model.parameters())
+        width = four_bit.stored_width(self.recipe.model or "")
+        parked = [layer.weight for layer in four_bit.layers_of(self.model).values()]
+        return width * sum(map(four_bit.count, [*self.model.parameters(), *parked]))
 
     def gather(self) -> dict[str, torch.Tensor]:
         """Under FSDP2, the trained tensors, whole and on the first rank. Every rank must call it."""
@@ -111,4 +133,18 @@ class Subject:
         adapters = self._add_to(model := self._build())
         for name, tensor in trained_tensors(model).items():
             tensor.detach().copy_(gathered.pop(name))
+        return model, adapters
+
+    def stored(self, whole: bool, park: Park) -> Any:
+        """`--model` in float, in the checkpoint's dtype. Weights that need no converting stay mapped from its files."""
+        model = self.load(None, whole, device_map={"": "cpu"})
+        four_bit.dequantise(model, park)
+        return model
+
+    def in_float(self, park: Park) -> tuple[Any, Adapters | None]:
+        """The trained adapters, on the best weights that the checkpoint has: a float one's were never quantised."""
+        trained = trained_tensors(self.model)
+        adapters = self._add_to(model := self.stored(False, park))
+        for name, tensor in trained_tensors(model).items():
+            tensor.detach().copy_(trained[name])
         return model, adapters

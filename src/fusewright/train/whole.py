@@ -26,7 +26,7 @@ def _own_stack(model: Any) -> nn.Module:
 
 
 def _text_stack(whole: nn.Module, model: Any) -> nn.Module:
-    wanted = _own_stack(model).state_dict().keys()
+    wanted = {name for name in _own_stack(model).state_dict() if ".weight." not in name}  # those are 4-bit scales
     for module in whole.modules():
         if module.state_dict().keys() == wanted:
             return module
