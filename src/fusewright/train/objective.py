@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.data.rows import IGNORE
+from fusewright.hf.block.layer import BlockRecipe
+from fusewright.hf.recipe import patch_of
 from fusewright.train.rotary import DocumentTables
 from fusewright.train.shapes import training_dtype
 
@@ -36,6 +38,9 @@ class Objective(nn.Module):
         self.options = {"use_cache": False} if takes_cache else {}
         self.balances = bool(getattr(model.config.get_text_config(), "output_router_logits", False))
         """Whether its loss has a term for the experts' balance, over every token that is not masked."""
+        recipes = (getattr(patch_of(module), "recipe", None) for module in model.modules())
+        self.skips_padding = any(isinstance(recipe, BlockRecipe) for recipe in recipes)
+        """Whether its layers leave out what a mask hides. Given a mask, stock layers would mix packed documents."""
         self.tables = DocumentTables(model)
 
     @property
@@ -60,7 +65,7 @@ class Objective(nn.Module):
             inputs["labels"] = self._sent(labels)
         if self.convention.documents:
             inputs["position_ids"] = self._sent(positions)
-        if self.balances:
+        if self.balances or self.skips_padding:
             real = np.ones(ids.shape) if lengths is None else np.arange(ids.shape[1]) < lengths[:, None]
             inputs["attention_mask"] = self._sent(real.astype(np.int64))
         begins = np.diff(positions, prepend=positions[:, :1]) != 1
