@@ -98,6 +98,8 @@ def test_a_float_checkpoint_trains_in_nf4_and_merges_into_its_own_weights(
 ):
     base, out = save_base(tmp_path / "base", model_type, dtype, **overrides), tmp_path / "out"
     output = train("--model", base, *flags, "--4bit", "--out", out)
+    packed = sum(2 * weight.numel() for weight in load(base, **NF4).parameters() if weight.dtype is torch.uint8)
+    assert f"\n{packed:,} are held in 4 bits" in output
     assert ("cannot quantise the experts" in output) == ("moe" in model_type)
     losses = curves(out)
     assert losses["held out", 2] < losses["held out", 0]

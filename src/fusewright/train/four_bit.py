@@ -66,7 +66,9 @@ def loading_options(name: str, device: torch.device, dtype: torch.dtype) -> dict
 
 
 def layers_of(model: nn.Module) -> dict[str, Any]:
-    return {name: module for name, module in model.named_modules() if type(module).__name__ == "Linear4bit"}
+    """Not PEFT's wrappers of them, whose class has the same name."""
+    linears = {name: module for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    return {name: layer for name, layer in linears.items() if type(layer).__name__ == "Linear4bit"}
 
 
 def settle(model: Any) -> None:
