@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from fusewright.bench import results, training
+from fusewright.bench import results, training, workloads
 from fusewright.ops.cases import CASES
 from fusewright.runtime import dispatch, toolchain
 from fusewright.testing import environment
@@ -103,6 +103,16 @@ def test_bench_times_nothing_that_is_wrong(tmp_path, device):
     with mock.patch("fusewright.cli.bench.CASES", [wrong]), pytest.raises(AssertionError, match="relative error"):
         invoke("bench", "--against", "", "--out", tmp_path)
     assert not list(tmp_path.iterdir())
+
+
+def test_bench_everyday_races_padded_lora_steps(tmp_path):
+    work = workloads.Workload("tiny", "SmolLM2-135M", 2, 8, 1, ("pytorch", "unsloth"))
+    with mock.patch.object(workloads, "CPU", [work]):
+        output = invoke("bench", "everyday", "--against", "pytorch", "--out", tmp_path, "--device", "cpu")
+    (row,) = results.load(tmp_path / "everyday.json")["rows"]
+    ours, stock = row["results"].values()
+    assert "Everyday fine-tuning" in output and 16 <= row["tokens"] < 100 and ours["wall_ms"] > 0
+    assert len(ours["losses"]) == 4 and ours["losses"] == pytest.approx(stock["losses"], rel=1e-4)
 
 
 def test_bench_train_gives_each_contestant_a_process(tmp_path):

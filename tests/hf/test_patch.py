@@ -89,11 +89,14 @@ def test_gradients_switched_on_inside_inference_mode(tied, backend, device):
         assert torch.is_grad_enabled() and not found.loss.requires_grad
 
 
-@pytest.mark.parametrize("original", ["patched", "unpatched", "deleted", "copied"])
-def test_unpatching_a_shallow_copy_gives_it_its_own_forward(original):
+@pytest.mark.parametrize("original", ["patched", "unpatched", "deleted", "copied", "pickled"])
+def test_a_shallow_copy_runs_its_own_weights_and_settings(original):
     stock, patched = (model.model.layers[0].input_layernorm for model in twins())
+    if original == "pickled":
+        patched = pickle.loads(pickle.dumps(patched))
     twin, x = copy.copy(patched), 0.01 * torch.randn(2, 3, len(stock.weight))
     twin.variance_epsilon = stock.variance_epsilon = 1e-4
+    twin._parameters = stock._parameters = {"weight": nn.Parameter(2 * stock.weight.detach())}
     if original == "unpatched":
         fw.unpatch(patched)
     if original == "copied":
@@ -101,11 +104,11 @@ def test_unpatching_a_shallow_copy_gives_it_its_own_forward(original):
     if original == "deleted":
         del patched
         gc.collect()
+    torch.testing.assert_close(twin(x), stock(x))
+    assert installed(twin).module is twin and installed(twin).recipe
     fw.unpatch(twin)
     assert attributes(twin) == attributes(stock) and torch.equal(twin(x), stock(x))
     assert original != "patched" or installed(patched).recipe
-    assert fw.patch(twin).patched
-    torch.testing.assert_close(twin(x), stock(x))
 
 
 def test_model_on_the_meta_device():
@@ -149,7 +152,7 @@ def test_a_pickle_keeps_an_option_that_was_switched_off(option):
         fused = {path: installed(module) for path, module in model.named_modules() if installed(module)}
         for one in fused.values():
             one.recognise_again()
-        return {path: (str(one.recipe), getattr(one.recipe, "replays", None)) for path, one in fused.items()}
+        return {path: (str(one.recipe), "graphs" in one.kinds) for path, one in fused.items()}
 
     whole, model = tiny("qwen3", num_hidden_layers=1), tiny("qwen3", num_hidden_layers=1)
     fw.patch(whole), fw.patch(model, **{option: False})

@@ -8,6 +8,7 @@ from unittest import mock
 
 import pytest
 import torch
+from torch.multiprocessing.reductions import StorageWeakRef
 
 import fusewright as fw
 from fusewright.hf.block import small_steps
@@ -104,15 +105,35 @@ def test_a_change_to_a_layer_is_never_replayed(change, device):
 
 
 def test_weights_that_keep_moving_stop_being_recorded(device, monkeypatch):
-    def double(weight, inputs):
-        return {"y": inputs["x"] * weight}
-
     made, replays, x = mock.Mock(wraps=replay._Graph), replay.Replays(), torch.ones(4, device=device)
     monkeypatch.setattr(replay, "_Graph", made)
     for weight in torch.arange(100.0, device=device):
         for _ in range(3):
-            assert replays.run(double, (weight,), {"x": x})["y"][0] == weight
+            found = replays.of("form", [weight]).run("key", lambda given, w=weight: {"y": given["x"] * w}, {"x": x})
+            assert found["y"][0] == weight
     assert 0 < made.call_count < 16
+
+
+def test_a_rare_size_takes_a_larger_ones_graphs(device, recorded, monkeypatch):
+    monkeypatch.setattr(small_steps, "_RAREST", 2)
+    pair = models(device)
+    settle(pair[1], short(device, "right", 100 if GPU else 14))
+    same_step(*pair, short(device))
+    assert REPLAYED in ran(pair[1]) and len(recorded) == 2 * LAYERS
+    same_step(*pair, short(device, "right", 200 if GPU else 20))
+    assert "rare" in fw.explain(pair[1]).ran["model.layers.0"][LAUNCHED]
+
+
+def test_weights_that_move_between_the_passes(device):
+    (stock, patched), batch = models(device, checkpoints=True), short(device)
+    settle(patched, batch)
+    patched.zero_grad()
+    loss = patched(**batch).loss
+    for parameter in layers_of(patched)[0].parameters():  # as FSDP gathers them again
+        old, parameter.data = parameter.data, parameter.data.clone()
+        old.data.fill_(torch.nan)
+    loss.backward()
+    assert_same_step({"loss": loss.detach(), **{n: p.grad for n, p in patched.named_parameters()}}, step(stock, batch))
 
 
 def test_adapters_go_off_and_on_in_each_step(device):
@@ -192,9 +213,7 @@ def test_graphs_hold_no_weight_and_outlive_each_other(device):
         stock, patched = models(device)
         settle(patched, short(device))
         same_step(stock, patched, short(device))
-        storage = torch.multiprocessing.reductions.StorageWeakRef(
-            layers_of(patched)[0].mlp.up_proj.weight.untyped_storage()
-        )
+        storage = StorageWeakRef(layers_of(patched)[0].mlp.up_proj.weight.untyped_storage())
         patched.cpu()
         assert storage.expired()
         del patched

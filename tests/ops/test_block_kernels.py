@@ -153,6 +153,6 @@ def test_four_bit_weights_expand_as_bitsandbytes_does(kind, block, double, devic
     functional = pytest.importorskip("bitsandbytes.functional")
     weight = torch.randn(300, 72, device=device)
     packed, state = functional.quantize_4bit(weight, blocksize=block, quant_type=kind, compress_statistics=double)
-    outer = (state.state2.code, state.state2.absmax, state.offset, state.state2.blocksize) if double else None
-    FourBit((300, 72), packed, state.code, state.absmax, block, outer).write(weight)
+    outer = (state.state2.code, state.state2.absmax, state.offset, state.state2.blocksize) if double else ()
+    FourBit((300, 72), packed, state.code, state.absmax, block, *outer).write(weight)
     torch.testing.assert_close(weight, functional.dequantize_4bit(packed, state), rtol=1e-5, atol=1e-6)

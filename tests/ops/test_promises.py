@@ -1,6 +1,7 @@
 """The promises that every op makes, on one or two cases of each."""
 
 import itertools
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
@@ -137,7 +138,13 @@ def test_every_mix_of_frozen_inputs(case, backend, draw):
         assert sum(name.startswith("gradient") for name in errors) == sum(wanted)
 
 
-@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+@contextmanager
+def gradients_inside_inference_mode():
+    with torch.inference_mode(), torch.enable_grad():
+        yield
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode, gradients_inside_inference_mode])
 def test_without_gradients(case, backend, draw, mode):
     inputs = case.inputs(draw)
     with mode():

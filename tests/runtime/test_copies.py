@@ -6,7 +6,7 @@ from fusewright.runtime.copies import Copies
 KINDS = [
     ((3, 4104), torch.float16), ((1,), torch.int64), ((2048,), torch.float32), ((0, 4), torch.float32),
     ((4,), torch.float32), ((2, 7), torch.int64), ((5,), torch.float16),
-    *[((8 * n,), torch.bfloat16) for n in range(1, 8)],
+    *[((8 * n,), torch.bfloat16) for n in range(1, 16)],
 ]  # fmt: skip
 
 
@@ -24,7 +24,7 @@ def test_every_byte_is_copied_and_no_other(inward, shift, backend, device):
     fixed, loose = ([fenced(*kind, device, by) for kind in KINDS] for by in (0, shift))
     copies = Copies([tensor for tensor, _ in fixed], inward)
     assert [len(places) for places, _ in copies.groups] == (
-        [8, 3] if backend == "triton" or device.type == "cuda" else []
+        [16, 3] if backend == "triton" or device.type == "cuda" else []
     )
     sources, targets = (loose, fixed) if inward else (fixed, loose)
     wanted = [memory.clone() for _, memory in targets]

@@ -112,8 +112,8 @@ def compile_block(dtype):
         adapters.write_results(adapters.dlow(x), x)
         adapters.grad_input(low, seeds), adapters.grad_downs(x, low, seeds), adapters.grad_ups(x, low)
     packed, floats = torch.empty(2048, dtype=torch.uint8), torch.empty(256)
-    FourBit(x.shape, packed, floats, floats, 64, None).write(x)
-    FourBit(x.shape, packed, floats, packed, 64, (floats, floats, floats, 256)).write(x)
+    FourBit(x.shape, packed, floats, floats, 64).write(x)
+    FourBit(x.shape, packed, floats, packed, 64, floats, floats, floats, 256).write(x)
     row_kernels.take(x, torch.empty(8, dtype=torch.int32))
     row_kernels.extents(torch.empty(1, 8, 8, dtype=torch.bool))
 

@@ -83,8 +83,9 @@ def _store_in_nf4(model: Any) -> None:
 
     for name in [name for name, child in model.model.layers.named_modules() if type(child) is nn.Linear]:
         weight = model.model.layers.get_submodule(name).weight.data
-        layer: Any = Linear4bit(*weight.shape[::-1], False, weight.dtype, quant_type="nf4", device="meta")
-        layer.weight = Params4bit(weight, requires_grad=False, quant_type="nf4", module=layer).to(weight.device)
+        layer: Any = Linear4bit(weight.shape[1], len(weight), False, weight.dtype, quant_type="nf4", device="meta")
+        stored: Any = Params4bit(weight, requires_grad=False, quant_type="nf4", module=layer)
+        layer.weight = stored.to(weight.device)
         model.model.layers.set_submodule(name, layer)
     model.is_loaded_in_4bit = True
 

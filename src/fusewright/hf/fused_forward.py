@@ -1,6 +1,7 @@
 """The object that replaces one module instance's `forward`. Its class is never touched."""
 
 import copy
+import sys
 import weakref
 from collections.abc import Callable
 from functools import cache
@@ -12,10 +13,22 @@ from torch import nn
 
 from fusewright.hf import hub, sharded
 from fusewright.hf.heads import HeadRecipe
-from fusewright.hf.recipe import HANDLE, OWN_CODE, PATCHED, SLOTS, Recipe, Waiting, free_slot, patch_of, stock_forward
+from fusewright.hf.recipe import (
+    HANDLE,
+    OWN_CODE,
+    PATCHED,
+    REDUCE,
+    SLOTS,
+    Recipe,
+    Waiting,
+    free_slot,
+    patch_of,
+    stock_forward,
+)
 from fusewright.hf.recognise import KINDS, Recogniser
 from fusewright.hf.settings_watch import SettingsWatch
 from fusewright.runtime.decisions import Record, recorded
+from fusewright.runtime.dispatch import only_seems_to_record
 from fusewright.runtime.errors import FusewrightError
 
 PICKLE_VERSION = 1
@@ -55,11 +68,12 @@ def _forward_function(stock: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class FusedForward:
-    """Its `forward` and `replicate` become attributes of one module. It refers to the module weakly, so that
+    """Its `forward`, `replicate` and `reduce` become attributes of one module. It refers to the module weakly, so that
     `del model` frees the weights at once."""
 
     def __init__(self, module: nn.Module, recipe: Recipe | None, kinds: frozenset[str] = KINDS) -> None:
         self._module, PATCHED[id(module)] = weakref.ref(module), module
+        module.__dict__[REDUCE] = self.reduce
         self.recipe = recipe
         self.is_head = isinstance(recipe, HeadRecipe)
         self.kinds = kinds
@@ -101,8 +115,8 @@ class FusedForward:
         # A checkpoint's second run adds to the record, since it may stop early.
         if self.record is None or torch._C._current_graph_task_id() < 0:
             self.record = {}
-        if torch.is_inference_mode_enabled() and torch.is_grad_enabled():
-            with torch.no_grad():  # PyTorch's own operators record nothing here, and ours would try to
+        if only_seems_to_record():
+            with torch.no_grad():
                 return recorded(self.record, self.recipe.run, module, *args, **kwargs)
         return recorded(self.record, self.recipe.run, module, *args, **kwargs)
 
@@ -130,7 +144,8 @@ class FusedForward:
         return [slot for slot in SLOTS if getattr(module.__dict__.get(slot), "__self__", None) is self]
 
     def remove(self, module: nn.Module) -> None:
-        """From its own module, or from a shallow copy of that."""
+        """From its own module, or from one that was given a copy of that one's `__dict__`."""
+        module.__dict__.pop(REDUCE, None)
         if module is self._module():
             self.recipe = self.replays = None  # in case a later wrapper still calls this object
         del module.__dict__[HANDLE]
@@ -142,10 +157,23 @@ class FusedForward:
 
     def replicate(self) -> nn.Module:
         """Gives an `nn.DataParallel` replica a forward of its own, where it would inherit the original's."""
-        replica = type(self.module)._replicate_for_data_parallel(self.module)
-        for slot in self._slots(self.module):
-            self._for_module(replica).install(slot)
-        return replica
+        return self._adopted(type(self.module)._replicate_for_data_parallel(self.module))
+
+    def reduce(self, protocol: int) -> Any:
+        """Does the same for a shallow copy. Deep copies and pickles get theirs from the methods below."""
+        make, arguments, state, *rest = type(self.module).__reduce_ex__(self.module, protocol)
+        if sys._getframe(1).f_code is copy.copy.__code__:
+            twin = make(*arguments)  # type: ignore[operator]
+            twin.__setstate__(state)
+            return self._adopted, (twin,)
+        if isinstance(state, dict):
+            state = {name: value for name, value in state.items() if name != REDUCE}
+        return make, arguments, state, *rest
+
+    def _adopted(self, module: nn.Module) -> nn.Module:
+        twin = self._for_module(module)
+        module.__dict__.update(dict.fromkeys(self._slots(module), twin.forward), **{HANDLE: twin.replicate})
+        return module
 
     def _for_module(self, module: nn.Module) -> "FusedForward":
         twin = FusedForward(module, None, self.kinds)  # a copy that is being made has no settings yet

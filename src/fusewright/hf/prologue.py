@@ -4,7 +4,6 @@ The GPU has nothing to do meanwhile. transformers' own search takes ten launches
 packed documents, which one copy shows.
 """
 
-import sys
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
@@ -44,7 +43,6 @@ class PrologueRecipe(Recipe):
             trl_head.follow()
             if torch.is_grad_enabled():
                 early_labels.fetch()
-        module = _called(module)
         forward = self.packing.forward if type(module).forward is self.stock else stock_forward
         given = dict(zip(self.packing.names, args, strict=False)) | kwargs
         with stack.running(module, given) as call:
@@ -56,16 +54,6 @@ class PrologueRecipe(Recipe):
         if is_exporting():
             return stock_forward(module, *args, **kwargs)
         return self.packing.call(self.traceable, module, args, kwargs, plain=stock_forward)
-
-
-def _called(module: nn.Module) -> nn.Module:
-    """The module, or a shallow copy that was called through its forward, such as a draft model with fewer layers."""
-    frame: Any = sys._getframe(1)
-    while frame is not None and frame.f_globals.get("__name__", "").startswith("fusewright."):
-        frame = frame.f_back
-    caller = None if frame is None else frame.f_locals.get("self")
-    is_copy = type(caller) is type(module) and vars(caller).get("forward") is vars(module).get("forward")
-    return caller if is_copy else module  # type: ignore[return-value]
 
 
 def _is_one_document_a_row(positions: Any) -> bool:

@@ -17,6 +17,8 @@ from fusewright.runtime.dispatch import trace_constant
 
 HANDLE = "_replicate_for_data_parallel"
 """The attribute through which a patched module's `FusedForward` is found."""
+REDUCE = "__reduce_ex__"
+"""The attribute through which `copy.copy` reaches it."""
 SLOTS = ("forward", "_old_forward")
 """Accelerate's device hooks take `forward`, and call what was there through `_old_forward`."""
 OWN_CODE = "the model's own code"
@@ -112,11 +114,15 @@ def is_plain(value: Any) -> bool:
     return (type(value) is Tensor or type(value) is nn.Parameter) and value.dtype in _FUSED_DTYPES
 
 
+def has_global_hooks() -> bool:
+    forward = shared._global_forward_hooks or shared._global_forward_pre_hooks
+    return bool(forward or shared._global_backward_hooks or shared._global_backward_pre_hooks)
+
+
 def runs_hooks(module: nn.Module) -> bool:
     """Its own or global ones."""
     own = module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks
-    forward = shared._global_forward_hooks or shared._global_forward_pre_hooks
-    return bool(own or forward or shared._global_backward_hooks or shared._global_backward_pre_hooks)
+    return bool(own) or has_global_hooks()
 
 
 def has_hooks(module: nn.Module) -> bool:

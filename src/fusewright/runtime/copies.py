@@ -1,6 +1,8 @@
 """Copies a caller's tensors into a CUDA graph's memory, or that into new tensors, in as few launches as it can."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import or_
 from typing import Any
 
 import torch
@@ -30,8 +32,9 @@ class Copies:
         """From or to tensors of the fixed ones' shapes, dtypes and device."""
         others = self.others
         for places, group in self.groups:
-            addresses = [t.data_ptr() if (t := loose[place]).is_contiguous() else 1 for place in places]
-            if any([address & 15 for address in addresses]):
+            tensors = [loose[place] for place in places]
+            addresses = list(map(Tensor.data_ptr, tensors))
+            if reduce(or_, addresses) & 15 or not all(map(Tensor.is_contiguous, tensors)):
                 others = others + places
             else:
                 group.copy(addresses)
@@ -40,6 +43,6 @@ class Copies:
             torch._foreach_copy_([targets[place] for place in others], [sources[place] for place in others])
 
     def clones(self) -> list[Tensor]:
-        tensors = [torch.empty_like(tensor) for tensor in self.fixed]
+        tensors = list(map(torch.empty_like, self.fixed))
         self.copy(tensors)
         return tensors

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -9,21 +10,30 @@ from torch import Tensor
 
 from fusewright.runtime.launch import Kernel
 
-SLOTS, _BLOCK_BYTES = 8, 8192
+SLOTS, _BLOCK_BYTES = 16, 8192
+
+
+@triton.jit
+def _of(slot: tl.tensor, a0: tl.tensor, a1: tl.tensor, a2: tl.tensor, a3: tl.tensor) -> tl.tensor:
+    return tl.where(slot < 2, tl.where(slot == 0, a0, a1), tl.where(slot == 2, a2, a3))
 
 
 @Kernel
 @triton.jit(do_not_specialize=[f"a{slot}" for slot in range(SLOTS)])
 def copy_blocks(
     PLAN: tl.tensor, a0: tl.tensor, a1: tl.tensor, a2: tl.tensor, a3: tl.tensor, a4: tl.tensor, a5: tl.tensor,
-    a6: tl.tensor, a7: tl.tensor, INWARD: tl.constexpr, WORDS: tl.constexpr,
+    a6: tl.tensor, a7: tl.tensor, a8: tl.tensor, a9: tl.tensor, a10: tl.tensor, a11: tl.tensor, a12: tl.tensor,
+    a13: tl.tensor, a14: tl.tensor, a15: tl.tensor, INWARD: tl.constexpr, WORDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """A row of PLAN is a block: its slot, its fixed address, its offset from the slot's, and its units of 16 bytes."""
     row = PLAN + tl.program_id(0).to(tl.int64) * 4
     slot = tl.load(row)
-    low = tl.where(slot < 2, tl.where(slot == 0, a0, a1), tl.where(slot == 2, a2, a3))
-    high = tl.where(slot < 6, tl.where(slot == 4, a4, a5), tl.where(slot == 6, a6, a7))
-    loose = tl.multiple_of((tl.where(slot < 4, low, high) + tl.load(row + 2)).to(tl.pointer_type(tl.int32)), 16)
+    low = slot % 4
+    start = _of(
+        slot // 4, _of(low, a0, a1, a2, a3), _of(low, a4, a5, a6, a7), _of(low, a8, a9, a10, a11),
+        _of(low, a12, a13, a14, a15),
+    )  # fmt: skip
+    loose = tl.multiple_of((start + tl.load(row + 2)).to(tl.pointer_type(tl.int32)), 16)
     fixed = tl.multiple_of(tl.load(row + 1).to(tl.pointer_type(tl.int32)), 16)
     at = tl.arange(0, WORDS)
     mask = at < tl.load(row + 3).to(tl.int32) * 4
@@ -39,10 +49,10 @@ class Group:
     def __init__(self, fixed: Sequence[Tensor], inward: bool) -> None:
         parts = []
         for slot, tensor in enumerate(fixed):
-            offsets = torch.arange(0, tensor.nbytes, _BLOCK_BYTES, device="cpu")
-            units = (tensor.nbytes - offsets).clamp(max=_BLOCK_BYTES) // 16
-            parts.append(torch.stack([torch.full_like(offsets, slot), tensor.data_ptr() + offsets, offsets, units], 1))
-        self.plan = torch.cat(parts).to(fixed[0].device)
+            offsets = np.arange(0, tensor.nbytes, _BLOCK_BYTES, dtype=np.int64)
+            units = np.minimum(tensor.nbytes - offsets, _BLOCK_BYTES) // 16
+            parts.append(np.stack([np.full_like(offsets, slot), tensor.data_ptr() + offsets, offsets, units], 1))
+        self.plan = torch.from_numpy(np.concatenate(parts)).to(fixed[0].device, non_blocking=True)
         self.programs, self.spare = len(self.plan), SLOTS - len(fixed)
         self.launch = copy_blocks.configure(4, INWARD=inward, WORDS=_BLOCK_BYTES // 4)
 

@@ -138,6 +138,11 @@ class _Explained(BaseException):
     """Carries an explanation out of the call that `explain` makes, past any `except Exception`."""
 
 
+def only_seems_to_record() -> bool:
+    """Gradients are on inside inference mode. PyTorch's operators record nothing there, and ours would try to."""
+    return not torch.compiler.is_compiling() and torch.is_inference_mode_enabled() and torch.is_grad_enabled()
+
+
 class Op:
     """An op's backends, highest priority first. Calling it runs the first that accepts the arguments."""
 
@@ -157,6 +162,9 @@ class Op:
     def __call__(self, *args: Any) -> Any:
         if _local.explaining:
             raise _Explained(self.explain(*args))
+        if only_seems_to_record():
+            with torch.no_grad():
+                return self(*args)
         forced = None if _local.forced is None else self._forced(args)
         why = f"the {forced} backend is forced" if forced in self.names and forced != self.names[0] else ""
         for position, backend in enumerate(self.backends):

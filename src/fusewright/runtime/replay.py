@@ -5,10 +5,8 @@ a device share the memory of the largest, and may run in any order.
 """
 
 import threading
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
-from functools import partial
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from operator import attrgetter
 from weakref import WeakValueDictionary
 
 import torch
@@ -18,27 +16,9 @@ from fusewright.runtime import graphs
 from fusewright.runtime.copies import Copies
 
 Tensors = dict[Hashable, Tensor]
-_MOST_FUNCTIONS, _MOST_SHAPES = 12, 64
-_SCALARS = frozenset({bool, int, float, str, type(None), torch.dtype})
+_MOST_FORMS, _MOST_GRAPHS = 6, 128
+_dtype, _is_trained = attrgetter("dtype"), attrgetter("requires_grad")
 _lock = threading.RLock()
-
-
-def signature(constants: Any) -> tuple[Any, ...]:
-    """All that a graph takes from tuples, lists and dataclasses of scalars and tensors. It refers to no tensor."""
-    found, waiting = [], [constants]
-    for value in waiting:
-        kind = type(value)
-        if kind in _SCALARS:
-            found.append(value)
-        elif isinstance(value, (tuple, list)):
-            found += kind, len(value)
-            waiting += value
-        elif isinstance(value, Tensor):
-            found += value.data_ptr(), value.dtype, value.shape, value.stride()
-        else:
-            found.append(kind)
-            waiting += [getattr(value, name) for name in kind.__match_args__]
-    return tuple(found)
 
 
 class _Pool:
@@ -71,51 +51,60 @@ class _Graph:
         return dict(zip(self._names, self._results.clones(), strict=True))
 
 
-@dataclass
-class _Function:
-    calls: int = 0
-    graphs: dict[Hashable, _Graph] = field(default_factory=dict)
-    """By the inputs' shapes."""
+class Graphs:
+    """Those of the functions that read one set of weights."""
+
+    def __init__(self, addresses: tuple[int, ...], device: torch.device, patience: int) -> None:
+        self._addresses, self._device, self._patience = addresses, device, patience
+        self.recorded: dict[Hashable, _Graph] = {}
+        self.calls, self.has_replayed = 0, False
+
+    def fit(self, weights: Sequence[Tensor]) -> bool:
+        """Whether they can still be used, in a later pass or on another thread."""
+        return tuple(map(Tensor.data_ptr, weights)) == self._addresses and graphs.is_usable(self._device)
+
+    def run(self, key: Hashable, function: Callable[[Tensors], Tensors], inputs: Tensors) -> Tensors:
+        """`key` stands for the function and its inputs' shapes and dtypes. That must not write to them, or wait."""
+        with _lock:
+            graph = self.recorded.get(key)
+            self.has_replayed = graph is not None
+            if graph is not None:
+                return graph.replay(inputs)
+            results = function(inputs)  # which compiles and plans, as a recording may not
+            if self.calls >= self._patience and len(self.recorded) < _MOST_GRAPHS:
+                if graph := _recorded(function, inputs, self._device):
+                    self.recorded[key] = graph
+                else:
+                    self._patience = 2 * self.calls
+            return results
 
 
 class Replays:
-    """The graphs of one caller, such as a layer. They are freed with it."""
+    """The graphs of one caller, such as a layer. They are freed with it, and refer to none of its tensors."""
 
     def __init__(self) -> None:
-        self._functions: dict[Hashable, _Function] = {}
+        self._known: dict[Hashable, Graphs] = {}
         self._patience = 2
-        """The calls that a function needs before it is recorded. It grows where recording has been in vain."""
-        self.has_replayed = False
-        """In the last call."""
+        """The calls that a form needs before it is recorded. It grows where recording has been in vain."""
+        self.last: Graphs | None = None
 
-    def run(self, function: Callable[..., Tensors], constants: tuple[Any, ...], inputs: Tensors) -> Tensors:
-        """`function(*constants, inputs)`, which must read nothing else, write to none of them, and never wait."""
-        device, matmul = next(iter(inputs.values())).device, torch.backends.cuda.matmul
-        self.has_replayed = False
-        if not graphs.is_usable(device):
-            return function(*constants, inputs)
-        precision = matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction
-        shapes = tuple([(name, tensor.shape, tensor.dtype) for name, tensor in inputs.items()])
-        with _lock:
-            known = self._called((function, precision, matmul.fp32_precision, signature(constants)))
-            if graph := known.graphs.get(shapes):
-                self.has_replayed = True
-                return graph.replay(inputs)
-            results = function(*constants, inputs)  # which compiles and plans, as a recording may not
-            if known.calls >= self._patience and len(known.graphs) < _MOST_SHAPES:
-                if graph := _recorded(partial(function, *constants), inputs, device):
-                    known.graphs[shapes] = graph
-                else:
-                    self._patience = 2 * known.calls
-            return results
-
-    def _called(self, key: Hashable) -> _Function:
-        """The function that was called longest ago makes way."""
-        known = self._functions[key] = self._functions.pop(key, None) or _Function()
+    def of(self, form: Hashable, weights: Sequence[Tensor]) -> Graphs | None:
+        """`form` is all else that the functions read. With the weights' sizes, it must settle their shapes."""
+        self.last, matmul = None, torch.backends.cuda.matmul
+        if not all(map(Tensor.is_contiguous, weights)):
+            return None
+        addresses = tuple(map(Tensor.data_ptr, weights))
+        sums = matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction
+        kinds = *map(Tensor.numel, weights), *map(_dtype, weights), *map(_is_trained, weights)
+        key = form, addresses, kinds, sums, matmul.fp32_precision
+        known = self._known.pop(key, None)
+        if known is None:
+            known = Graphs(addresses, weights[0].device, self._patience)
+        self.last = self._known[key] = known
         known.calls += 1
-        if len(self._functions) > _MOST_FUNCTIONS:
-            oldest = self._functions.pop(next(iter(self._functions)))
-            if oldest.graphs and oldest.calls < self._patience + 8 * len(oldest.graphs):
+        if len(self._known) > _MOST_FORMS:
+            oldest = self._known.pop(next(iter(self._known)))
+            if oldest.recorded and oldest.calls < self._patience + 4 * len(oldest.recorded):
                 self._patience *= 2
         return known
 

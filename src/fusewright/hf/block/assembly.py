@@ -98,10 +98,10 @@ def attention(
     ]
     if not all(norms):
         return _NORMS
-    turn = form.rotary and _turn(form, tables, batch, x)
+    turn = _turn(form, tables, batch, x) if form.rotary else None
     if form.rotary and not turn:
         return "its rotary tables have an unusual shape, or need a gradient"
-    rotation = Rotation(form.heads, form.shared_heads, form.size, norms, form.norms_by_head, turn)
+    rotation = Rotation(form.heads, form.shared_heads, form.size, turn, form.norms_by_head, norms)
     rows = CausalRows(batch.rows, batch.length)
     on_cudnn = rows if batch.is_causal and rows.suit_cudnn(form.size, dtype, x.device) else None
     return _part(Attention(projections, dtype, rotation, form.scale, caches, on_cudnn), block.attention, children, x)

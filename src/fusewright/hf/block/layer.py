@@ -71,7 +71,7 @@ def _described(block: Block, layer: nn.Module, args: tuple[Any, ...], kwargs: di
 
 
 def _changed(block: Block, children: dict[str, Any]) -> str | None:
-    module = children.get(block.attention.inner)
+    module: Any = children.get(block.attention.inner)
     fused = None if module is None else getattr(module.forward, "__self__", None)
     if fused is not None and fused is patch_of(module):
         fused.recognise_again()
@@ -117,12 +117,11 @@ def _in_kernels(block: Block, layer: nn.Module, call: _Call, batch: Batch, check
     feed_forward = assembly.feed_forward(block, layer, x, dtype, batch.count)
 
     def run(parts: list[Any], recomputes: bool, x: Tensor) -> Tensor:
-        replays = small_steps.replays_of(layer, parts, x, batch.count, recomputes)
-        flat = batch.rounded() if replays else batch
+        replays, flat = small_steps.choose(layer, parts, x, batch, recomputes)
         inputs = assembly.attention_inputs(parts[0].branch, given.get(TABLES), flat)
         y, *cached = node.run(parts, x, flat, inputs, recomputes, replays)
         if replays:
-            small_steps.note_outcome(replays)
+            replays.note()
         if cache_name is not None:
             heads = [tensor[None, : batch.count].transpose(1, 2) for tensor in cached]
             FlatCache(batch, given[cache_name]).update(*heads, block.form.cache_index)  # type: ignore[call-arg, arg-type]

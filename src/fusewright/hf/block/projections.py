@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import probe
-from fusewright.hf.recipe import UNUSUAL, has_hooks, is_bare_linear, is_plain
+from fusewright.hf.recipe import UNUSUAL, has_global_hooks, is_plain
 from fusewright.ops.activation.api import GEGLU, SWIGLU
 from fusewright.ops.norm.api import LAYER_NORM, RMS_NORM
-from fusewright.ops.projection.description import Dense, FourBit, Lora, Projection
+from fusewright.ops.projection.description import Dense, FourBit, Lora, Projection, Weight
 from fusewright.ops.rope.api import ROPE
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import forced_backend
@@ -51,7 +51,7 @@ def _is_lora(kind: type) -> bool:
 
 @cache
 def _peft_is_as_read() -> bool:
-    """Whether this release of PEFT computes `Projection.of` from the attributes that `_adapted` reads."""
+    """Whether this release of PEFT computes `Projection.of` from the attributes that `_adapter` reads."""
     from peft import LoraConfig, inject_adapter_in_model
 
     with probe.sandbox():
@@ -59,7 +59,7 @@ def _peft_is_as_read() -> bool:
         layer = inject_adapter_in_model(config, nn.Sequential(nn.Linear(5, 7))).get_submodule("0")
         x = probe.random_leaf(3, 5)
         try:
-            found = _adapted(layer, torch.float32, False)
+            found = _projection(layer, True, torch.float32, False)
         except (AttributeError, KeyError):
             return False
         if isinstance(found, str) or found.lora is None:
@@ -72,81 +72,95 @@ def _is_four_bit(kind: type[nn.Module]) -> bool:
     return (kind.forward.__module__, getattr(kind.forward, "__qualname__", "")) == _FOUR_BIT
 
 
-def _four_bit(layer: Any, dtype: torch.dtype, autocast: bool) -> Projection | str:
+def _is_wrapped(state: dict[str, Any]) -> Any:
+    """`has_hooks` or another forward, for a module's `__dict__`. A step asks this a thousand times."""
+    hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
+    return hooks or state["_backward_pre_hooks"] or "forward" in state or state.get("_compiled_call_impl")
+
+
+def _linear(layer: Any) -> tuple[Any, Any] | None:
+    """The weight and bias, if calling the layer is `F.linear` on them."""
+    if type(layer) is not nn.Linear or _is_wrapped(state := layer.__dict__):
+        return None
+    weight, bias = state["_parameters"].get("weight"), state["_parameters"].get("bias", 0)
+    return (weight, bias) if is_plain(weight) and (bias is None or is_plain(bias)) else None
+
+
+def _four_bit(layer: Any, dtype: torch.dtype, autocast: bool) -> tuple[FourBit, Any] | str:
     weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
     state: Any = getattr(weight, "quant_state", None)
-    if state is None or weight.is_meta or getattr(state, "packing_format_for_cpu", False):
+    if state is None or getattr(state, "packing_format_for_cpu", False):
         return "4-bit weights that are sharded or packed anew"
-    shape = layer.out_features, layer.in_features
-    if weight.numel() * weight.element_size() * 2 != shape[0] * shape[1] or shape[1] % 8 or weight.data_ptr() % 4:
+    with torch._C.DisableTorchFunctionSubclass():  # which would run Python for each attribute
+        packed, shape = weight.data, (layer.out_features, layer.in_features)
+    if packed.nbytes * 2 != shape[0] * shape[1] or shape[1] % 8 or packed.data_ptr() % 4:
         return "4-bit weights in rows that are no multiple of 8"
     if not autocast and layer.compute_dtype not in (dtype, None):
         return "4-bit weights that are multiplied in another dtype than its input's"
-    outer = (state.state2.code, state.state2.absmax, state.offset, state.state2.blocksize) if state.nested else None
-    if outer and not (isinstance(state.offset, Tensor) and state.offset.device == weight.device):
+    outer: Any = (state.state2.code, state.state2.absmax, state.offset, state.state2.blocksize) if state.nested else ()
+    if outer and not (isinstance(state.offset, Tensor) and state.offset.device == packed.device):
         return "4-bit weights whose scales lie elsewhere"
-    return Projection(FourBit(shape, weight.data, state.code, state.absmax, state.blocksize, outer), bias)
+    return FourBit(shape, packed, state.code, state.absmax, state.blocksize, *outer), bias
 
 
-def _base(layer: Any, dtype: torch.dtype, autocast: bool) -> Projection | str:
-    """Or what it has that the kernels do not take."""
-    if is_bare_linear(layer):
-        weight, bias = layer._parameters["weight"], layer._parameters["bias"]
+def _base(layer: Any, dtype: torch.dtype, autocast: bool) -> tuple[Weight, Any] | str:
+    """The weight and bias, or what it has that the kernels do not take."""
+    if found := _linear(layer):
+        weight, bias = found
         if not autocast and (weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype)):
             return "weights of another dtype than its input's"
-        return Projection(Dense(weight), bias)
-    if "forward" in layer.__dict__ or has_hooks(layer):
+        return Dense(weight), bias
+    if _is_wrapped(layer.__dict__):
         return _WRAPPED
-    return _four_bit(layer, dtype, autocast) if _is_four_bit(type(layer)) else weights_of(layer)
+    return _four_bit(layer, dtype, autocast) if _is_four_bit(type(layer)) else weights_of(layer)  # type: ignore[arg-type]
 
 
-def _adapted(layer: Any, dtype: torch.dtype, autocast: bool) -> Projection | str:
+def _adapter(layer: Any, dtype: torch.dtype, autocast: bool) -> Lora | str | None:
     """A float32 adapter on a bfloat16 layer is multiplied in bfloat16, as under autocast. Float16 could underflow."""
-    children = layer._modules
-    if isinstance(base := _base(children["base_layer"], dtype, autocast), str):
-        return base
-    if "forward" in layer.__dict__ or has_hooks(layer):
+    if _is_wrapped(state := layer.__dict__):
         return _WRAPPED
+    children = state["_modules"]
     downs = children["lora_A"]._modules
     if layer.merged:
-        return "a merged adapter that is switched off" if layer.disable_adapters else base
+        return "a merged adapter that is switched off" if layer.disable_adapters else None
     if layer.disable_adapters or not (names := [name for name in layer.active_adapters if name in downs]):
-        return base
+        return None
     if len(names) > 1:
         return "several active adapters"
-    down, up, dropout = (
-        downs[name := names[0]],
-        children["lora_B"]._modules[name],
-        children["lora_dropout"]._modules[name],
-    )
-    if has_hooks(dropout) or not (is_bare_linear(down) and is_bare_linear(up)):
+    name = names[0]
+    first, second = _linear(downs[name]), _linear(children["lora_B"]._modules[name])
+    dropout, scale = children["lora_dropout"]._modules[name], state["scaling"][name]
+    if not (first and second) or _is_wrapped(dropout.__dict__):
         return f"{_WRAPPED} on its adapter"
     rate = 0.0 if type(dropout) is nn.Identity else dropout.p * dropout.training if type(dropout) is nn.Dropout else 1
-    scale, (down, down_bias), (up, up_bias) = layer.scaling[name], down._parameters.values(), up._parameters.values()
-    if (
-        name in layer.lora_variant
-        or down_bias is not None
-        or up_bias is not None
-        or isinstance(scale, Tensor)
-        or rate == 1
-    ):
+    (down, down_bias), (up, up_bias) = first, second
+    if name in state["lora_variant"] or not (down_bias is up_bias is None) or isinstance(scale, Tensor) or rate == 1:
         return "a variant of LoRA, such as DoRA"
     if not (autocast or dtype is torch.bfloat16 or down.dtype is dtype) or up.dtype is not down.dtype:
         return "an adapter of another dtype than its input's"
-    lora = Lora(down.contiguous(), up.contiguous(), float(scale), rate)  # PiSSA leaves them transposed
-    return Projection(base.weight, base.bias, lora)
+    return Lora(down.contiguous(), up.contiguous(), float(scale), rate)  # PiSSA leaves them transposed
+
+
+def _projection(layer: Any, is_lora: bool, dtype: torch.dtype, autocast: bool) -> Projection | str:
+    if isinstance(base := _base(layer._modules["base_layer"] if is_lora else layer, dtype, autocast), str):
+        return base
+    lora = _adapter(layer, dtype, autocast) if is_lora else None
+    return lora if isinstance(lora, str) else Projection(*base, lora)
 
 
 def projections_of(layers: Iterable[Any], x: Tensor) -> list[Projection] | str:
     """What the layers compute from inputs of x's dtype and device, or why they have to be called."""
-    found, autocast, device = [], autocast_dtype(x) is not None, x.get_device()
+    found, dtype, autocast, device = [], x.dtype, autocast_dtype(x) is not None, x.device
+    if has_global_hooks():
+        return "a hook watches every module"
     for layer in layers:
         if layer is None:
             return "one of its linear layers has been removed"
-        if isinstance(one := (_adapted if _is_lora(type(layer)) else _base)(layer, x.dtype, autocast), str):  # type: ignore[arg-type]
+        if isinstance(one := _projection(layer, _is_lora(type(layer)), dtype, autocast), str):  # type: ignore[arg-type]
             return f"a linear layer has {one}, which the fused products do not take"
-        stored = one.weight.packed if isinstance(one.weight, FourBit) else one.weight.matrix
-        if any([t.get_device() != device or t.is_meta for t in (stored, *(one.lora or ())[:2])]):  # type: ignore[union-attr]
+        weight, _, lora = one
+        stored: Any = weight.packed if isinstance(weight, FourBit) else weight.matrix
+        if stored.device != device or (lora and not lora.down.device == lora.up.device == device):
             return "a linear layer's weights are on another device"
         found.append(one)
     return found

@@ -4,9 +4,10 @@ Its norms, MLP and rotary function are recognised in their own right. Here they 
 the attention's own code show only how those are joined. A guess counts if it gives the same values and gradients.
 """
 
-import itertools
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from itertools import permutations, product
 from types import SimpleNamespace
 from typing import Any
 
@@ -118,7 +119,7 @@ def _forms(run: _AttentionRun, module: nn.Module, rotary: Rotary) -> Iterator[At
     if sum(run.widths[name][1] for name in inputs) != (heads + 2 * shared) * size or heads % shared:
         return
     by_head, read = all(run.inputs[name].dim() == 4 for name in norms), tuple(run.config._read.items())
-    for order, pair, turns in itertools.product(*map(itertools.permutations, (inputs, norms)), (rotary, None)):
+    for order, pair, turns in product(permutations(inputs), permutations(norms), (rotary, None)):
         yield AttentionForm(
             (*order, *outputs), heads, shared, size, float(run.scale), bool(run.is_causal), pair, by_head, turns,
             run.cache_index, type(module).forward, read,
@@ -135,7 +136,7 @@ def _attention_form(module: nn.Module, function: FusedRotary, width: int) -> Att
         for form in _forms(runs[0], module, rotary):
             if all(run.computes(form) for run in runs):
                 read = runs[0].config._read | runs[1].config._read
-                return AttentionForm(**vars(form) | {"config": tuple(read.items())})
+                return replace(form, config=tuple(read.items()))
     raise Declined("its attention does more than project, normalise and rotate q and k, attend, and project")
 
 
@@ -193,7 +194,7 @@ def _confirmed(module: nn.Module, recipes: dict[str, Any], attention: str, feed_
     runs = [_LayerRun(module, attention, width, *trial) for trial in _TRIALS]
     for run in runs:
         run.trace.require_only("arange sin")
-    for scales in itertools.product((1.0, *runs[0].trace.floats), repeat=2):
+    for scales in product((1.0, *runs[0].trace.floats), repeat=2):
         halves = [runs[0].half(*pair) for pair in zip((attention, feed_forward), scales, strict=True)]
         norms = [name for half in halves for name in (half.before, half.after) if name]
         if all(isinstance(recipes[name], NormRecipe) for name in norms) and all(run.computes(halves) for run in runs):

@@ -1,12 +1,16 @@
 """Decides whether a block's passes are replayed from CUDA graphs. In a small step the GPU would wait for Python."""
 
 import threading
+from collections import Counter
 from collections.abc import Sequence
+from math import prod
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusewright.hf.recipe import patch_of
+from fusewright.ops.block.batch import Batch
 from fusewright.ops.block.passes import Part
 from fusewright.runtime import graphs
 from fusewright.runtime.decisions import note
@@ -14,22 +18,50 @@ from fusewright.runtime.replay import Replays
 
 REPLAYED, LAUNCHED = "its kernels, replayed from a CUDA graph", "its kernels, launched one by one"
 MOST_TOKENS, MOST_WORK = 8192, 2**37
-"""Work is tokens times weights. Adapters and recomputation each double the launches, and so the limit."""
+"""Work is tokens times weights. Adapters or recomputation double the launches, and so the limit."""
+_RAREST, _ENOUGH = 32, 8
+"""Recording costs several steps. So a size is recorded if one call in so many has it, or once so many calls have."""
 
 
-def replays_of(layer: nn.Module, parts: Sequence[Part], x: Tensor, tokens: int, recomputes: bool) -> Replays | None:
+class LayerReplays(Replays):
+    def __init__(self) -> None:
+        super().__init__()
+        self._asked: Counter[int] = Counter()
+        self._sizes: set[int] = set()
+
+    def size_for(self, least: int, most: int) -> int | None:
+        """A rare size takes a larger one's graphs, if there are any."""
+        self._asked[least] += 1
+        if least in self._sizes or self._asked[least] >= min(_ENOUGH, self._asked.total() / _RAREST):
+            self._sizes.add(least)
+            return least
+        return min((size for size in self._sizes if least < size <= most), default=None)
+
+    def note(self) -> None:
+        if self.last and self.last.has_replayed:
+            note(REPLAYED)
+        else:
+            note(LAUNCHED, "a size is recorded once the layer has run before, if a quarter of the GPU's memory is free")
+
+
+def choose(
+    layer: nn.Module, parts: Sequence[Part], x: Tensor, batch: Batch, recomputes: bool
+) -> tuple[LayerReplays | None, Batch]:
+    """The layer's graphs if the step is small, and the batch that the kernels get."""
     projections = [projection for part in parts for projection in part.branch.projections]
-    weights = sum([rows * columns for rows, columns in [projection.weight.shape for projection in projections]])
-    has_adapters = any([projection.lora is not None for projection in projections])
-    if tokens > MOST_TOKENS or tokens * weights > MOST_WORK * (1 + (has_adapters or recomputes)):
-        return None
-    fused = patch_of(layer)
+    weights, loras = sum([prod(one.weight.shape) for one in projections]), [one.lora for one in projections]
+    if batch.count > MOST_TOKENS or batch.count * weights > MOST_WORK * (1 + (recomputes or any(loras))):
+        return None, batch
+    fused: Any = patch_of(layer)
     if reason := _refusal(fused is not None and "graphs" in fused.kinds, x):
         note(LAUNCHED, reason)
-        return None
-    if fused.replays is None:
-        fused.replays = Replays()
-    return fused.replays  # type: ignore[no-any-return]
+        return None, batch
+    replays = fused.replays = fused.replays or LayerReplays()
+    least = batch.round_size
+    if (size := replays.size_for(least, least if parts[0].branch.on_cudnn else 2 * least)) is None:  # type: ignore[union-attr]
+        note(LAUNCHED, "batches of this size have been rare")
+        return None, batch
+    return replays, batch.filled_to(size)
 
 
 def _refusal(is_allowed: bool, x: Tensor) -> str | None:
@@ -40,10 +72,3 @@ def _refusal(is_allowed: bool, x: Tensor) -> str | None:
     if torch._C._autograd._top_saved_tensors_default_hooks(True):  # type: ignore[attr-defined]
         return "hooks take its saved tensors, as a checkpoint around it does"  # whose second run must save the same
     return None
-
-
-def note_outcome(replays: Replays) -> None:
-    if replays.has_replayed:
-        note(REPLAYED)
-    else:
-        note(LAUNCHED, "a size is recorded once the layer has run before, while a quarter of the GPU's memory is free")

@@ -62,7 +62,7 @@ class Call:
         frame = callers.labelled_frame()
         known = frame is not None and frame.f_globals.get("__name__", "").startswith(_SCORERS)
         values = frame.f_locals if frame is not None and known else {}
-        self._owner = values.get("self")
+        self._owner: Any = values.get("self")
         self._labels = values.get("labels"), values.get("shift_labels", given.get("shift_labels"))
         self._mask = given.get(MASK) if isinstance(given.get(MASK), Tensor) else values.get(MASK)
 
@@ -74,7 +74,7 @@ class Call:
 
     @property
     def table_is_watched(self) -> bool:
-        return watchers.is_watched([self._table], None)
+        return watchers.is_watched([self._table])
 
     @cached_property
     def read(self) -> Tensor | str:
@@ -95,9 +95,9 @@ class Call:
         ):
             return "the call asks for the layers' outputs"
         head = self._owner.get_output_embeddings() if hasattr(self._owner, "get_output_embeddings") else None
-        if watchers.is_watched([stack, head], self._table):
+        if watchers.is_watched([head]) or watchers.is_stack_watched(stack, self._table):
             return "a hook may read it"
-        read = labels != -100
+        read: Any = labels != -100
         read[:, :-1] |= read[:, 1:].clone()
         return read if shifted is None else read | (shifted != -100)  # type: ignore[no-any-return]
 

@@ -2,15 +2,18 @@
 
 from collections.abc import Callable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.nn.modules import module as shared
+from torch.utils.hooks import RemovableHandle
 
 from fusewright.hf import sharded
 from fusewright.hf.recipe import has_hooks
 
 _KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _CAPTURING, _COUNTING = "transformers.utils.output_capturing", "torch.utils.module_tracker"
+_unwatched: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
 
 
 def _hooks(owner: Any, prefix: str) -> list[Any]:
@@ -24,7 +27,7 @@ def _reads_values(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__module__", None) not in (_CAPTURING, _COUNTING) and not sharded.engine_of(hook)
 
 
-def is_watched(modules: list[Any], spared: Any) -> bool:
+def is_watched(modules: list[Any], spared: Any = None) -> bool:
     """Whether a hook reads any of these, or any module in them but `spared`. The list is used up."""
     while modules:
         if (module := modules.pop()) is not None and module is not spared:
@@ -39,6 +42,15 @@ def is_watched(modules: list[Any], spared: Any) -> bool:
                     return True
             modules += state["_modules"].values()
     return any(map(_reads_values, _hooks(shared, "_global_")))
+
+
+def is_stack_watched(stack: nn.Module, spared: Any) -> bool:
+    """Thousands of modules take milliseconds, so they are gone through again only once PyTorch has made a new hook."""
+    if _unwatched.get(stack) != (made := RemovableHandle.next_id):
+        if is_watched([stack], spared):
+            return True
+        _unwatched[stack] = made
+    return False
 
 
 def _captures_weights(hook: Any) -> bool:

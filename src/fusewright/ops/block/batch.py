@@ -28,7 +28,7 @@ class Batch:
         self.has_runs = True
         """Whether attention's kernels can take it: each query sees one run of flat tokens."""
         self._tables: tuple[Any, ...] = (None,)
-        self._rounded: Batch | None = None
+        self._filled: dict[int, Batch] = {}
 
     @cached_property
     def bounds(self) -> Tensor:
@@ -62,19 +62,25 @@ class Batch:
             self.bounds = _sent(bounds, mask)
         return self
 
-    def rounded(self) -> "Batch":
-        """For the kernels alone: with tokens added up to one of a few sizes. They are zeros, and see nothing."""
-        spare = -self.count % max(_LEAST_STEP, 2 ** self.count.bit_length() // 8)
-        if not spare or (self.is_causal and not self.length % _LEAST_STEP):
+    @property
+    def round_size(self) -> int:
+        """The count, rounded up to one of a few sizes."""
+        if self.is_causal and not self.length % _LEAST_STEP:
+            return self.count
+        return self.count + -self.count % max(_LEAST_STEP, 2 ** self.count.bit_length() // 8)
+
+    def filled_to(self, size: int) -> "Batch":
+        """For the kernels alone. The added tokens are zeros, and see nothing."""
+        if not (spare := size - self.count):
             return self
-        if self._rounded is None:
-            other = self._rounded = Batch(self.rows, self.length, self.device)
+        if size not in self._filled:
+            other = self._filled[size] = Batch(self.rows, self.length, self.device)
             order, places = self.order, self.places
             if order is None:
                 order = places = torch.arange(self.count, dtype=torch.int32, device=self.device)
             other.order, other.places = F.pad(order, (0, spare), value=-1), places
             other.bounds = F.pad(self.bounds, (0, 0, 0, spare))
-        return self._rounded
+        return self._filled[size]
 
     @property
     def left_out(self) -> int:
@@ -86,11 +92,11 @@ class Batch:
         return (x if self.order is None else x.index_select(0, self.order))[None]
 
     def padded(self, x: Tensor) -> Tensor:
-        """The reverse."""
-        x = x.squeeze(0)
-        if self.order is not None:
-            x = x.new_zeros((self.rows * self.length, *x.shape[1:])).index_copy_(0, self.order.long(), x)
-        return x.unflatten(0, (self.rows, self.length))
+        """The reverse. With padding it is no view, of which FSDP2 would warn."""
+        if self.order is None:
+            return x.squeeze(0).unflatten(0, (self.rows, self.length))
+        rows = x.new_zeros((self.rows, self.length, *x.shape[2:]))
+        return rows.index_put_((self.order // self.length, self.order % self.length), x.squeeze(0))
 
     def flat_tables(self, cos: Tensor, sin: Tensor) -> tuple[Tensor, Tensor]:
         """For the kernels. Each layer gets the same tables, so the last result is kept."""

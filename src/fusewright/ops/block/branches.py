@@ -6,6 +6,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from typing import Any, ClassVar
 
 import torch
@@ -23,12 +24,18 @@ from fusewright.ops.projection.tape import Gradients, Tape
 
 @dataclass
 class Branch:
-    """Its fields say all that it computes, so that a CUDA graph can be found by them."""
-
     name: ClassVar[str]
     projections: Sequence[Projection]
     """Those that read the input, which may be joined in one, and then the output's."""
     dtype: torch.dtype
+
+    @property
+    def fields(self) -> list[Any]:
+        """All the tensors and settings that it computes with, flat. A CUDA graph is found by them."""
+        found: list[Any] = [self.name, self.dtype]
+        for weight, bias, lora in self.projections:
+            found += type(weight), *weight, bias, *(lora or (None,))  # type: ignore[misc]
+        return found
 
     @cached_property
     def first(self) -> Products:
@@ -51,6 +58,11 @@ class Attention(Branch):
     scale: float
     caches: bool
     on_cudnn: intervals.CausalRows | None
+
+    @property
+    def fields(self) -> list[Any]:
+        *form, norms = self.rotation
+        return [*super().fields, *form, *chain(*norms), self.scale, self.caches, self.on_cudnn]
 
     def _given(self, tape: Tape) -> tuple[Any, Any]:
         return (tape.entries.get("cos"), tape.entries.get("sin")), self.on_cudnn or tape.entries["bounds"]
@@ -91,7 +103,12 @@ class Mlp(Branch):
     options: GluOptions
     is_native: bool
 
+    @property
+    def fields(self) -> list[Any]:
+        return [*super().fields, self.options, self.is_native]
+
     def forward(self, x: Tensor, tape: Tape, is_read: bool) -> Any:
+        hidden: Tensor | None
         if self.is_native and is_read and (found := gated_products.forward(self.options, self.first, x, tape)):
             parts, hidden = found
         else:

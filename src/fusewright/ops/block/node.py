@@ -1,10 +1,11 @@
 """The one autograd node that runs a block's passes, between the padded rows and the flat tokens."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fusewright.ops.block import passes
 from fusewright.ops.block.batch import Batch
@@ -15,31 +16,53 @@ from fusewright.runtime.autograd import direct_apply, forbid_second_derivative
 from fusewright.runtime.replay import Replays
 
 
-class _Call(NamedTuple):
-    parts: Sequence[Part]
-    batch: Batch | None
-    given: Tensors
-    """What attention reads of the batch."""
-    replays: Replays | None
+class _Call:
+    def __init__(self, parts: Sequence[Part], x: Tensor, batch: Batch | None, given: Tensors, replays: Any) -> None:
+        self.parts, self.shape, self.given, fields = parts, x.shape, given, []
+        self.order, self.places = (None, None) if batch is None else (batch.order, batch.places)
+        for branch, before, after, scale in parts:
+            fields += *branch.fields, *(before or (None,)), *(after or (None,)), scale
+        self.tensors = [field for field in fields if isinstance(field, Tensor)]
+        self.graphs = replays and replays.of(
+            tuple([type(field) if isinstance(field, Tensor) else field for field in fields]), self.tensors
+        )
+        self.sizes: Hashable = None
+        """All that the shapes and dtypes of either pass's inputs follow from."""
 
-    def run(self, function: Callable[..., Tensors], option: Any, inputs: Tensors) -> Tensors:
-        if self.replays is None:
-            return function(self.parts, option, inputs | self.given)
-        return self.replays.run(function, (self.parts, option), inputs | self.given)
+    def _eagerly(self, function: Callable[..., Tensors], option: Any, inputs: Tensors) -> Tensors:
+        with without_autocast(self.tensors[0]):
+            return function(self.parts, option, inputs)
 
-    def flat(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, keeps: str) -> tuple[tuple[Tensor, ...], Tensors]:
+        """The results, and what the backward pass reads."""
+        inputs, run = {"x": self._flat(x)} | self.given, partial(self._eagerly, passes.forward, keeps)
+        if self.graphs:
+            self.sizes = keeps, *[(tensor.shape, tensor.dtype) for tensor in inputs.values()]
+        kept = self.graphs.run(self.sizes, run, inputs) if self.graphs else run(inputs)
+        y, *cached = [kept.pop(name) for name in passes.RESULTS if name in kept]
+        if keeps == "little":
+            kept["x"] = inputs["x"]
+        return (self._padded(y), *cached), kept
+
+    def backward(self, dy: Tensor, dcached: Any, kept: Tensors, wanted: dict[int, int]) -> Tensors:
+        more = {name: grad for name, grad in zip(("dkeys", "dvalues"), dcached, strict=False) if grad is not None}
+        inputs = kept | self.given | more | {"dy": self._flat(dy)}
+        run = partial(self._eagerly, passes.backward, wanted)
+        if self.graphs and self.graphs.fit(self.tensors):
+            found = self.graphs.run((self.sizes, "backward", *more, *wanted.values()), run, inputs)
+        else:
+            found = run(inputs)
+        found["dx"] = self._padded(found["dx"])
+        return found  # type: ignore[no-any-return]
+
+    def _flat(self, x: Tensor) -> Tensor:
         x = x.contiguous()
-        return x.view(-1, x.shape[-1]) if self.batch is None or self.batch.order is None else take(x, self.batch.order)
+        return x.view(-1, x.shape[-1]) if self.order is None else take(x, self.order)
 
-    def padded(self, x: Tensor, shape: Sequence[int]) -> Tensor:
-        """Detached, since autograd lets no caller write to a view that a function returns."""
-        x = x if self.batch is None or self.batch.order is None else take(x, self.batch.places)
-        return x.view(*shape[:-1], x.shape[1]).detach()
-
-    def results(self, found: Tensors, shape: Sequence[int]) -> tuple[Tensor, ...]:
-        """It takes them out of `found`."""
-        y, *cached = [found.pop(name) for name in passes.RESULTS if name in found]
-        return self.padded(y, shape), *cached
+    def _padded(self, x: Tensor) -> Tensor:
+        """No view, since autograd lets no caller write to one that a function returns."""
+        rows = self.shape[:-1]
+        return x.view(*rows, x.shape[1]).detach() if self.order is None else take(x, self.places, rows)
 
 
 class FusedBlock(torch.autograd.Function):
@@ -47,12 +70,9 @@ class FusedBlock(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, call: _Call, recomputes: bool, x: Tensor, *parameters: Tensor) -> tuple[Tensor, ...]:
-        inputs: Tensors = {"x": call.flat(x)}
-        kept = call.run(passes.forward, "little" if recomputes else "all", inputs)
-        results = call.results(kept, x.shape)
-        kept |= inputs if recomputes else {}
+        results, kept = call.forward(x, "little" if recomputes else "all")
         ctx.set_materialize_grads(False)
-        ctx.call = call, list(kept), x.shape, results[0].dtype
+        ctx.call = call, list(kept), list(map(id, parameters)), results[0].dtype
         # The parameters are read from the parts. Saving them lets autograd refuse one that has been written to.
         ctx.save_for_backward(*kept.values(), *parameters)
         return results
@@ -60,13 +80,11 @@ class FusedBlock(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Any, *dcached: Any) -> tuple[Tensor | None, ...]:
         forbid_second_derivative("a fused layer")
-        (call, names, shape, dtype), saved, wanted = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[3:]
-        inputs = dict(zip(names, saved, strict=False))
-        inputs["dy"] = call.flat(saved[0].new_zeros(shape, dtype=dtype) if dy is None else dy)
-        inputs |= {name: grad for name, grad in zip(("dkeys", "dvalues"), dcached, strict=False) if grad is not None}
-        with without_autocast(saved[0]):
-            found = call.run(passes.backward, wanted, inputs)
-        return None, None, call.padded(found["dx"], shape), *map(found.get, range(len(wanted)))
+        (call, names, identities, dtype), saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[3:]
+        dy = saved[0].new_zeros(call.shape, dtype=dtype) if dy is None else dy
+        wanted = {key: place for place, key in enumerate(identities) if needs[place]}
+        found = call.backward(dy, dcached, dict(zip(names, saved, strict=False)), wanted)
+        return None, None, found["dx"], *map(found.get, range(len(needs)))
 
 
 _apply = direct_apply(FusedBlock)
@@ -76,11 +94,13 @@ def run(
     parts: Sequence[Part], x: Tensor, batch: Batch | None = None, given: Tensors | None = None,
     recomputes: bool = False, replays: Replays | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
-    """The result in the shape of x. If attention `caches`, its flat keys and values follow."""
-    call = _Call(parts, batch, given or {}, replays)
-    with without_autocast(x):
-        if torch.is_grad_enabled():
-            parameters = passes.parameters_of(parts)
-            if x.requires_grad or any([tensor.requires_grad for tensor in parameters]):
-                return _apply(call, recomputes, x, *parameters)  # type: ignore[no-any-return]
-        return call.results(call.run(passes.forward, "nothing", {"x": call.flat(x)}), x.shape)
+    """The result in the shape of x. If attention `caches`, its flat keys and values follow.
+
+    `given` is what attention reads of the batch.
+    """
+    call = _Call(parts, x, batch, given or {}, replays)
+    if torch.is_grad_enabled():
+        parameters = {id(one): one for one in call.tensors if type(one) is nn.Parameter or one.requires_grad}.values()
+        if x.requires_grad or any([tensor.requires_grad for tensor in parameters]):
+            return _apply(call, recomputes, x, *parameters)  # type: ignore[no-any-return]
+    return call.forward(x, "nothing")[0]

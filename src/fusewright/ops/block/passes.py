@@ -23,17 +23,6 @@ class Part(NamedTuple):
     scale: float | None = None
 
 
-def parameters_of(parts: Sequence[Part]) -> list[Tensor]:
-    """Each once."""
-    found: list[Tensor | None] = []
-    for branch, before, after, _ in parts:
-        for projection in branch.projections:
-            found += projection.parameters
-        for norm in (before, after, *(branch.rotation.norms if isinstance(branch, Attention) else ())):
-            found += norm[:2] if norm else ()
-    return list({id(tensor): tensor for tensor in found if tensor is not None}.values())
-
-
 def forward(parts: Sequence[Part], keeps: str, given: Tensors) -> Tensors:
     """From "x": the RESULTS, and what it `keeps` for the backward pass: "all", "little" or "nothing"."""
     tape, x = Tape(given, keeps == "all"), given["x"]
@@ -43,10 +32,12 @@ def forward(parts: Sequence[Part], keeps: str, given: Tensors) -> Tensors:
     return {k: v for k, v in tape.entries.items() if k not in given and (keeps != "nothing" or k in RESULTS)}
 
 
-def backward(parts: Sequence[Part], wanted: Sequence[bool], given: Tensors) -> Tensors:
-    """From "dy" and what was kept: "dx", and each wanted gradient by its parameter's place. "x" has it recompute."""
-    tape, identities = Tape(given, keeps=True), list(map(id, parameters_of(parts)))
-    grads = Gradients({key for key, is_wanted in zip(identities, wanted, strict=True) if is_wanted})
+def backward(parts: Sequence[Part], wanted: dict[int, int], given: Tensors) -> Tensors:
+    """From "dy" and what was kept: "dx", and the gradients that are `wanted`, which names each by a parameter's `id`.
+
+    If "x" is given, it makes the activations again.
+    """
+    tape, grads = Tape(given, keeps=True), Gradients(wanted)
     if (x := given.get("x")) is not None:
         tape.brief = {}
         for part in parts:
@@ -54,7 +45,7 @@ def backward(parts: Sequence[Part], wanted: Sequence[bool], given: Tensors) -> T
     dx = given["dy"]
     for part in reversed(parts):
         dx = _backward(part, dx, tape, grads)
-    return {"dx": dx, **{place: grads.found[key] for place, key in enumerate(identities) if key in grads.found}}
+    return {"dx": dx, **{wanted[key]: grad for key, grad in grads.found.items()}}
 
 
 def _forward(part: Part, x: Any, tape: Tape, is_read: bool) -> Any:

@@ -33,10 +33,10 @@ class Rotation(NamedTuple):
     heads: int
     shared: int
     size: int
+    turn: Turn | None
+    by_head: bool
     norms: Sequence[Norm]
     """Those of q and k, or none."""
-    by_head: bool
-    turn: Turn | None
 
     @property
     def is_fused(self) -> bool:

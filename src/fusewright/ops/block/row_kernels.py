@@ -1,5 +1,6 @@
 """The kernels that find a batch's tokens, and move them between its padded rows and the flat ones."""
 
+from collections.abc import Sequence
 from functools import cache
 
 import torch
@@ -32,10 +33,10 @@ def _take_plan(width: int) -> tuple[Launch, int, int]:
     return take_rows.configure(4, ROWS=4096 // columns, COLS=columns), 4096 // columns, ceil_div(width, columns)
 
 
-def take(source: Tensor, index: Tensor) -> Tensor:
-    """Of a contiguous `[..., width]`, as a matrix."""
+def take(source: Tensor, index: Tensor, shape: Sequence[int] = ()) -> Tensor:
+    """Rows of a contiguous `[..., width]`, as a matrix or as `[*shape, width]`."""
     width, rows = source.shape[-1], index.shape[0]
-    out, (launch, tile, across) = source.new_empty((rows, width)), _take_plan(width)
+    out, (launch, tile, across) = source.new_empty((*(shape or (rows,)), width)), _take_plan(width)
     launch(ceil_div(rows, tile) * across, out, source, index, rows, width)
     return out
 

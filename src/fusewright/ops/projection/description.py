@@ -7,6 +7,8 @@ from torch import Tensor
 
 
 class Weight(Protocol):
+    """A NamedTuple of tensors and hashable settings."""
+
     @property
     def shape(self) -> tuple[int, ...]:
         """Outputs, inputs."""
@@ -38,8 +40,11 @@ class FourBit(NamedTuple):
     code: Tensor
     scales: Tensor
     block: int
-    outer: tuple[Tensor, Tensor, Tensor, int] | None
-    """With double quantisation, `scales` are bytes. These are their code, their scales, an offset and their block."""
+    outer_code: Tensor | None = None
+    """With double quantisation, `scales` are bytes, which these four expand in the same way."""
+    outer_scales: Tensor | None = None
+    offset: Tensor | None = None
+    outer_block: int = 1
 
     @property
     def matrix(self) -> None:

@@ -31,7 +31,6 @@ def four_bit_expand(
 
 
 def expand(weight: FourBit, out: Tensor) -> None:
-    code, scales, offset, outer_block = weight.outer or (None, None, None, 1)
-    launch = four_bit_expand.configure(_WARPS, BLOCK=weight.block, OUTER_BLOCK=outer_block, WORDS=_WORDS)
-    words = out.numel() // 8
-    launch(ceil_div(words, _WORDS), out, weight.packed, weight.code, weight.scales, code, scales, offset, words)
+    launch = four_bit_expand.configure(_WARPS, BLOCK=weight.block, OUTER_BLOCK=weight.outer_block, WORDS=_WORDS)
+    words, outer = out.numel() // 8, (weight.outer_code, weight.outer_scales, weight.offset)
+    launch(ceil_div(words, _WORDS), out, weight.packed, weight.code, weight.scales, *outer, words)
