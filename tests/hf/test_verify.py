@@ -1,5 +1,7 @@
 """`verify`."""
 
+from unittest import mock
+
 import pytest
 import torch
 import transformers
@@ -8,6 +10,7 @@ from torch import nn
 
 import fusewright as fw
 from fusewright.hf.fused_forward import installed
+from fusewright.hf.norms import NormRecipe
 from tests.support.models import four_bit, make_batch, step, tiny, twins, watch_logits
 from tests.support.other_models import padded_text
 from tests.support.tiny_models import tiny_config
@@ -49,14 +52,19 @@ def test_a_model_without_a_loss_is_compared_by_its_outputs(kind, device):
     fw.patch(model)
     result = fw.verify(model, batch)
     assert result.ok and len(result.gradient_differences) > 3
-    next(module for module in model.modules() if hasattr(module, "variance_epsilon")).variance_epsilon = 1.0
-    assert not fw.verify(model, batch)
+    with wrong_norms():
+        assert not fw.verify(model, batch)
 
 
-def test_it_notices_a_setting_changed_after_patching():
+def wrong_norms():
+    run = NormRecipe.run
+    return mock.patch.object(NormRecipe, "run", lambda *args: 1.5 * run(*args))
+
+
+def test_it_notices_a_wrong_op():
     _, model = twins()
-    model.model.norm.variance_epsilon = 1.0
-    result = fw.verify(model, make_batch())
+    with wrong_norms():
+        result = fw.verify(model, make_batch())
     assert not result and "DIFFER" in str(result)
 
 

@@ -57,12 +57,15 @@ class FourBit(NamedTuple):
 
 
 class Lora(NamedTuple):
-    """Adds `scale * dropout(x) @ down.T @ up.T`. Both are contiguous and of one dtype, which may be any."""
+    """Adds `scale * dropout(x) @ down.T @ up.T`. Both have one dtype. `Products` takes them contiguous."""
 
     down: Tensor
     up: Tensor
     scale: float
     dropout: float = 0.0
+
+    def contiguous(self) -> "Lora":
+        return self._replace(down=self.down.contiguous(), up=self.up.contiguous())
 
 
 class Projection(NamedTuple):
