@@ -41,13 +41,27 @@ def _step_headline(rows: list[dict]) -> str:
         return " to ".join(dict.fromkeys(f"{ratio:.2f}" for ratio in (min(ratios), max(ratios))))
 
     return textwrap.fill(
-        f"At 8×2048 a patched step is {span('8x2048', 'compile')} times as fast as under `torch.compile`, and "
+        f"On full rows of 8×2048 tokens without checkpointing, on an H100, a patched step is "
+        f"{span('8x2048', 'compile')} times as fast as under `torch.compile`, and "
         f"{span('8x2048', 'liger')} times as fast as under Liger, in {span('8x2048', 'liger', 'peak_mib')} of Liger's "
-        f"memory. At 1×2048 it is {span('1x2048', 'pytorch')} times as fast as the stock model and "
-        f"{span('1x2048', 'compile')} times as fast as under `torch.compile`, but takes "
-        f"{span('1x2048', 'liger', 'peak_mib')} times Liger's memory.",
+        "memory.",
         120,
     )
+
+
+def _everyday_blocks() -> dict[str, str]:
+    run, cpu = load("everyday"), load("everyday_cpu")
+    used, table = run["environment"], tables(run)[0]
+    setup = (
+        f"{used['device']}, PyTorch {used['torch']}, transformers {used['transformers']}, Unsloth {used['unsloth']}, "
+        f"Liger {used['liger-kernel']}."
+    )
+    short = table._replace(header=table.header[:-3] + table.header[-1:], rows=[r[:-3] + r[-1:] for r in table.rows])
+    return {
+        "everyday": f"{setup} {table.markdown()}",
+        "everyday_headline": short._replace(title=f"One {used['device']}: ms a step / peak MiB").markdown(),
+        "everyday_cpu": f"{cpu['environment']['device']}, two cores, float32. {tables(cpu)[0].markdown()}",
+    }
 
 
 def _kda_blocks() -> dict[str, str]:
@@ -140,7 +154,7 @@ def blocks() -> dict[str, str]:
     found["int8_cpu"] = tables({"rows": rows})[0]._replace(title="Two cores, against float32: wall ms").markdown()
     attention = tables(load("int8_attention"))[0]
     found["int8_attention"] = attention._replace(title="Against SDPA on a bfloat16 cache: wall ms").markdown()
-    found |= _kda_blocks() | _whole_model_blocks() | _whole_run_blocks()
+    found |= _everyday_blocks() | _kda_blocks() | _whole_model_blocks() | _whole_run_blocks()
     found["step_headline"] = _step_headline(train["rows"])
     found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()

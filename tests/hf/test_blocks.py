@@ -15,11 +15,12 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import fusewright as fw
 from fusewright.hf.block import projections, uncompiled
-from fusewright.hf.block.layer import RECOMPUTES
+from fusewright.hf.block.description import RECOMPUTES
 from tests.support.blocks import LAYOUTS, layers_of, layout, paths, same_step, with_twin
 from tests.support.models import assert_same_step, make_batch, ran, step, tiny, twins
 
 pytestmark = pytest.mark.usefixtures("triton_backend")
+assembly = pytest.importorskip("fusewright.hf.block.assembly")
 WHOLE, FLAT = ["whole"] * 2, ["whole flat"] * 2
 
 
@@ -310,6 +311,42 @@ def test_a_change_that_no_block_describes(change, device, monkeypatch):
     if change == "sdpa":
         monkeypatch.setattr(F, "scaled_dot_product_attention", lambda *a, **k: 2 * sdpa(*a, **k))
     assert same_step(*models, layout("right", device)) == ["modules"] * 2
+
+
+@pytest.mark.parametrize("change", ["nothing", "hook", "dict", "data", "frozen", "activation", "bias"])
+def test_a_layer_is_read_again_after_any_change(change, device):
+    models, batch = twins("llama", device, num_hidden_layers=1), layout("right", device, 7)
+    step(models[1], batch)
+    for mlp in (model.model.layers[0].mlp for model in models):
+        up = mlp.up_proj
+        if change == "hook":
+            up._forward_hooks[-1] = lambda module, args, y: 2 * y
+        elif change == "dict":
+            up._parameters["weight"] = nn.Parameter(2 * up.weight.detach())
+        elif change == "data":
+            up.weight.data = 2 * up.weight.data
+        elif change == "frozen":
+            up.requires_grad_(False)
+        elif change == "activation":
+            mlp.act_fn = nn.ReLU()
+        elif change == "bias":
+            up.bias = nn.Parameter(torch.ones(up.out_features, device=device))
+    with mock.patch.object(assembly, "program", side_effect=assembly.program) as read:
+        same_step(*models, batch)
+    assert read.called == (change != "nothing")
+
+
+@pytest.mark.parametrize("replaced", ["weight", "module"])
+def test_what_is_replaced_is_freed_at_once(replaced, device):
+    _, patched = twins("llama", device, num_hidden_layers=1)
+    step(patched, layout("right", device, 7))
+    mlp = patched.model.layers[0].mlp
+    old = weakref.ref(mlp.up_proj.weight)
+    if replaced == "weight":
+        mlp.up_proj.weight = nn.Parameter(torch.ones(1))
+    else:
+        mlp.up_proj = nn.Identity()
+    assert old() is None
 
 
 def test_a_pickled_model_is_fused_again(device):

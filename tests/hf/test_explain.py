@@ -6,7 +6,7 @@ from peft import LoraConfig, get_peft_model
 from torch import nn
 
 import fusewright as fw
-from fusewright.hf.block.layer import HALF, WHOLE
+from fusewright.hf.block.description import HALF, WHOLE
 from tests.support.models import four_bit, make_batch, ran, step, tiny, twins
 
 MLP, NORM = "model.layers.0.mlp", "model.layers.0.post_attention_layernorm"

@@ -8,7 +8,7 @@ from torch import nn
 
 import fusewright as fw
 from fusewright.hf import rotary, stock_layers
-from fusewright.hf.block.layer import WHOLE
+from fusewright.hf.block.description import WHOLE
 from tests.support.models import assert_same_step, step, watch_logits
 from tests.support.other_models import MODELS
 

@@ -109,6 +109,14 @@ def test_only_packed_documents_get_the_full_search(model_type, restart, searches
     assert (prologue._FIND in calls) == searches
 
 
+@pytest.mark.parametrize(("model_type", "reads"), [("llama", False), ("cohere", True)])
+def test_a_stack_of_blocks_does_not_wait_for_the_positions_that_it_made(model_type, reads, device):
+    stock, patched = twins(model_type, device)
+    with mock.patch.object(prologue, "_is_one_document_a_row", side_effect=prologue._is_one_document_a_row) as spy:
+        assert_same_step(step(patched, make_batch(device)), step(stock, make_batch(device)))
+    assert spy.called == reads
+
+
 @pytest.mark.parametrize("name", ["create_causal_mask", prologue._PREPARE, prologue._FIND, "forward"])
 def test_what_other_code_replaces_later_is_called(name, device):
     _, patched = twins("llama", device)

@@ -109,7 +109,9 @@ def test_weights_that_keep_moving_stop_being_recorded(device, monkeypatch):
     monkeypatch.setattr(replay, "_Graph", made)
     for weight in torch.arange(100.0, device=device):
         for _ in range(3):
-            found = replays.of("form", [weight]).run("key", lambda given, w=weight: {"y": given["x"] * w}, {"x": x})
+            found = replays.of("form", replay.Placement.of([weight]), device).run(
+                "key", lambda given, w=weight: {"y": given["x"] * w}, {"x": x}
+            )
             assert found["y"][0] == weight
     assert 0 < made.call_count < 16
 

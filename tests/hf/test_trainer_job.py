@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoModelForCausalLM, AutoTokenizer, DataCollatorForLanguageModeling
 
 import fusewright as fw
-from fusewright.hf.block.layer import WHOLE
+from fusewright.hf.block.description import WHOLE
 from fusewright.ops.block import extensions
 from tests.support.models import ran
 

@@ -5,7 +5,7 @@ import torch
 from torch.profiler import ProfilerActivity, profile
 
 import fusewright as fw
-from fusewright.hf.block.layer import PADDED, UNPADDED
+from fusewright.hf.block.description import PADDED, UNPADDED
 from tests.support.blocks import LAYOUTS, layout, same_step, with_lora, with_twin
 from tests.support.models import assert_same_step, ran, step, tiny, twins
 from tests.support.tiny_models import all_types

@@ -144,7 +144,7 @@ def test_dropout_is_independent_and_the_same_in_each_kernel(dtype, device):
     for product in (a, a * b, a[1:] * a[:-1], a[:, 1:] * a[:, :-1], a[1:, 1:] * a[1:, :-1] * a[:-1, 1:] * a[:-1, :-1]):
         assert product.mean().abs() < 4 / product.numel() ** 0.5
     for axis in (0, 1):
-        assert a.mean(axis).std() * a.shape[axis] ** 0.5 == pytest.approx(1, abs=0.15)
+        assert a.mean(axis).std().item() * a.shape[axis] ** 0.5 == pytest.approx(1, abs=0.15)
 
 
 @pytest.mark.parametrize("double", [False, True])

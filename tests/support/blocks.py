@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import fusewright as fw
-from fusewright.hf.block.layer import BY_MODULES, HALF, UNPADDED, WHOLE
+from fusewright.hf.block.description import BY_MODULES, HALF, UNPADDED, WHOLE
 from tests.support.models import assert_same_step, step, tiny
 
 LAYOUTS = ("full", "right", "left", "both sides", "amid", "pads labelled", "an empty row")

@@ -86,6 +86,8 @@ class FusedForward:
         """What its last call ran."""
         self.replays: Any = None
         """A block's CUDA graphs."""
+        self.memo: Any = None
+        """What was last read from a block's children."""
         self._watch = recipe and SettingsWatch(module, recipe.probed)
         if hub.is_eligible(module):
             hub.spare(installed)
@@ -147,7 +149,7 @@ class FusedForward:
         """From its own module, or from one that was given a copy of that one's `__dict__`."""
         module.__dict__.pop(REDUCE, None)
         if module is self._module():
-            self.recipe = self.replays = None  # in case a later wrapper still calls this object
+            self.recipe = self.replays = self.memo = None  # in case a later wrapper still calls this object
         del module.__dict__[HANDLE]
         for slot in self._slots(module):
             if self.hub_kernel or self.shadowed or slot != "forward":
@@ -161,9 +163,10 @@ class FusedForward:
 
     def reduce(self, protocol: int) -> Any:
         """Does the same for a shallow copy. Deep copies and pickles get theirs from the methods below."""
-        make, arguments, state, *rest = type(self.module).__reduce_ex__(self.module, protocol)
+        reduced: Any = type(self.module).__reduce_ex__(self.module, protocol)
+        make, arguments, state, *rest = reduced
         if sys._getframe(1).f_code is copy.copy.__code__:
-            twin = make(*arguments)  # type: ignore[operator]
+            twin = make(*arguments)
             twin.__setstate__(state)
             return self._adopted, (twin,)
         if isinstance(state, dict):

@@ -1,7 +1,7 @@
 """Recognises a stack of causal layers, and takes over what it does before the first: looking for packed documents.
 
 The GPU has nothing to do meanwhile. transformers' own search takes ten launches and a wait, and most batches hold no
-packed documents, which one copy shows.
+packed documents, which one copy shows. Positions that the stack makes itself need not even that.
 """
 
 from collections.abc import Callable
@@ -79,7 +79,9 @@ def _with(function: Any, changes: dict[str, Callable[[Any], Any]]) -> Any:
 def _quick_find(find: Any) -> Any:
     if find.__module__ != "transformers.masking_utils":
         return find
-    return lambda position_ids: None if _is_one_document_a_row(position_ids) else find(position_ids)
+    return lambda position_ids: (
+        None if stack.counts_positions() or _is_one_document_a_row(position_ids) else find(position_ids)
+    )
 
 
 @cache

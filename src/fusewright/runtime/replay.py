@@ -7,6 +7,7 @@ a device share the memory of the largest, and may run in any order.
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
+from typing import NamedTuple
 from weakref import WeakValueDictionary
 
 import torch
@@ -19,6 +20,23 @@ Tensors = dict[Hashable, Tensor]
 _MOST_FORMS, _MOST_GRAPHS = 6, 128
 _dtype, _is_trained = attrgetter("dtype"), attrgetter("requires_grad")
 _lock = threading.RLock()
+
+
+class Placement(NamedTuple):
+    """Where some weights lie, and in what form."""
+
+    addresses: tuple[int, ...]
+    sizes: tuple[int, ...]
+    dtypes: tuple[torch.dtype, ...]
+    trained: tuple[bool, ...]
+    is_contiguous: bool
+
+    @classmethod
+    def of(cls, weights: Sequence[Tensor]) -> "Placement":
+        return cls(
+            tuple(map(Tensor.data_ptr, weights)), tuple(map(Tensor.numel, weights)), tuple(map(_dtype, weights)),
+            tuple(map(_is_trained, weights)), all(map(Tensor.is_contiguous, weights)),
+        )  # fmt: skip
 
 
 class _Pool:
@@ -88,18 +106,16 @@ class Replays:
         """The calls that a form needs before it is recorded. It grows where recording has been in vain."""
         self.last: Graphs | None = None
 
-    def of(self, form: Hashable, weights: Sequence[Tensor]) -> Graphs | None:
+    def of(self, form: Hashable, placement: Placement, device: torch.device) -> Graphs | None:
         """`form` is all else that the functions read. With the weights' sizes, it must settle their shapes."""
         self.last, matmul = None, torch.backends.cuda.matmul
-        if not all(map(Tensor.is_contiguous, weights)):
+        if not placement.is_contiguous:
             return None
-        addresses = tuple(map(Tensor.data_ptr, weights))
         sums = matmul.allow_bf16_reduced_precision_reduction, matmul.allow_fp16_reduced_precision_reduction
-        kinds = *map(Tensor.numel, weights), *map(_dtype, weights), *map(_is_trained, weights)
-        key = form, addresses, kinds, sums, matmul.fp32_precision
+        key = form, placement, sums, matmul.fp32_precision
         known = self._known.pop(key, None)
         if known is None:
-            known = Graphs(addresses, weights[0].device, self._patience)
+            known = Graphs(placement.addresses, device, self._patience)
         self.last = self._known[key] = known
         known.calls += 1
         if len(self._known) > _MOST_FORMS:

@@ -1,6 +1,6 @@
 """Builds a call's `Part`s from a layer's children as they are now. Each function gives a reason where it cannot."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -13,14 +13,16 @@ from fusewright.hf.norms import NormRecipe
 from fusewright.hf.recipe import is_plain, recipe_of
 from fusewright.ops.activation.reference import GluOptions
 from fusewright.ops.attention.intervals import LARGEST_HEAD, CausalRows
-from fusewright.ops.block.api import native_refusal
+from fusewright.ops.block.api import LEAST_NATIVE_ROWS, native_refusal
 from fusewright.ops.block.batch import Batch
 from fusewright.ops.block.branches import Attention, Mlp
+from fusewright.ops.block.node import Program
 from fusewright.ops.block.norm import Norm
 from fusewright.ops.block.passes import Part, Tensors
 from fusewright.ops.block.rotation import Rotation, Turn
 from fusewright.ops.projection.description import Projection
 from fusewright.runtime.decisions import note
+from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import forced_backend, path_of
 
 _NORMS = "one of its norms has a hook, no epsilon, or weights that are sharded or wider than its input"
@@ -70,23 +72,60 @@ def _turn(form: AttentionForm, tables: Any, batch: Batch, x: Tensor) -> Turn | N
     return Turn(form.rotary.interleaved, kind != "full", rotated // (1 + (kind != "full")))
 
 
-def attention_inputs(attention: Any, tables: Any, batch: Batch) -> Tensors:
-    found: Tensors = {} if attention.on_cudnn else {"bounds": batch.bounds}
-    if turn := attention.rotation.turn:
+def attention_inputs(setting: "Setting", tables: Any, batch: Batch) -> Tensors:
+    found: Tensors = {} if setting.on_cudnn else {"bounds": batch.bounds}
+    if turn := setting.turn:
         cos, sin = tables if turn.width == tables[0].shape[2] else [table[..., : turn.width] for table in tables]
         found["cos"], found["sin"] = batch.flat_tables(cos, sin)
     return found
 
 
-def attention(
-    block: Block, layer: nn.Module, x: Tensor, dtype: torch.dtype, tables: Any, batch: Batch, caches: bool
-) -> Part | str:
-    form, children = block.form, layer._modules
-    module: Any = children[block.attention.inner]
-    if watchers.must_call(module):
-        return "its attention has a hook"
+class Setting(NamedTuple):
+    """All that a layer's parts depend on, besides its children."""
+
+    block: Block
+    x: tuple[torch.dtype, torch.device, int]
+    dtype: torch.dtype
+    """That of the products."""
+    autocasts: bool
+    turn: Turn | None
+    on_cudnn: CausalRows | None
+    caches: bool
+    is_long: bool
+    """Enough for the native products."""
+    backend: str | None
+
+
+def setting_of(block: Block, x: Tensor, tables: Any, batch: Batch, caches: bool) -> Setting | str:
+    form, backend, cast = block.form, forced_backend(), autocast_dtype(x)
+    dtype = cast or x.dtype
+    if x.dtype not in (dtype, torch.float32) or (dtype is torch.float32 and backend != "triton"):
+        return "a block multiplies in bfloat16 or float16, under autocast if its input is float32"
     if not batch.has_runs or form.size > LARGEST_HEAD:
         return f"its kernels take heads of up to {LARGEST_HEAD}, and a mask that shows each query one run of keys"
+    turn = _turn(form, tables, batch, x) if form.rotary else None
+    if form.rotary and not turn:
+        return "its rotary tables have an unusual shape, or need a gradient"
+    rows = CausalRows(batch.rows, batch.length)
+    on_cudnn = rows if batch.is_causal and rows.suit_cudnn(form.size, dtype, x.device) else None
+    kind, is_long = (x.dtype, x.device, x.shape[2]), batch.count >= LEAST_NATIVE_ROWS
+    return Setting(block, kind, dtype, cast is not None, turn, on_cudnn, caches, is_long, backend)
+
+
+def program(setting: Setting, layer: nn.Module, x: Tensor) -> tuple[Program | None, str]:
+    """The whole layer; or its attention half or nothing, and why."""
+    if isinstance(attention := _attention(setting, layer, x), str):
+        return None, attention
+    if isinstance(feed_forward := _feed_forward(setting, layer, x), str):
+        return Program([attention]), feed_forward
+    return Program([attention, feed_forward]), ""
+
+
+def _attention(setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:
+    half, form, children = setting.block.attention, setting.block.form, layer._modules
+    module: Any = children[half.inner]
+    if watchers.must_call(module):
+        return "its attention has a hook"
     if isinstance(projections := projections_of(map(module._modules.get, form.projections), x), str):
         return projections
     widths = form.heads * form.size, form.shared_heads * form.size
@@ -98,18 +137,14 @@ def attention(
     ]
     if not all(norms):
         return _NORMS
-    turn = _turn(form, tables, batch, x) if form.rotary else None
-    if form.rotary and not turn:
-        return "its rotary tables have an unusual shape, or need a gradient"
-    rotation = Rotation(form.heads, form.shared_heads, form.size, turn, form.norms_by_head, norms)
-    rows = CausalRows(batch.rows, batch.length)
-    on_cudnn = rows if batch.is_causal and rows.suit_cudnn(form.size, dtype, x.device) else None
-    return _part(Attention(projections, dtype, rotation, form.scale, caches, on_cudnn), block.attention, children, x)
+    rotation = Rotation(form.heads, form.shared_heads, form.size, setting.turn, form.norms_by_head, norms)
+    branch = Attention(projections, setting.dtype, rotation, form.scale, setting.caches, setting.on_cudnn)
+    return _part(branch, half, children, x)
 
 
-def feed_forward(block: Block, layer: nn.Module, x: Tensor, dtype: torch.dtype, tokens: int) -> Part | str:
-    children = layer._modules
-    module: Any = children[block.feed_forward.inner]
+def _feed_forward(setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:
+    half, dtype, children = setting.block.feed_forward, setting.dtype, layer._modules
+    module: Any = children[half.inner]
     recipe = recipe_of(module)
     if type(recipe) is not MlpRecipe or not recipe.projections or not recipe.fits(module._modules):
         return "its feed-forward part has experts, a hook or a dropout"
@@ -118,9 +153,9 @@ def feed_forward(block: Block, layer: nn.Module, x: Tensor, dtype: torch.dtype, 
     inner = projections[-1].weight.shape[1]
     if not _has_shapes(projections, x.shape[2], 2 * inner, inner):
         return _SHAPES
-    reason = "the triton backend is forced" if forced_backend() == "triton" else None
-    reason = reason or native_refusal(x, projections, dtype, recipe.activation, tokens)
-    part = _part(Mlp(projections, dtype, GluOptions(recipe.activation), not reason), block.feed_forward, children, x)
+    reason = "the triton backend is forced" if setting.backend == "triton" else None
+    reason = reason or native_refusal(x, projections, dtype, recipe.activation, LEAST_NATIVE_ROWS * setting.is_long)
+    part = _part(Mlp(projections, dtype, GluOptions(recipe.activation), not reason), half, children, x)
     if not isinstance(part, str):
         note(_TRITON if reason else _NATIVE, reason and f"not a native kernel, since {reason}")
     return part

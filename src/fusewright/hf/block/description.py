@@ -2,10 +2,26 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
+
+from torch import Tensor
 
 MASK, TABLES = "attention_mask", "position_embeddings"
 CACHES = ("cache", "past_key_values")
+
+# What `explain` says of a layer.
+WHOLE, HALF = "one block of norms, products, attention and residual adds", "one block for its attention half"
+BY_MODULES = "its modules, one by one"
+UNPADDED, PADDED = "only the tokens that count", "every position, padding included"
+RECOMPUTES = "a second forward pass inside the backward one, for checkpointing"
+
+
+class LayerCall(NamedTuple):
+    x: Tensor
+    given: dict[str, Any]
+    """The other arguments."""
+    cache_name: str | None
+    """The argument that holds a cache, which is empty."""
 
 
 @dataclass(frozen=True)

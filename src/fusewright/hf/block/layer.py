@@ -2,8 +2,8 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial, wraps
-from typing import Any, NamedTuple
+from functools import cache, partial, wraps
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,23 +12,27 @@ from torch import Tensor, nn
 from fusewright.hf import rebind
 from fusewright.hf.attention import seam
 from fusewright.hf.block import recognition, stack, uncompiled
-from fusewright.hf.block.description import CACHES, MASK, TABLES, Block, Half
+from fusewright.hf.block.description import (
+    BY_MODULES,
+    CACHES,
+    HALF,
+    MASK,
+    PADDED,
+    TABLES,
+    UNPADDED,
+    WHOLE,
+    Block,
+    LayerCall,
+)
 from fusewright.hf.block.projections import refusal
 from fusewright.hf.block.unpadded import FlatCache, FlatMask
 from fusewright.hf.recipe import UNUSUAL, Recipe, has_hooks, is_plain, may_break_graph, patch_of, stock_forward
 from fusewright.hf.rotary import RotaryRecipe
 from fusewright.ops.block.batch import Batch
 from fusewright.runtime.decisions import Record, note
-from fusewright.runtime.device import autocast_dtype, may_wait
-from fusewright.runtime.dispatch import forced_backend, under_transform
+from fusewright.runtime.device import may_wait
+from fusewright.runtime.dispatch import under_transform
 
-WHOLE, HALF = "one block of norms, products, attention and residual adds", "one block for its attention half"
-BY_MODULES, UNPADDED, PADDED = (
-    "its modules, one by one",
-    "only the tokens that count",
-    "every position, padding included",
-)
-RECOMPUTES = "a second forward pass inside the backward one, for checkpointing"
 _UNREAD = frozenset(
     "position_ids cache_position use_cache num_items_in_batch labels shift_labels ignore_index return_dict seq_idx "
     "cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k output_hidden_states output_attentions "
@@ -38,15 +42,7 @@ _UNREAD = frozenset(
 _SDPA = F.scaled_dot_product_attention
 
 
-class _Call(NamedTuple):
-    x: Tensor
-    given: dict[str, Any]
-    """The other arguments."""
-    cache_name: str | None
-    """The argument that holds a cache, which is empty."""
-
-
-def _described(block: Block, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | str:
+def _described(block: Block, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LayerCall | str:
     """Or why the call is unlike those that were probed."""
     given = dict(zip(block.names, args, strict=False), **kwargs)
     x, form, cache_name = given.pop(block.names[0], None), block.form, None
@@ -67,7 +63,7 @@ def _described(block: Block, layer: nn.Module, args: tuple[Any, ...], kwargs: di
         return "its mask is not a tensor of booleans that can be read now"
     elif mask.shape[1:] != (1, x.shape[1], x.shape[1]) or len(mask) not in (1, len(x)):
         return "its mask differs between heads, or has other keys"
-    return _changed(block, layer._modules) or _Call(x, given, cache_name)
+    return _changed(block, layer._modules) or LayerCall(x, given, cache_name)
 
 
 def _changed(block: Block, children: dict[str, Any]) -> str | None:
@@ -90,57 +86,18 @@ def _changed(block: Block, children: dict[str, Any]) -> str | None:
     return None
 
 
-def _by_modules(half: Half, layer: nn.Module, batch: Batch, x: Tensor) -> Tensor:
-    y = x = batch.flat(x) if batch.left_out else x
-    for name in filter(None, (half.before, half.inner, half.after)):
-        y = layer.get_submodule(name)(y)
-        y = y[0] if isinstance(y, tuple) else y  # a router's scores may follow
-    x = x + (y if half.scale == 1 else y * half.scale)
-    return batch.padded(x) if batch.left_out else x
-
-
 def _checkpointed(checkpoint: Callable[..., Any] | None, function: Callable[..., Any], *args: Any) -> Any:
     return function(*args) if checkpoint is None else checkpoint(function, *args)
 
 
-def _in_kernels(block: Block, layer: nn.Module, call: _Call, batch: Batch, checkpoint: Any) -> Tensor | str:
-    from fusewright.hf.block import assembly, small_steps
-    from fusewright.ops.block import node
+@cache
+def _with_triton() -> Any:
+    from fusewright.hf.block import in_kernels
 
-    x, given, cache_name = call
-    dtype = autocast_dtype(x) or x.dtype
-    if x.dtype not in (dtype, torch.float32) or (dtype is torch.float32 and forced_backend() != "triton"):
-        return "a block multiplies in bfloat16 or float16, under autocast if its input is float32"
-    attention = assembly.attention(block, layer, x, dtype, given.get(TABLES), batch, cache_name is not None)
-    if isinstance(attention, str):
-        return attention
-    feed_forward = assembly.feed_forward(block, layer, x, dtype, batch.count)
-
-    def run(parts: list[Any], recomputes: bool, x: Tensor) -> Tensor:
-        replays, flat = small_steps.choose(layer, parts, x, batch, recomputes)
-        inputs = assembly.attention_inputs(parts[0].branch, given.get(TABLES), flat)
-        y, *cached = node.run(parts, x, flat, inputs, recomputes, replays)
-        if replays:
-            replays.note()
-        if cache_name is not None:
-            heads = [tensor[None, : batch.count].transpose(1, 2) for tensor in cached]
-            FlatCache(batch, given[cache_name]).update(*heads, block.form.cache_index)  # type: ignore[call-arg, arg-type]
-        return y
-
-    if isinstance(feed_forward, str):
-        note(HALF, feed_forward)
-        rest = partial(_by_modules, block.feed_forward, layer, batch)
-        y = _checkpointed(checkpoint, lambda x: rest(run([attention], False, x)), x)
-    else:
-        note(WHOLE)
-        y = run([attention, feed_forward], checkpoint is not None, x)
-        if checkpoint is not None:
-            note(RECOMPUTES)
-    note("attention, in cuDNN" if attention.branch.on_cudnn else "attention, in a Triton kernel")  # type: ignore[union-attr]
-    return y  # type: ignore[no-any-return]
+    return in_kernels.run
 
 
-def _unpadded(code: Callable[..., Any], layer: nn.Module, call: _Call, batch: Batch, checkpoint: Any) -> Tensor:
+def _unpadded(code: Callable[..., Any], layer: nn.Module, call: LayerCall, batch: Batch, checkpoint: Any) -> Tensor:
     x, given, cache_name = call
     changes: dict[str, Any] = {MASK: FlatMask(batch, given[MASK]), TABLES: tuple(map(batch.flat, given[TABLES]))}
     if cache_name is not None:
@@ -148,7 +105,7 @@ def _unpadded(code: Callable[..., Any], layer: nn.Module, call: _Call, batch: Ba
     return batch.padded(_checkpointed(checkpoint, partial(code, layer, **given | changes), batch.flat(x)))
 
 
-def _has_row_tables(call: _Call) -> bool:
+def _has_row_tables(call: LayerCall) -> bool:
     tables, (rows, length, _) = call.given.get(TABLES), call.x.shape
     return type(tables) is tuple and all(is_plain(t) and t.shape[:-1] in ((1, length), (rows, length)) for t in tables)
 
@@ -188,7 +145,7 @@ class BlockRecipe(Recipe):
         x, mask, reason = call.x, call.given.get(MASK), refusal(call.x, layer.training)
         batch, why = (stack.causal_batch(x), "") if mask is None else stack.batch_of(mask, len(x), reason is None)
         if reason is None and batch is not None:
-            if not isinstance(found := _in_kernels(self.block, layer, call, batch, checkpoint), str):
+            if not isinstance(found := _with_triton()(self.block, layer, call, batch, checkpoint), str):
                 _note_padding(batch, why)
                 return found
             reason = found

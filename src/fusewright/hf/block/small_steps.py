@@ -2,8 +2,6 @@
 
 import threading
 from collections import Counter
-from collections.abc import Sequence
-from math import prod
 from typing import Any
 
 import torch
@@ -11,7 +9,7 @@ from torch import Tensor, nn
 
 from fusewright.hf.recipe import patch_of
 from fusewright.ops.block.batch import Batch
-from fusewright.ops.block.passes import Part
+from fusewright.ops.block.node import Program
 from fusewright.runtime import graphs
 from fusewright.runtime.decisions import note
 from fusewright.runtime.replay import Replays
@@ -45,20 +43,19 @@ class LayerReplays(Replays):
 
 
 def choose(
-    layer: nn.Module, parts: Sequence[Part], x: Tensor, batch: Batch, recomputes: bool
+    layer: nn.Module, program: Program, x: Tensor, batch: Batch, recomputes: bool
 ) -> tuple[LayerReplays | None, Batch]:
     """The layer's graphs if the step is small, and the batch that the kernels get."""
-    projections = [projection for part in parts for projection in part.branch.projections]
-    weights, loras = sum([prod(one.weight.shape) for one in projections]), [one.lora for one in projections]
-    if batch.count > MOST_TOKENS or batch.count * weights > MOST_WORK * (1 + (recomputes or any(loras))):
+    most = MOST_WORK * (1 + (recomputes or program.has_adapters))
+    if batch.count > MOST_TOKENS or batch.count * program.weights > most:
         return None, batch
     fused: Any = patch_of(layer)
-    if reason := _refusal(fused is not None and "graphs" in fused.kinds, x):
+    if reason := _refusal("graphs" in fused.kinds, x):
         note(LAUNCHED, reason)
         return None, batch
     replays = fused.replays = fused.replays or LayerReplays()
-    least = batch.round_size
-    if (size := replays.size_for(least, least if parts[0].branch.on_cudnn else 2 * least)) is None:  # type: ignore[union-attr]
+    least, attention = batch.round_size, program.parts[0].branch
+    if (size := replays.size_for(least, least if attention.on_cudnn else 2 * least)) is None:  # type: ignore[union-attr]
         note(LAUNCHED, "batches of this size have been rare")
         return None, batch
     return replays, batch.filled_to(size)

@@ -22,7 +22,8 @@ from fusewright.ops.block.batch import Batch
 CHECKPOINT = "_gradient_checkpointing_func"
 _PLAIN_OPTIONS = frozenset({"use_reentrant", "preserve_rng_state", "determinism_check", "early_stop"})
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
-_SCORERS = ("transformers.models.", "trl.")
+_STOCK = "transformers.models."
+_SCORERS = (_STOCK, "trl.")
 """Their losses read a position only for its own label or the next."""
 _OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
@@ -59,6 +60,8 @@ class Call:
     def __init__(self, stack: nn.Module, given: dict[str, Any], has_only_blocks: bool) -> None:
         self._stack, self._given, self.has_only_blocks = stack, given, has_only_blocks
         self.causal: dict[Any, Batch] = {}
+        is_stock = has_only_blocks and str(type(stack).forward.__module__).startswith(_STOCK)
+        self.counts_positions = is_stock and given.get("position_ids") is None
         frame = callers.labelled_frame()
         known = frame is not None and frame.f_globals.get("__name__", "").startswith(_SCORERS)
         values = frame.f_locals if frame is not None and known else {}
@@ -117,7 +120,7 @@ def running(stack: nn.Module, given: dict[str, Any]) -> Iterator[Call]:
     layers = [_block_of(layer) for one in lists for layer in one._modules.values()]
     owing = [layer.__dict__ for layer in layers if layer is not None and layer.training and _can_owe(layer)]
     outer = _local.call
-    call = _local.call = Call(stack, given, all(layers))
+    call = _local.call = Call(stack, given, bool(layers) and all(layers))
     try:
         for state in owing:
             state[CHECKPOINT] = Owed(state[CHECKPOINT])
@@ -127,6 +130,12 @@ def running(stack: nn.Module, given: dict[str, Any]) -> Iterator[Call]:
         for state in owing:
             if type(state[CHECKPOINT]) is Owed:
                 state[CHECKPOINT] = state[CHECKPOINT].checkpoint
+
+
+def counts_positions() -> bool:
+    """Whether the stack that is running was given no positions, and is one that then counts them from 0."""
+    call = _local.call
+    return call is not None and call.counts_positions
 
 
 def causal_batch(x: Tensor) -> Batch:

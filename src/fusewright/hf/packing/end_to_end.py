@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fusewright.hf import probe
 from fusewright.hf.attention.seam import AttentionRecipe
-from fusewright.hf.block.layer import PADDED, UNPADDED
+from fusewright.hf.block.description import PADDED, UNPADDED
 from fusewright.hf.block.stack import Call
 from fusewright.hf.delta.documents import Documents
 from fusewright.hf.packing import marks, masks

@@ -14,7 +14,7 @@ from fusewright.ops.projection.description import Projection
 
 def _run(native: bool, x: Tensor, projections: Sequence[Projection], dtype: torch.dtype, activation: str) -> Tensor:
     projections = [one._replace(lora=one.lora and one.lora.contiguous()) for one in projections]
-    return node.run([passes.Part(Mlp(projections, dtype, GluOptions(activation), native))], x)[0]
+    return node.run(node.Program([passes.Part(Mlp(projections, dtype, GluOptions(activation), native))]), x)[0]
 
 
 in_triton, in_native = partial(_run, False), partial(_run, True)

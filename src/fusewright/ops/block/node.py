@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
+from math import prod
 from typing import Any
 
 import torch
@@ -13,19 +14,35 @@ from fusewright.ops.block.passes import Part, Tensors
 from fusewright.ops.block.row_kernels import take
 from fusewright.ops.common import without_autocast
 from fusewright.runtime.autograd import direct_apply, forbid_second_derivative
-from fusewright.runtime.replay import Replays
+from fusewright.runtime.replay import Placement, Replays
 
 
-class _Call:
-    def __init__(self, parts: Sequence[Part], x: Tensor, batch: Batch | None, given: Tensors, replays: Any) -> None:
-        self.parts, self.shape, self.given, fields = parts, x.shape, given, []
-        self.order, self.places = (None, None) if batch is None else (batch.order, batch.places)
+class Program:
+    """Parts, with what each call needs to know of them."""
+
+    def __init__(self, parts: Sequence[Part]) -> None:
+        self.parts, fields = parts, list[Any]()
         for branch, before, after, scale in parts:
             fields += *branch.fields, *(before or (None,)), *(after or (None,)), scale
         self.tensors = [field for field in fields if isinstance(field, Tensor)]
-        self.graphs = replays and replays.of(
-            tuple([type(field) if isinstance(field, Tensor) else field for field in fields]), self.tensors
-        )
+        self.form = tuple([type(field) if isinstance(field, Tensor) else field for field in fields])
+        self.placement = Placement.of(self.tensors)
+        trained = {id(one): one for one in self.tensors if type(one) is nn.Parameter or one.requires_grad}
+        self.parameters = list(trained.values())
+        projections = [projection for part in parts for projection in part.branch.projections]
+        self.weights = sum([prod(projection.weight.shape) for projection in projections])
+        self.has_adapters = any([projection.lora for projection in projections])
+
+    def is_current(self) -> bool:
+        return Placement.of(self.tensors) == self.placement
+
+
+class _Call:
+    def __init__(self, program: Program, x: Tensor, batch: Batch | None, given: Tensors, replays: Any) -> None:
+        self.parts, self.tensors, self.shape, self.given = program.parts, program.tensors, x.shape, given
+        self.order: Any = batch and batch.order
+        self.places: Any = batch and batch.places
+        self.graphs = replays and replays.of(program.form, program.placement, x.device)
         self.sizes: Hashable = None
         """All that the shapes and dtypes of either pass's inputs follow from."""
 
@@ -91,16 +108,14 @@ _apply = direct_apply(FusedBlock)
 
 
 def run(
-    parts: Sequence[Part], x: Tensor, batch: Batch | None = None, given: Tensors | None = None,
+    program: Program, x: Tensor, batch: Batch | None = None, given: Tensors | None = None,
     recomputes: bool = False, replays: Replays | None = None,
 ) -> tuple[Tensor, ...]:  # fmt: skip
     """The result in the shape of x. If attention `caches`, its flat keys and values follow.
 
     `given` is what attention reads of the batch.
     """
-    call = _Call(parts, x, batch, given or {}, replays)
-    if torch.is_grad_enabled():
-        parameters = {id(one): one for one in call.tensors if type(one) is nn.Parameter or one.requires_grad}.values()
-        if x.requires_grad or any([tensor.requires_grad for tensor in parameters]):
-            return _apply(call, recomputes, x, *parameters)  # type: ignore[no-any-return]
+    call = _Call(program, x, batch, given or {}, replays)
+    if torch.is_grad_enabled() and (x.requires_grad or any(program.placement.trained)):
+        return _apply(call, recomputes, x, *program.parameters)  # type: ignore[no-any-return]
     return call.forward(x, "nothing")[0]
