@@ -54,6 +54,12 @@ def triton_backend():
 
 
 @pytest.fixture
+def unread_logits(monkeypatch):
+    """Padding is left out from the first call, and not only once a step has left its logits unread."""
+    monkeypatch.setattr("fusewright.hf.logits_readers.Readers.are_absent", True)
+
+
+@pytest.fixture
 def compiler():
     """Skips where no extension can be built."""
     try:

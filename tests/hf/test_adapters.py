@@ -6,14 +6,13 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
 from fusewright.ops.projection.lora import Adapters
 from tests.support.blocks import in_four_bits, layout, paths, same_step, with_lora, with_twin
 from tests.support.models import assert_same_step, ran, step, tiny
 
-pytestmark = pytest.mark.usefixtures("triton_backend")
+pytestmark = pytest.mark.usefixtures("triton_backend", "unread_logits")
 
 
 def adapted(device, model_type="qwen3", **options):
@@ -97,8 +96,9 @@ def test_dropout_against_the_masks_that_were_drawn(saving, device):
     if saving == "recompute":
         patched.gradient_checkpointing_enable({"use_reentrant": False})
     elif saving != "keep":
-        layer = patched.base_model.model.model.layers[0]
-        layer.forward = lambda *args, run=layer.forward, **given: checkpoint(run, *args, use_reentrant=False, **given)
+        patched.gradient_checkpointing_enable(
+            {"use_reentrant": False, "debug": False}
+        )  # not one that a block takes over
     with mock.patch.object(Adapters, "draw", draw):
         found = step(patched, batch)
     names, real = {id(p): name for name, p in patched.named_parameters()}, batch["attention_mask"].bool()

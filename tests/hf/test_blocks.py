@@ -11,7 +11,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import CheckpointImpl, checkpoint_wrapper
+from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
 
 import fusewright as fw
 from fusewright.hf.block import projections, uncompiled
@@ -19,7 +20,7 @@ from fusewright.hf.block.description import RECOMPUTES
 from tests.support.blocks import LAYOUTS, layers_of, layout, paths, same_step, with_twin
 from tests.support.models import assert_same_step, make_batch, ran, step, tiny, twins
 
-pytestmark = pytest.mark.usefixtures("triton_backend")
+pytestmark = pytest.mark.usefixtures("triton_backend", "unread_logits")
 assembly = pytest.importorskip("fusewright.hf.block.assembly")
 WHOLE, FLAT = ["whole"] * 2, ["whole flat"] * 2
 
@@ -170,16 +171,31 @@ def test_checkpointing(options, path, device):
     assert all(type(layer._gradient_checkpointing_func) is partial for layer in layers_of(patched))
 
 
-@pytest.mark.parametrize("reentrant", [False, True])
-def test_a_checkpoint_of_the_callers_own(reentrant, device):
-    stock, patched = twins("qwen3", device)
-    for layer in layers_of(patched):
-        layer.forward = partial(
-            lambda run, x, **given: checkpoint(partial(run, **given), x, use_reentrant=reentrant), layer.forward
-        )
+@pytest.mark.parametrize("kind", [*CheckpointImpl, "around transformers' own", "around the stack"], ids=str)
+def test_a_checkpoint_of_the_callers_own(kind, device):
+    stock, patched = twins("qwen3", device, num_hidden_layers=1)
+    if kind == "around transformers' own":
+        patched.gradient_checkpointing_enable({"use_reentrant": False})
+    wrap = partial(checkpoint_wrapper, checkpoint_impl=CheckpointImpl.NO_REENTRANT if type(kind) is str else kind)
+    if kind == "around the stack":
+        patched.model = wrap(patched.model)
+    else:
+        patched.model.layers[0] = wrap(patched.model.layers[0])
     batch = layout("left", device)
-    assert_same_step(step(patched, batch), step(stock, batch))
-    assert paths(patched) == FLAT
+    found = {name.replace("_checkpoint_wrapped_module.", ""): value for name, value in step(patched, batch).items()}
+    assert_same_step(found, step(stock, batch))
+    assert paths(patched) == ["whole" if kind == "around the stack" else "whole flat"]
+
+
+def test_a_loss_that_is_kept_keeps_no_frozen_weight(device):
+    _, patched = twins("llama", device, num_hidden_layers=1)
+    weight = weakref.ref(patched.model.layers[0].mlp.up_proj.weight.requires_grad_(False))
+    (loss := patched(**layout("right", device, 7)).loss).backward()
+    del patched
+    gc.collect()
+    assert weight() is None
+    with pytest.raises(RuntimeError, match="second time"):
+        loss.backward()
 
 
 @pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])

@@ -11,7 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 from transformers import Trainer, TrainingArguments
 
 import fusewright as fw
-from tests.support.models import assert_same_step, make_batch, step, tiny, twins, watch_logits
+from fusewright.hf.block.description import UNPADDED
+from tests.support.blocks import layout
+from tests.support.models import assert_same_step, make_batch, ran, step, tiny, twins, watch_logits
 
 
 def run_trainer(model, folder, compute_metrics=None, **settings):
@@ -80,13 +82,21 @@ def test_lora(device, patch_first, on_head):
     assert list(report.skipped) == ["base_model.model.lm_head"] * on_head
 
 
-def test_head_that_peft_trains_as_a_copy(device):
+@pytest.mark.parametrize("patches_first", [False, True])
+def test_head_that_peft_trains_as_a_copy(patches_first, device):
     def wrap(model):
         torch.manual_seed(0)
         return get_peft_model(model, LoraConfig(r=4, target_modules=["q_proj"], modules_to_save=["lm_head"]))
 
-    stock, patched = map(wrap, twins(device=device))
-    assert_same_step(step(patched, make_batch(device)), step(stock, make_batch(device)))
+    stock, patched = twins(device=device)
+    if not patches_first:
+        fw.unpatch(patched)
+    stock, patched, batch = wrap(stock), wrap(patched), layout("right", device)
+    fw.patch(patched, strict=True)
+    with watch_logits() as counts:
+        for _ in range(2):
+            assert_same_step(step(patched, batch), step(stock, batch))
+    assert (counts.fused, counts.built) == (2, 0) and UNPADDED in ran(patched)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])

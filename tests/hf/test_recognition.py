@@ -221,41 +221,6 @@ def test_rotary_keeps_decorators_keywords_and_live_globals(monkeypatch):
     torch.testing.assert_close(module(*unprobed), Attention()(*unprobed))
 
 
-class Projecting(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.q, self.k, self.v = nn.Linear(8, 8), nn.Linear(8, 8, bias=False), nn.Linear(8, 8)
-
-    def forward(self, x, cos, sin, twist=None):
-        q = self.q(x).clamp_(-1, 1)
-        with torch.autocast("cpu", enabled=twist == "autocast"):
-            k = self.k(2 * x if twist == "another input" else x)
-        v = 0 if twist == "unused" else self.v(x)
-        if twist == "twice":
-            v = v.mul_(2) * self.v(x)
-        if twist == "raises":
-            raise KeyError(twist)
-        return sum(spin(q[:, None], k[:, None], cos, sin))[:, 0] + v
-
-
-@pytest.mark.parametrize("twist", [None, "another input", "unused", "twice", "autocast"])
-@pytest.mark.parametrize("frozen", [False, True])
-def test_joined_projections_whatever_the_call_does(twist, frozen):
-    stock = Projecting()
-    stock.k.requires_grad_(not frozen)
-    patched, (x, cos, sin) = copy.deepcopy(stock), torch.randn(3, 2, 5, 8)
-    assert fw.patch(patched).patched[""] == "rope, half-split; one backward for q, k, v"
-    found = []
-    for module in (patched, stock):
-        leaf = x.clone().requires_grad_()
-        module(leaf, cos, sin, twist).square().sum().backward()
-        found.append([leaf.grad, *(parameter.grad for parameter in module.parameters())])
-    torch.testing.assert_close(*found)
-    with pytest.raises(KeyError):
-        patched(leaf, cos, sin, "raises")
-    assert not any("forward" in vars(child) for child in patched.children())
-
-
 class Normalising(nn.Module):
     def __init__(self):
         super().__init__()

@@ -17,7 +17,7 @@ from fusewright.runtime import graphs, replay
 from tests.support.blocks import in_four_bits, layers_of, layout, same_step, with_lora, with_twin
 from tests.support.models import assert_same_step, ran, step, tiny
 
-pytestmark = pytest.mark.usefixtures("triton_backend")
+pytestmark = pytest.mark.usefixtures("triton_backend", "unread_logits")
 GPU = torch.cuda.is_available()
 LAYERS = 2 if GPU else 1
 

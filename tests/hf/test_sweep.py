@@ -13,7 +13,7 @@ from tests.support.blocks import layout
 from tests.support.models import assert_same_step, loaded, make_batch, step, watch_logits
 from tests.support.tiny_models import all_types
 
-pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore")]
+pytestmark = [pytest.mark.sweep, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("unread_logits")]
 
 OVERRIDES = {
     # Reformer reseeds from the clock in every layer, and BigBird rebuilds its attention in the first call.

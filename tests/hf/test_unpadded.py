@@ -10,6 +10,7 @@ from tests.support.blocks import LAYOUTS, layout, same_step, with_lora, with_twi
 from tests.support.models import assert_same_step, ran, step, tiny, twins
 from tests.support.tiny_models import all_types
 
+pytestmark = pytest.mark.usefixtures("unread_logits")
 HYBRIDS = [name for name in ("qwen3_next", "qwen3_5_text", "kimi_linear", "olmo_hybrid") if name in all_types()]
 
 

@@ -69,7 +69,11 @@ def _summary(row: dict[str, Any]) -> dict[str, str]:
         rivals = [headline(row, name) for name in row["results"] if name not in ("fusewright", "triton")]
         best, busy = min(filter(None, rivals), default=None), row["results"]["fusewright"].get("kernel_ms")
         lead = f"{best / ours:.2f}×" if ours and best else ""
-        return {"tokens": str(row["tokens"]), "our kernels": _figure(busy) if busy else "", "over the best rival": lead}
+        return {
+            "tokens": str(row["tokens"]),
+            "our kernels": _figure(busy) if busy else "–",
+            "over the best rival": lead,
+        }
     if row["bound"] in ("step", "host"):
         return {}
     summary = {"share of limit": f"{row['limit_ms'] / ours:.0%}" if ours else ""}

@@ -13,6 +13,7 @@ from torch import nn
 
 from fusewright.hf import hub, sharded
 from fusewright.hf.heads import HeadRecipe
+from fusewright.hf.logits_readers import Readers
 from fusewright.hf.recipe import (
     HANDLE,
     OWN_CODE,
@@ -86,6 +87,7 @@ class FusedForward:
         """What its last call ran."""
         self.replays: Any = None
         """A block's CUDA graphs."""
+        self.readers = Readers()
         self.memo: Any = None
         """What was last read from a block's children."""
         self._watch = recipe and SettingsWatch(module, recipe.probed)

@@ -35,7 +35,13 @@ def find_heads(model: nn.Module) -> list[nn.Module]:
                 heads.append(module.get_output_embeddings())  # type: ignore[operator]
             except (AttributeError, NotImplementedError):
                 continue
-    return [head for head in heads if isinstance(head, nn.Module)]
+    return [one for head in heads if isinstance(head, nn.Module) for one in _with_copies(head)]
+
+
+def _with_copies(head: Any) -> list[nn.Module]:
+    """PEFT trains a head as a copy, inside a wrapper that calls that or the original."""
+    copies = head._modules.get("modules_to_save")
+    return [head] if copies is None else [head.original_module, *copies.values()]
 
 
 class HeadRecipe(Recipe):

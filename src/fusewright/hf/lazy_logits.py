@@ -231,7 +231,7 @@ class LazyLogits(Tensor):
             outer = folded.outer * options.pop("logit_scale", 1.0)
             if folded.capped and (options.get("softcap") is not None or outer == 0):
                 return None
-            source.note("the loss, a chunk of logits at a time")
+            source.note_fused_loss()
             result = recorded(
                 source.record,
                 linear_cross_entropy,

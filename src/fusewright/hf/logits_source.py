@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.hf import logits_readers
 from fusewright.hf.callers import LabelledCall
 from fusewright.runtime import decisions
 from fusewright.runtime.dense_gradients import announced
@@ -38,6 +39,9 @@ class LogitsSource:
         self.record = decisions.current()
         """The head's, since the loss is taken after its call."""
         decisions.note(_UNREAD)
+        self._watch = logits_readers.watch_of(caller)
+        if self._watch:
+            weakref.finalize(self, self._watch.dropped).atexit = False
         dtype = autocast_dtype(hidden) or hidden.dtype
         self.hidden = hidden.to(dtype)
         announces = not transient and weight.requires_grad and torch.is_grad_enabled()  # to a tied embedding
@@ -111,10 +115,17 @@ class LogitsSource:
         """The first reason stays."""
         decisions.correct(self.record, _UNREAD, ran, why)
 
+    def note_fused_loss(self) -> None:
+        self.note("the loss, a chunk of logits at a time")
+        if self._watch and self.caller and not self.caller.is_running_forward():  # its targets may be any
+            self._watch.read(self.hidden)
+
     def note_reader(self, why: str) -> None:
         self.note("the whole logits", why)
 
     def logits(self) -> Tensor:
         self.note_reader("other code reads them")
+        if self._watch:
+            self._watch.read(self.hidden)
         with torch.no_grad(), torch.autocast(self.hidden.device.type, enabled=False):
             return F.linear(self.hidden, *self.parameters())

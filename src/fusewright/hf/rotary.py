@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.hf import deferred_norm, probe, projections, rebind
+from fusewright.hf import deferred_norm, probe, rebind
 from fusewright.hf.attention import seam
 from fusewright.hf.deferred_norm import DeferredNorm
 from fusewright.hf.norms import NormRecipe
@@ -189,8 +189,6 @@ class RotaryRecipe(Recipe):
     forward: Callable[..., Any]
     """The class's own forward code, seeing fused rotary functions among its globals."""
     functions: dict[str, FusedRotary]
-    joined: tuple[str, tuple[str, ...]] | None = None
-    """The module's first argument, and the linear children that read it."""
     norms: tuple[str, ...] = ()
     """The children that normalise q and k just before the rotation."""
     attention: str = ""
@@ -199,7 +197,6 @@ class RotaryRecipe(Recipe):
     def __str__(self) -> str:
         parts = [" and ".join(dict.fromkeys(map(str, self.functions.values())))]
         parts += [f"with {', '.join(self.norms)} where it fits"] if self.norms else []
-        parts += [f"one backward for {', '.join(self.joined[1])}"] if self.joined else []
         return "; ".join([*parts, self.attention] if self.attention else parts)
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -210,11 +207,7 @@ class RotaryRecipe(Recipe):
         norms: tuple[Any, ...] = tuple([children.get(name) for name in self.norms])
         local.norms = norms if all([isinstance(recipe_of(norm), NormRecipe) for norm in norms]) else ()
         try:
-            if self.joined is None:
-                return self.forward(module, *args, **kwargs)
-            x = args[0] if args else kwargs.get(self.joined[0])
-            linears = [children.get(name) for name in self.joined[1]]
-            return projections.run_joined(linears, x, lambda: self.forward(module, *args, **kwargs))
+            return self.forward(module, *args, **kwargs)
         finally:
             local.norms = outer
 
@@ -240,7 +233,7 @@ def recognise(module: nn.Module) -> RotaryRecipe | None:
 def for_instance(recipe: RotaryRecipe, kinds: frozenset[str], module: nn.Module) -> RotaryRecipe:
     """The class's recipe, completed for one instance."""
     norms = deferred_norm.find(module, tuple(recipe.functions)) if "norms" in kinds else ()
-    recipe = replace(recipe, joined=projections.find(module), norms=norms)
+    recipe = replace(recipe, norms=norms)
     try:
         names = seam.names_for(module) if "attention" in kinds else {}
     except Declined as reason:

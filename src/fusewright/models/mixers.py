@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf.delta.documents import end_to_end
-from fusewright.hf.projections import run_joined
 from fusewright.models.config import KdaHybridConfig
+from fusewright.models.joined import run_joined
 from fusewright.models.sequences import Sequences
 from fusewright.nn.kda import KDACache, KimiDeltaAttention
 from fusewright.nn.norm import RMSNorm

@@ -22,9 +22,9 @@ def is_usable(device: torch.device) -> bool:
 
 
 def has_room(device: torch.device) -> bool:
-    """A graph cannot use the memory that PyTorch has cached."""
+    """A graph cannot use the memory that PyTorch has cached, and only its own allocator has pools."""
     free, total = torch.cuda.mem_get_info(device)
-    return free > total // 4
+    return free > total // 4 and torch.cuda.get_allocator_backend() == "native"
 
 
 def new_pool() -> Any:

@@ -5,6 +5,7 @@ a device share the memory of the largest, and may run in any order.
 """
 
 import threading
+import warnings
 from collections.abc import Callable, Hashable, Sequence
 from operator import attrgetter
 from typing import NamedTuple
@@ -15,6 +16,7 @@ from torch import Tensor
 
 from fusewright.runtime import graphs
 from fusewright.runtime.copies import Copies
+from fusewright.runtime.errors import first_line
 
 Tensors = dict[Hashable, Tensor]
 _MOST_FORMS, _MOST_GRAPHS = 6, 128
@@ -72,8 +74,9 @@ class _Graph:
 class Graphs:
     """Those of the functions that read one set of weights."""
 
-    def __init__(self, addresses: tuple[int, ...], device: torch.device, patience: int) -> None:
-        self._addresses, self._device, self._patience = addresses, device, patience
+    def __init__(self, addresses: tuple[int, ...], device: torch.device, first_call: int) -> None:
+        self._addresses, self._device, self._first_call = addresses, device, first_call
+        """The call from which it records. That is put off after a failure."""
         self.recorded: dict[Hashable, _Graph] = {}
         self.calls, self.has_replayed = 0, False
 
@@ -89,11 +92,11 @@ class Graphs:
             if graph is not None:
                 return graph.replay(inputs)
             results = function(inputs)  # which compiles and plans, as a recording may not
-            if self.calls >= self._patience and len(self.recorded) < _MOST_GRAPHS:
+            if self.calls >= self._first_call and len(self.recorded) < _MOST_GRAPHS:
                 if graph := _recorded(function, inputs, self._device):
                     self.recorded[key] = graph
                 else:
-                    self._patience = 2 * self.calls
+                    self._first_call = 2 * self.calls
             return results
 
 
@@ -129,4 +132,7 @@ def _recorded(function: Callable[[Tensors], Tensors], like: Tensors, device: tor
     try:
         return _Graph(function, like, device) if graphs.has_room(device) else None
     except torch.OutOfMemoryError:
+        return None
+    except RuntimeError as error:  # the same kernels have just run, so the fault is the recording's
+        warnings.warn(f"fusewright runs a layer without a CUDA graph: {first_line(error)}", stacklevel=2)
         return None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.data.rows import IGNORE
+from fusewright.hf import logits_readers
 from fusewright.hf.block.layer import BlockRecipe
 from fusewright.hf.recipe import patch_of
 from fusewright.train.rotary import DocumentTables
@@ -41,6 +42,7 @@ class Objective(nn.Module):
         recipes = (getattr(patch_of(module), "recipe", None) for module in model.modules())
         self.skips_padding = any(isinstance(recipe, BlockRecipe) for recipe in recipes)
         """Whether its layers leave out what a mask hides. Given a mask, stock layers would mix packed documents."""
+        logits_readers.rule_out(model)  # so that a resumed run's first step is like any other
         self.tables = DocumentTables(model)
 
     @property

@@ -136,8 +136,7 @@ class BlockRecipe(Recipe):
         return self.forwards[stock](module, *args, **kwargs)
 
     def _run(self, code: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        owed = layer.__dict__.get(stack.CHECKPOINT)
-        checkpoint = owed.checkpoint if type(owed) is stack.Owed and torch.is_grad_enabled() else None
+        checkpoint = stack.take_owed()
         call = _described(self.block, layer, args, kwargs)
         if isinstance(call, str):
             note(BY_MODULES, call)

@@ -31,12 +31,14 @@ class _Snapshot:
         self._empty, self._live = [one for one in found if not one], [one for one in found if one]
         self._copies = [one.copy() for one in self._live]
 
-    def holds(self, context: Hashable) -> bool:
+    def is_unchanged(self) -> bool:
         try:
-            is_same = context == self.context and not any(self._empty) and self._live == self._copies
+            return not any(self._empty) and self._live == self._copies
         except (RuntimeError, ValueError):  # two different arrays were compared
             return False
-        return is_same and not has_global_hooks() and self.program.is_current()
+
+    def holds(self, context: Hashable) -> bool:
+        return context == self.context and self.is_unchanged() and not has_global_hooks() and self.program.is_current()
 
 
 class Memo:

@@ -16,6 +16,8 @@ from torch.utils.weak import WeakIdKeyDictionary
 from fusewright.hf import callers
 from fusewright.hf.block import watchers
 from fusewright.hf.block.description import MASK
+from fusewright.hf.logits_readers import Watch
+from fusewright.hf.logits_source import saved_tensor_hooks
 from fusewright.hf.recipe import patch_of
 from fusewright.ops.block.batch import Batch
 
@@ -28,13 +30,33 @@ _SCORERS = (_STOCK, "trl.")
 _OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
+def _is_inside_a_checkpoint() -> bool:
+    """Its second run has neither the stack's call nor its callers, and must save what the first did."""
+    hooks = saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__module__
+
+
 class Owed(NamedTuple):
-    """Takes the place of a layer's checkpoint function while its stack runs. The layer sees to that itself."""
+    """Takes the place of a layer's checkpoint function while its stack runs, and hands that to the layer's block.
+
+    The block recomputes in its own backward pass, or calls the function if its kernels do not take the call.
+    """
 
     checkpoint: Callable[..., Any]
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
-        return function(*args)
+        if _is_inside_a_checkpoint():
+            return self.checkpoint(function, *args)
+        _local.owed = self.checkpoint
+        try:
+            return function(*args)
+        finally:
+            _local.owed = None
+
+
+def take_owed() -> Callable[..., Any] | None:
+    owed, _local.owed = _local.owed, None
+    return owed if torch.is_grad_enabled() else None
 
 
 def _block_of(layer: Any) -> Any:
@@ -63,11 +85,15 @@ class Call:
         is_stock = has_only_blocks and str(type(stack).forward.__module__).startswith(_STOCK)
         self.counts_positions = is_stock and given.get("position_ids") is None
         frame = callers.labelled_frame()
-        known = frame is not None and frame.f_globals.get("__name__", "").startswith(_SCORERS)
-        values = frame.f_locals if frame is not None and known else {}
+        caller = "" if frame is None else frame.f_globals.get("__name__", "")
+        values = frame.f_locals if frame is not None and caller.startswith(_SCORERS) else {}
+        self.watch = Watch(stack, frame) if frame is not None and caller.startswith(_STOCK) else None
         self._owner: Any = values.get("self")
-        self._labels = values.get("labels"), values.get("shift_labels", given.get("shift_labels"))
-        self._mask = given.get(MASK) if isinstance(given.get(MASK), Tensor) else values.get(MASK)
+        self._labels: tuple[Any, Any] = values.get("labels"), values.get("shift_labels", given.get("shift_labels"))
+        self._mask: Any = given.get(MASK) if isinstance(given.get(MASK), Tensor) else values.get(MASK)
+        self._is_checkpointed = _is_inside_a_checkpoint()
+        if has_only_blocks:
+            _ = self.scored  # now, while the GPU is still busy with the last step
 
     @property
     def _table(self) -> nn.Module | None:
@@ -80,7 +106,7 @@ class Call:
         return watchers.is_watched([self._table])
 
     @cached_property
-    def read(self) -> Tensor | str:
+    def scored(self) -> Tensor | str:
         """The `[rows, length]` positions whose results the loss reads, or why any may be read."""
         (labels, shifted), mask, stack = self._labels, self._mask, self._stack
         if not isinstance(mask, Tensor) or mask.dim() != 2:
@@ -89,7 +115,11 @@ class Call:
         if not given or not all(
             type(one) is Tensor and one.dtype is torch.int64 and one.shape == mask.shape for one in given
         ):
-            return "the model has no label for each token, so any position may be scored"
+            return "no language model's loss has a label for each token, so any position may be scored"
+        if self.watch and not self.watch.expects_none:
+            return "other code may read the logits there: it did lately, or no step has yet shown that it does not"
+        if self._is_checkpointed:
+            return "a checkpoint is around the whole stack"
         config = getattr(stack, "config", None)
         asked = [value for name, value in self._given.items() if name.startswith("output_")]
         if any(
@@ -98,15 +128,21 @@ class Call:
         ):
             return "the call asks for the layers' outputs"
         head = self._owner.get_output_embeddings() if hasattr(self._owner, "get_output_embeddings") else None
-        if watchers.is_watched([head]) or watchers.is_stack_watched(stack, self._table):
-            return "a hook may read it"
-        read: Any = labels != -100
-        read[:, :-1] |= read[:, 1:].clone()
-        return read if shifted is None else read | (shifted != -100)  # type: ignore[no-any-return]
+        if watchers.is_watched([head, stack], self._table):
+            return "a hook, a wrapper or a module of an unknown kind may read it"
+        with _disable_current_modes():
+            scored: Tensor = labels.ne(-100)
+            scored[:, :-1] |= scored[:, 1:].clone()
+            return scored if shifted is None else scored | (shifted != -100)
+
+    def note_left_out(self) -> None:
+        if self.watch and self.watch.left_out is None and isinstance(self.scored, Tensor):
+            self.watch.left_out = ~(self.scored | (self._mask.to(self.scored.device) != 0))
 
 
 class _Local(threading.local):
     call: Call | None = None
+    owed: Callable[..., Any] | None = None
 
 
 _local = _Local()
@@ -117,19 +153,21 @@ _batches = WeakIdKeyDictionary()
 @contextmanager
 def running(stack: nn.Module, given: dict[str, Any]) -> Iterator[Call]:
     lists = [child for child in stack._modules.values() if isinstance(child, nn.ModuleList)]
-    layers = [_block_of(layer) for one in lists for layer in one._modules.values()]
-    owing = [layer.__dict__ for layer in layers if layer is not None and layer.training and _can_owe(layer)]
-    outer = _local.call
+    layers = [_block_of(layer) for one in lists for layer in one._modules.values() if layer is not None]
+    owing, outer = [], _local.call
     call = _local.call = Call(stack, given, bool(layers) and all(layers))
     try:
-        for state in owing:
-            state[CHECKPOINT] = Owed(state[CHECKPOINT])
+        for layer in layers:
+            if layer is not None and layer.training and _can_owe(layer):
+                owing.append((layer.__dict__, function := layer.__dict__[CHECKPOINT]))
+                layer.__dict__[CHECKPOINT] = Owed(function)
         yield call
+        if call.watch:
+            call.watch.hand_to_head()
     finally:
         _local.call = outer
-        for state in owing:
-            if type(state[CHECKPOINT]) is Owed:
-                state[CHECKPOINT] = state[CHECKPOINT].checkpoint
+        for state, function in owing:
+            state[CHECKPOINT] = function
 
 
 def counts_positions() -> bool:
@@ -149,19 +187,22 @@ def batch_of(mask: Tensor, rows: int, for_kernels: bool) -> tuple[Batch | None, 
     Without the kernels, a batch is of use only if it leaves something out. Else it is None.
     """
     call, storage = _local.call, mask.untyped_storage()
-    key = rows, for_kernels, mask.storage_offset(), mask.shape, mask.stride(), mask.is_inference() or mask._version
+    version = None if mask.is_inference() else mask._version  # without one, a batch is used only within its call
+    key = rows, for_kernels, mask.storage_offset(), mask.shape, mask.stride(), version
     known = _batches.setdefault(storage, {})
     if key in known and (known[key][0]() is call if call else not mask.is_inference()):
         return known[key][1]  # type: ignore[no-any-return]
     with _disable_current_modes():  # selective checkpointing matches a pass's operators with its second run's
         read: Tensor | str = "the layer was called by itself"
         if call:
-            read = call.read if call.has_only_blocks else "some of the model's layers are not blocks, and may read it"
+            read = call.scored if call.has_only_blocks else "some of the model's layers are not blocks, and may read it"
         if isinstance(read, Tensor) and read.shape != (rows, mask.shape[2]):
             read = "the labels are not shaped like the layers' input"
         if isinstance(read, str):
             found = Batch.of_mask(mask[:, 0].expand(rows, -1, -1), None, True) if for_kernels else None, read
         else:
             found = Batch.of_mask(mask[:, 0].expand(rows, -1, -1), read.to(mask.device), for_kernels), ""
-    known[key] = weakref.ref(call) if call else type(None), found
+            if call and found[0].left_out:
+                call.note_left_out()
+    known[key] = weakref.ref(call) if call else lambda: None, found
     return found

@@ -1,19 +1,19 @@
-"""Tells the hooks that read a module's values from those that only manage its weights or count its calls."""
+"""Tells the hooks and the code that may read a layer's padding from those that only manage weights or count calls."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from torch import nn
 from torch.nn.modules import module as shared
-from torch.utils.hooks import RemovableHandle
 
 from fusewright.hf import sharded
-from fusewright.hf.recipe import has_hooks
+from fusewright.hf.recipe import has_hooks, is_replaced, patch_of
 
 _KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _CAPTURING, _COUNTING = "transformers.utils.output_capturing", "torch.utils.module_tracker"
-_unwatched: WeakKeyDictionary[nn.Module, int] = WeakKeyDictionary()
+_KNOWN = ("torch.", "transformers.", "bitsandbytes.", "fla.", "fusewright.")
+_KNOWN_IN_PEFT = ("peft.tuners.lora.", "peft.tuners.trainable_tokens.", "peft.tuners._buffer_dict", "peft.utils.")
 
 
 def _hooks(owner: Any, prefix: str) -> list[Any]:
@@ -27,30 +27,35 @@ def _reads_values(hook: Callable[..., Any]) -> bool:
     return getattr(hook, "__module__", None) not in (_CAPTURING, _COUNTING) and not sharded.engine_of(hook)
 
 
+def _is_foreign(module: nn.Module, state: dict[str, Any]) -> bool:
+    """Whether it runs code that may not treat each token alone, as a router that averages over a row does not."""
+    fused = patch_of(module)
+    if "forward" in state and "_hf_hook" not in state and getattr(state["forward"], "__self__", state) is not fused:
+        return is_replaced(module)
+    return not (_is_known(type(module).__module__) or (fused and fused.recipe))
+
+
+@cache
+def _is_known(home: str) -> bool:
+    return home.startswith(_KNOWN + _KNOWN_IN_PEFT)
+
+
 def is_watched(modules: list[Any], spared: Any = None) -> bool:
-    """Whether a hook reads any of these, or any module in them but `spared`. The list is used up."""
+    """Whether a hook or foreign code reads any of these, or any module in them but `spared`. The list is used up."""
     while modules:
-        if (module := modules.pop()) is not None and module is not spared:
-            state = module.__dict__
-            if (
-                state["_forward_hooks"]
-                or state["_forward_pre_hooks"]
-                or state["_backward_hooks"]
-                or state["_backward_pre_hooks"]
-            ):
-                if any(map(_reads_values, _hooks(module, "_"))):
-                    return True
-            modules += state["_modules"].values()
-    return any(map(_reads_values, _hooks(shared, "_global_")))
-
-
-def is_stack_watched(stack: nn.Module, spared: Any) -> bool:
-    """Thousands of modules take milliseconds, so they are gone through again only once PyTorch has made a new hook."""
-    if _unwatched.get(stack) != (made := RemovableHandle.next_id):
-        if is_watched([stack], spared):
+        if (module := modules.pop()) is None or module is spared:
+            continue
+        state = module.__dict__
+        hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
+        if (hooks or state["_backward_pre_hooks"]) and any(map(_reads_values, _hooks(module, "_"))):
             return True
-        _unwatched[stack] = made
-    return False
+        if "forward" in state or not _is_known(type(module).__module__):
+            if _is_foreign(module, state):
+                return True
+            if (memo := getattr(patch_of(module), "memo", None)) and memo.snapshot and memo.snapshot.is_unchanged():
+                continue  # its children are still those that a block took whole
+        modules += state["_modules"].values()
+    return any(map(_reads_values, _hooks(shared, "_global_")))
 
 
 def _captures_weights(hook: Any) -> bool:

@@ -48,8 +48,8 @@ def _obstacle(packing: Packing, call: Call, stack: nn.Module, given: dict[str, A
         return "the call returns a cache; pass use_cache=False"
     if any(isinstance(value, Tensor) and value.dim() and name not in _KNOWN for name, value in given.items()):
         return "the call has other arguments that may follow the rows"
-    if isinstance(call.read, str):
-        return call.read
+    if isinstance(call.scored, str):
+        return call.scored
     if call.table_is_watched:
         return "a hook may read it"
     if not (masks.takes_sdpa_masks(config) and _has_plain_attention(stack)):
@@ -77,7 +77,7 @@ def run(packing: Packing, call: Call, plain: Forward, stack: nn.Module, /, *args
     x, mask = marks.tokens_of(given), given.get(MASK)
     if x is None or type(mask) is not Tensor or mask.shape != x.shape[:2] or len(x) < 2 or not may_wait(mask):
         return plain(stack, *args, **kwargs)
-    found = _obstacle(packing, call, stack, given) or _documents(mask.to(x.device), call.read)  # type: ignore[arg-type]
+    found = _obstacle(packing, call, stack, given) or _documents(mask.to(x.device), call.scored)  # type: ignore[arg-type]
     if isinstance(found, str):
         note(PADDED, found)
         return plain(stack, *args, **kwargs)
@@ -94,6 +94,7 @@ def run(packing: Packing, call: Call, plain: Forward, stack: nn.Module, /, *args
         plain, stack, Marks(documents, False, False), x.device, others | flat | {"use_cache": False}
     )
     note(UNPADDED)
+    call.note_left_out()
     if isinstance(outputs, tuple):
         return batch.padded(outputs[0]), *outputs[1:]
     outputs.last_hidden_state = batch.padded(outputs.last_hidden_state)

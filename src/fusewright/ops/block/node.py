@@ -13,7 +13,7 @@ from fusewright.ops.block.batch import Batch
 from fusewright.ops.block.passes import Part, Tensors
 from fusewright.ops.block.row_kernels import take
 from fusewright.ops.common import without_autocast
-from fusewright.runtime.autograd import direct_apply, forbid_second_derivative
+from fusewright.runtime.autograd import direct_apply, forbid_second_derivative, keeps_graph
 from fusewright.runtime.replay import Placement, Replays
 
 
@@ -97,7 +97,9 @@ class FusedBlock(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, dy: Any, *dcached: Any) -> tuple[Tensor | None, ...]:
         forbid_second_derivative("a fused layer")
-        (call, names, identities, dtype), saved, needs = ctx.call, ctx.saved_tensors, ctx.needs_input_grad[3:]
+        saved, (call, names, identities, dtype), needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad[3:]
+        if not keeps_graph():
+            del ctx.call  # or a loss that is kept would keep the weights
         dy = saved[0].new_zeros(call.shape, dtype=dtype) if dy is None else dy
         wanted = {key: place for place, key in enumerate(identities) if needs[place]}
         found = call.backward(dy, dcached, dict(zip(names, saved, strict=False)), wanted)

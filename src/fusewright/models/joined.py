@@ -5,7 +5,6 @@ dozen fewer nodes to run.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,6 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusewright.hf import probe
 from fusewright.hf.recipe import is_bare_linear, is_plain
 from fusewright.ops.common import add_product_, autocast_operands
 from fusewright.runtime.device import autocast_dtype
@@ -50,25 +48,6 @@ class _Projections(torch.autograd.Function):
         if dx is not None and shape is not None:
             results[0] = dx.unflatten(0, shape)
         return tuple(results)
-
-
-def find(module: nn.Module) -> tuple[str, tuple[str, ...]] | None:
-    """The name of the module's first argument, and the linear children that it goes to unchanged, if several do.
-
-    The stand-in gets None for its other arguments, and so runs only until it needs one. A wrong guess costs time, never
-    correctness: a child that is given another tensor computes its own result.
-    """
-    linears = {name: child for name, child in module.named_children() if type(child) is nn.Linear}
-    names, required = probe.parameter_names(type(module).forward)
-    if len(linears) < 2 or required < 2:
-        return None
-    pool = {name: probe.random_leaf(2, 3, child.out_features) * 1 for name, child in linears.items()}
-    calls: list[probe.Call] = []
-    x = probe.random_leaf(2, 3, next(iter(linears.values())).in_features)
-    with suppress(Exception):
-        probe.stand_in(module, lambda name, child: probe.Stub(name, pool, calls)).forward(x, *[None] * (required - 2))
-    fed = tuple(dict.fromkeys(call.name for call in calls if call.given is x and call.name in linears))
-    return (names[1], fed) if len(fed) > 1 else None
 
 
 def _state(x: Tensor) -> tuple[Any, ...]:
