@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from transformers import Trainer, TrainingArguments
 
 import fusewright as fw
 from fusewright.hf import logits_readers
@@ -105,3 +106,14 @@ def test_threads_share_a_checkpointed_model(device):
     [thread.start() for thread in threads], [thread.join() for thread in threads]
     torch.testing.assert_close(found, [step(stock, batch)["model.embed_tokens.weight"]] * 18, rtol=1e-3, atol=1e-5)
     assert patched.model.layers[0]._gradient_checkpointing_func is function
+
+
+def test_trainer_leaves_padding_out_from_its_second_step(tmp_path, device):
+    batch = layout("right")
+    rows = [{name: batch[name][row] for name in ("input_ids", "attention_mask", "labels")} for row in range(3)]
+    settings = {"max_steps": 2, "per_device_train_batch_size": 3, "save_strategy": "no", "disable_tqdm": True}
+    arguments = TrainingArguments(tmp_path, gradient_checkpointing=True, use_cpu=device.type == "cpu", **settings)
+    losses = [
+        Trainer(model := one, arguments, train_dataset=rows).train().training_loss for one in twins("llama", device)
+    ]
+    assert losses[1] == pytest.approx(losses[0], rel=1e-5) and UNPADDED in ran(model)
