@@ -256,6 +256,7 @@ def test_where_positions_begin_a_document(positions, mask, bounds):
 def test_documents_are_counted_once_and_only_if_they_must_be():
     _, model = pair("qwen3_5", attention=False)
     for keep, waits in (((), 0), (("cu_seq_lens_q", "seq_idx", "position_ids"), 0), (("position_ids",), 1)):
+        model(**packed_batch("cpu", keep=keep))  # the first such call also tries a stand-in
         with mock.patch.object(documents, "_from_starts", side_effect=documents._from_starts) as count:
             model(**packed_batch("cpu", keep=keep))
         assert count.call_count == waits
