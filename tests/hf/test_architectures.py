@@ -33,7 +33,7 @@ def compare(model, device):
 def test_common_architectures_are_fused_whole(model_type, backend, device):
     report, counts = compare(tiny(model_type, device, num_hidden_layers=2, **OVERRIDES.get(model_type, {})), device)
     layers = [report.patched.pop(f"model.layers.{index}", "") for index in range(2)]
-    is_block = model_type not in ("gpt2", "cohere", "gemma2")  # no gate; parallel branches; a soft cap
+    is_block = model_type not in ("gpt2", "phi", "cohere", "gemma2")  # no rotation, parallel branches or a soft cap
     assert [layer.startswith("a block") for layer in layers] == [is_block] * 2
     assert report.patched.pop("transformer" if model_type == "gpt2" else "model").startswith("looks for packed")
     has_other_tables = model_type in ("gpt2", "gemma3_text", "cohere")
