@@ -88,14 +88,14 @@ def unfused_kinds(model):
 @pytest.mark.parametrize("model_type", TYPES)
 def test_float32(model_type, tmp_path, device):
     model, batch = loaded(tmp_path, model_type, **OVERRIDES.get(model_type, {})).to(device), make_batch(device)
-    padded = layout("right", device, 16)
-    wanted, wanted_padded = step(model.train(), batch), step(model.eval(), padded)  # a router may draw for each token
+    padded, trains = layout("right", device, 16), model_type != "phimoe"  # its router draws for each token
+    wanted, wanted_padded = step(model.train(), batch), step(model.train(trains), padded)
     fw.patch(model.eval())
     with (
         fw.use_backend("triton" if device.type == "cuda" else None),  # or norms of this size would go to PyTorch
         watch_logits() as counts,
     ):
-        assert_same_step(step(model, padded), wanted_padded)
+        assert_same_step(step(model.train(trains), padded), wanted_padded)
         assert_same_step(step(model.train(), batch), wanted)
     assert model_type in BUILDS_LOGITS or (counts.fused > 0 and counts.built == 0)
     assert not [kind for kind in unfused_kinds(model) if model_type not in OWN_CODE[kind].split()]
