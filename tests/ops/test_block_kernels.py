@@ -111,7 +111,7 @@ def test_products_with_float32_adapters(rank, widths, dtype, device):
         for pair in [(random(rank, inputs), random(width, rank))]
     ]
     x, grad = 8 * random(rows, inputs, dtype=dtype).detach(), random(rows, sum(widths), dtype=dtype).detach()
-    leaves = [tensor for layer in layers for tensor in layer.parameters]
+    leaves = [tensor for layer in layers for tensor in (layer.weight.matrix, layer.bias, *layer.lora[:2])]
     group, tape, grads = products.Products("", layers, dtype), Tape({}, True), Gradients(set(map(id, leaves)))
     with torch.no_grad():
         found = [group.forward(x, tape), group.grad_input(grad, tape)]

@@ -1,7 +1,6 @@
 """What the commands that take a model share: loading it, and cutting a file into its windows."""
 
 import atexit
-import re
 import shutil
 import tempfile
 from collections.abc import Sequence
@@ -23,7 +22,7 @@ from fusewright.quant.checkpoint.config import KEYS
 from fusewright.quant.checkpoint.folder import READY
 from fusewright.quant.checkpoint.layout import CONFIG, RUN_RECORD
 from fusewright.quant.checkpoint.load import load_quantized, locate
-from fusewright.quant.checkpoint.shards import read_json
+from fusewright.quant.checkpoint.shards import is_utf_8, read_json
 from fusewright.runtime.errors import first_line
 from fusewright.train import four_bit
 from fusewright.train.shapes import training_dtype
@@ -38,11 +37,6 @@ DtypeOption = Annotated[
     Literal["float32", "bfloat16", "float16"] | None,
     typer.Option(help="To compute in. By default float32 on a CPU, and elsewhere the checkpoint's."),
 ]
-
-
-def is_utf_8(name: str) -> bool:
-    """safetensors and tokenizers take no other path."""
-    return not re.search("[\ud800-\udfff]", name)
 
 
 def _readable(name: str) -> str:

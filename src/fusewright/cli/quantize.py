@@ -17,6 +17,7 @@ from fusewright.data.documents import Document, read_documents
 from fusewright.quant.api import quantize as convert
 from fusewright.quant.checkpoint.destination import check_destination, claimed
 from fusewright.quant.checkpoint.save import check_float_model, check_folder
+from fusewright.quant.checkpoint.shards import is_utf_8
 
 _LEAST_TOKENS = 32
 
@@ -76,7 +77,7 @@ def quantize(
 ) -> None:
     """Convert a model to int8 weights and activations with SmoothQuant, save it, and show the cost in perplexity."""
     console, chosen, smoothing = make_console(), choose_device(device), _alpha(alpha)
-    if not models.is_utf_8(str(out)):
+    if not is_utf_8(str(out)):
         raise ValueError(f"--out {str(out)!r} is not UTF-8, so no tokenizer can be saved there; choose another name")
     with claimed(out := out.expanduser()):
         check_destination(out)

@@ -21,6 +21,7 @@ REDUCE = "__reduce_ex__"
 """The attribute through which `copy.copy` reaches it."""
 SLOTS = ("forward", "_old_forward")
 """Accelerate's device hooks take `forward`, and call what was there through `_old_forward`."""
+HOOK_STORES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 OWN_CODE = "the model's own code"
 UNUSUAL = "its arguments or weights are not plain 16-bit or 32-bit tensors of the usual shapes"
 PATCHED: WeakValueDictionary[int, nn.Module] = WeakValueDictionary()
@@ -130,15 +131,17 @@ def has_hooks(module: nn.Module) -> bool:
     return module._compiled_call_impl is not None or runs_hooks(module)
 
 
+def hooks_of(module: nn.Module | None) -> list[Any]:
+    """Its own, or for None the global ones."""
+    owner, prefix = (shared, "_global") if module is None else (module, "")
+    return [hook for name in HOOK_STORES for hook in getattr(owner, prefix + name).values()]
+
+
 def must_be_called(activation: nn.Module) -> bool:
     """Whether a module without weights has hooks. Those that ZeRO-3 puts on every module have nothing to fetch here."""
     if not has_hooks(activation):
         return False
-    kinds = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
-    stores = [
-        store for kind in kinds for store in (getattr(activation, f"_{kind}"), getattr(shared, f"_global_{kind}"))
-    ]
-    owners = {sharded.engine_of(hook) for store in stores for hook in store.values()}
+    owners = set(map(sharded.engine_of, hooks_of(activation) + hooks_of(None)))
     return owners != {"deepspeed"} or activation._compiled_call_impl is not None
 
 
@@ -164,14 +167,18 @@ def is_replaced(module: nn.Module) -> bool:
     return free_slot(module) is None
 
 
-def is_bare_linear(module: Any) -> bool:
-    """Whether calling the module is exactly `F.linear` on its own plain parameters."""
-    if type(module) is not nn.Linear or "forward" in module.__dict__ or has_hooks(module):
-        return False
-    parameters = module._parameters
-    return is_plain(parameters.get("weight")) and (
-        parameters.get("bias", 0) is None or is_plain(parameters.get("bias"))
-    )
+def is_wrapped(state: dict[str, Any]) -> Any:
+    """Whether a module's `__dict__` has hooks, the compiler or another forward. A step asks this a thousand times."""
+    hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
+    return hooks or state["_backward_pre_hooks"] or "forward" in state or state.get("_compiled_call_impl")
+
+
+def linear_parameters(module: Any) -> tuple[Any, Any] | None:
+    """The plain weight and bias, if calling the module is `F.linear` on them, global hooks aside."""
+    if type(module) is not nn.Linear or is_wrapped(state := module.__dict__):
+        return None
+    weight, bias = state["_parameters"].get("weight"), state["_parameters"].get("bias", 0)
+    return (weight, bias) if is_plain(weight) and (bias is None or is_plain(bias)) else None
 
 
 class DtypeMemo(dict[tuple[Any, ...], torch.dtype]):

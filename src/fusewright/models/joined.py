@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusewright.hf.recipe import is_bare_linear, is_plain
+from fusewright.hf.recipe import has_global_hooks, is_plain, linear_parameters
 from fusewright.ops.common import add_product_, autocast_operands
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import under_transform
@@ -65,9 +65,9 @@ def run_joined(children: Sequence[Any], x: Any, call: Callable[[], Any]) -> Any:
     """Runs `call`, during which each child answers `x` with its part of the joint result."""
     if torch.compiler.is_compiling():
         return call()
-    if not (torch.is_grad_enabled() and is_plain(x) and x.requires_grad and all(map(is_bare_linear, children))):
+    if not (torch.is_grad_enabled() and is_plain(x) and x.requires_grad and all(map(linear_parameters, children))):
         return call()
-    if x.dim() < 2 or under_transform():
+    if x.dim() < 2 or under_transform() or has_global_hooks():
         return call()
     parameters = [tensor for child in children for tensor in (child.weight, child.bias)]
     try:

@@ -18,12 +18,13 @@ from fusewright.ops.block.batch import Batch
 from fusewright.ops.block.branches import Attention, Mlp
 from fusewright.ops.block.node import Program
 from fusewright.ops.block.norm import Norm
-from fusewright.ops.block.passes import Part, Tensors
+from fusewright.ops.block.passes import Part
 from fusewright.ops.block.rotation import Rotation, Turn
 from fusewright.ops.projection.description import Projection
 from fusewright.runtime.decisions import note
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import forced_backend, path_of
+from fusewright.runtime.replay import Tensors
 
 _NORMS = "one of its norms has a hook, no epsilon, or weights that are sharded or wider than its input"
 _SHAPES = "a linear layer has changed its shape"

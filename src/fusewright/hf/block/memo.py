@@ -8,13 +8,12 @@ from weakref import WeakSet
 from torch import nn
 
 from fusewright.hf import probe
-from fusewright.hf.recipe import has_global_hooks
+from fusewright.hf.recipe import HOOK_STORES, has_global_hooks
 from fusewright.ops.block.node import Program
 from fusewright.runtime import decisions
 
 Read = Callable[[], tuple[Program | None, str]]
 """It gives a program, and why that is not the whole layer."""
-_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _COST, _MOST_CREDIT, _RETRY = 3, 9, 1 / 16
 """A snapshot costs what three uses of it save. Where they are not used, as in DPO, one is tried every 48 calls."""
 
@@ -26,7 +25,7 @@ class _Snapshot:
         self.context, self.program, self.notes = context, program, notes
         found: list[Any] = [layer._modules]
         for module in list(layer.modules())[1:]:
-            found += module.__dict__, module._modules, module._parameters, *map(module.__dict__.get, _HOOKS)
+            found += module.__dict__, module._modules, module._parameters, *map(module.__dict__.get, HOOK_STORES)
             found += [value for value in probe.settings(module).values() if isinstance(value, (dict, list, set))]
         self._empty, self._live = [one for one in found if not one], [one for one in found if one]
         self._copies = [one.copy() for one in self._live]

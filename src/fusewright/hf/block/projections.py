@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import probe
-from fusewright.hf.recipe import UNUSUAL, has_global_hooks, is_plain
+from fusewright.hf.recipe import UNUSUAL, has_global_hooks, is_plain, is_wrapped, linear_parameters
 from fusewright.ops.activation.api import GEGLU, SWIGLU
 from fusewright.ops.norm.api import LAYER_NORM, RMS_NORM
 from fusewright.ops.projection.description import Dense, FourBit, Lora, Projection, Weight
@@ -72,20 +72,6 @@ def _is_four_bit(kind: type[nn.Module]) -> bool:
     return (kind.forward.__module__, getattr(kind.forward, "__qualname__", "")) == _FOUR_BIT
 
 
-def _is_wrapped(state: dict[str, Any]) -> Any:
-    """`has_hooks` or another forward, for a module's `__dict__`. A step asks this a thousand times."""
-    hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
-    return hooks or state["_backward_pre_hooks"] or "forward" in state or state.get("_compiled_call_impl")
-
-
-def _linear(layer: Any) -> tuple[Any, Any] | None:
-    """The weight and bias, if calling the layer is `F.linear` on them."""
-    if type(layer) is not nn.Linear or _is_wrapped(state := layer.__dict__):
-        return None
-    weight, bias = state["_parameters"].get("weight"), state["_parameters"].get("bias", 0)
-    return (weight, bias) if is_plain(weight) and (bias is None or is_plain(bias)) else None
-
-
 def _four_bit(layer: Any, dtype: torch.dtype, autocast: bool) -> tuple[FourBit, Any] | str:
     weight, bias = layer._parameters.get("weight"), layer._parameters.get("bias")
     state: Any = getattr(weight, "quant_state", None)
@@ -105,19 +91,19 @@ def _four_bit(layer: Any, dtype: torch.dtype, autocast: bool) -> tuple[FourBit, 
 
 def _base(layer: Any, dtype: torch.dtype, autocast: bool) -> tuple[Weight, Any] | str:
     """The weight and bias, or what it has that the kernels do not take."""
-    if found := _linear(layer):
+    if found := linear_parameters(layer):
         weight, bias = found
         if not autocast and (weight.dtype is not dtype or (bias is not None and bias.dtype is not dtype)):
             return "weights of another dtype than its input's"
         return Dense(weight), bias
-    if _is_wrapped(layer.__dict__):
+    if is_wrapped(layer.__dict__):
         return _WRAPPED
     return _four_bit(layer, dtype, autocast) if _is_four_bit(type(layer)) else weights_of(layer)  # type: ignore[arg-type]
 
 
 def _adapter(layer: Any, dtype: torch.dtype, autocast: bool) -> Lora | str | None:
     """A float32 adapter on a bfloat16 layer is multiplied in bfloat16, as under autocast. Float16 could underflow."""
-    if _is_wrapped(state := layer.__dict__):
+    if is_wrapped(state := layer.__dict__):
         return _WRAPPED
     children = state["_modules"]
     downs = children["lora_A"]._modules
@@ -128,9 +114,9 @@ def _adapter(layer: Any, dtype: torch.dtype, autocast: bool) -> Lora | str | Non
     if len(names) > 1:
         return "several active adapters"
     name = names[0]
-    first, second = _linear(downs[name]), _linear(children["lora_B"]._modules[name])
+    first, second = linear_parameters(downs[name]), linear_parameters(children["lora_B"]._modules[name])
     dropout, scale = children["lora_dropout"]._modules[name], state["scaling"][name]
-    if not (first and second) or _is_wrapped(dropout.__dict__):
+    if not (first and second) or is_wrapped(dropout.__dict__):
         return f"{_WRAPPED} on its adapter"
     rate = 0.0 if type(dropout) is nn.Identity else dropout.p * dropout.training if type(dropout) is nn.Dropout else 1
     (down, down_bias), (up, up_bias) = first, second

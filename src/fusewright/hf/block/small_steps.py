@@ -4,9 +4,9 @@ import threading
 from collections import Counter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
+from fusewright.hf.logits_source import saved_tensor_hooks
 from fusewright.hf.recipe import patch_of
 from fusewright.ops.block.batch import Batch
 from fusewright.ops.block.node import Program
@@ -66,6 +66,6 @@ def _refusal(is_allowed: bool, x: Tensor) -> str | None:
         return "it was patched with graphs=False"
     if not graphs.is_usable(x.device) or threading.current_thread() is not threading.main_thread():
         return "graphs take the main thread and the default stream of an NVIDIA GPU, outside deterministic mode"
-    if torch._C._autograd._top_saved_tensors_default_hooks(True):  # type: ignore[attr-defined]
+    if saved_tensor_hooks():
         return "hooks take its saved tensors, as a checkpoint around it does"  # whose second run must save the same
     return None

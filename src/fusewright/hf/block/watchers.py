@@ -5,19 +5,13 @@ from functools import cache
 from typing import Any
 
 from torch import nn
-from torch.nn.modules import module as shared
 
 from fusewright.hf import sharded
-from fusewright.hf.recipe import has_hooks, is_replaced, patch_of
+from fusewright.hf.recipe import has_hooks, hooks_of, is_replaced, patch_of
 
-_KINDS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
 _CAPTURING, _COUNTING = "transformers.utils.output_capturing", "torch.utils.module_tracker"
 _KNOWN = ("torch.", "transformers.", "bitsandbytes.", "fla.", "fusewright.")
 _KNOWN_IN_PEFT = ("peft.tuners.lora.", "peft.tuners.trainable_tokens.", "peft.tuners._buffer_dict", "peft.utils.")
-
-
-def _hooks(owner: Any, prefix: str) -> list[Any]:
-    return [hook for kind in _KINDS for hook in getattr(owner, prefix + kind).values()]
 
 
 def _reads_values(hook: Callable[..., Any]) -> bool:
@@ -47,7 +41,7 @@ def is_watched(modules: list[Any], spared: Any = None) -> bool:
             continue
         state = module.__dict__
         hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
-        if (hooks or state["_backward_pre_hooks"]) and any(map(_reads_values, _hooks(module, "_"))):
+        if (hooks or state["_backward_pre_hooks"]) and any(map(_reads_values, hooks_of(module))):
             return True
         if "forward" in state or not _is_known(type(module).__module__):
             if _is_foreign(module, state):
@@ -55,7 +49,7 @@ def is_watched(modules: list[Any], spared: Any = None) -> bool:
             if (memo := getattr(patch_of(module), "memo", None)) and memo.snapshot and memo.snapshot.is_unchanged():
                 continue  # its children are still those that a block took whole
         modules += state["_modules"].values()
-    return any(map(_reads_values, _hooks(shared, "_global_")))
+    return any(map(_reads_values, hooks_of(None)))
 
 
 def _captures_weights(hook: Any) -> bool:
@@ -69,5 +63,5 @@ def must_call(attention: nn.Module) -> bool:
     """Whether it has hooks, but for the one that captures its weights. SDPA returns none."""
     if not has_hooks(attention):
         return False
-    hooks = _hooks(attention, "_") + _hooks(shared, "_global_")
+    hooks = hooks_of(attention) + hooks_of(None)
     return attention._compiled_call_impl is not None or not all(map(_captures_weights, hooks))

@@ -10,11 +10,11 @@ from torch import Tensor, nn
 
 from fusewright.ops.block import passes
 from fusewright.ops.block.batch import Batch
-from fusewright.ops.block.passes import Part, Tensors
+from fusewright.ops.block.passes import Part
 from fusewright.ops.block.row_kernels import take
 from fusewright.ops.common import without_autocast
 from fusewright.runtime.autograd import direct_apply, forbid_second_derivative, keeps_graph
-from fusewright.runtime.replay import Placement, Replays
+from fusewright.runtime.replay import Placement, Replays, Tensors
 
 
 class Program:

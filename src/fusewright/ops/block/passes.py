@@ -1,6 +1,6 @@
 """A block's forward and backward passes, top to bottom. Each is a function from flat tensors to flat tensors."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -9,8 +9,8 @@ from torch import Tensor
 from fusewright.ops.block.branches import Attention, Mlp
 from fusewright.ops.block.norm import Norm
 from fusewright.ops.projection.tape import Gradients, Tape
+from fusewright.runtime.replay import Tensors
 
-Tensors = dict[Hashable, Tensor]
 RESULTS = ("y", "keys", "values")
 
 

@@ -73,10 +73,6 @@ class Projection(NamedTuple):
     bias: Tensor | None = None
     lora: Lora | None = None
 
-    @property
-    def parameters(self) -> tuple[Tensor | None, ...]:
-        return (self.weight.matrix, self.bias) if self.lora is None else (self.weight.matrix, self.bias, *self.lora[:2])
-
     def of(self, x: Tensor) -> Tensor:
         """Its definition."""
         if (matrix := self.weight.matrix) is None:

@@ -25,11 +25,16 @@ def read_json(path: Path) -> dict[str, Any]:
     return found
 
 
+def is_utf_8(name: str) -> bool:
+    """safetensors and tokenizers take no other path."""
+    return not re.search("[\ud800-\udfff]", name)
+
+
 def open_file(path: Path) -> Any:
     if not path.is_file():
         raise FileNotFoundError(f"{path} is missing; fetch or save the checkpoint again")
     try:
-        if not re.search("[\ud800-\udfff]", str(path)):
+        if is_utf_8(str(path)):
             return safe_open(path, "pt")
         with tempfile.TemporaryDirectory() as folder:  # safetensors opens no path that is not UTF-8
             (link := Path(folder, WEIGHTS)).symlink_to(path.resolve())
