@@ -49,6 +49,13 @@ def test_a_loss_that_scores_the_padding(loss, pair, device):
     assert not any(flat_steps(*pair, batch, loss_of=loss_of))
 
 
+def test_a_loss_function_that_fuses_other_targets(pair, device):
+    batch = layout("right", device)
+    for model in pair:
+        model.loss_function = lambda logits, **_: F.cross_entropy(logits.flatten(0, 1), batch["input_ids"].flatten())
+    assert not any(flat_steps(*pair, batch))
+
+
 def test_a_teacher_and_two_passes_whose_logits_are_read_later(device):
     (stock, patched), batch = twins("llama", device), layout("right", device)
     flat_steps(stock, patched, batch)

@@ -118,6 +118,9 @@ class Call:
             return "no language model's loss has a label for each token, so any position may be scored"
         if self.watch and not self.watch.expects_none:
             return "other code may read the logits there: it did lately, or no step has yet shown that it does not"
+        loss = getattr(self._owner, "_loss_function", None)
+        if loss is not None and not str(getattr(loss, "__module__", "")).startswith("transformers."):
+            return "the model has a loss_function of your own, which may score any position"
         if self._is_checkpointed:
             return "a checkpoint is around the whole stack"
         config = getattr(stack, "config", None)
