@@ -77,6 +77,31 @@ LAYOUTS = {  # the record, the prompt, the answer
     "MetaMathQA": ({"query": "q", "original_question": "Is it so, or not?", "response": "a"}, "q", "a"),
     "NuminaMath": ({"problem": "q", "solution": "a", "answer": "proof", "problem_is_valid": "Incomplete"}, "q", "a"),
     "Nemotron": ({"input": CHAT[:1], "output": "a", "reasoning": "off", "used_in_training": "Ultra"}, "q", "a"),
+    "numbers that the question holds": (
+        {"question": "3.5 less 4?", "x": 3.50, "y": [-4], "answer": "a"},
+        "3.5 less 4?",
+        "a",
+    ),
+    "HelpSteer": (
+        {"prompt": "q", "response": "a", "helpfulness": 3, "verbosity": 2, "docId": 7, "year": 2020},
+        "q",
+        "a",
+    ),
+    "a part of the answer": (
+        {"question": "q", "answer": "So a.", "short_answer": "a", "answer_start": 3},
+        "q",
+        "So a.",
+    ),
+    "WildChat": (
+        {
+            "conversation": [
+                CHAT[0] | {"state": "Provincia de Buenos Aires", "country": "Argentina", "turn_identifier": 7},
+                CHAT[1] | {"header": {"user-agent": "A browser of some kind"}, "finish_reason": "stop", "text": "a"},
+            ]
+        },
+        "q",
+        "a",
+    ),
     "a list as the answer": ({"question": "q", "answer": [2, 3]}, "q", "[2, 3]"),
     "an object as the answer": ({"question": "q", "answer": {"value": 3, "of": 4}}, "q", '{"value": 3, "of": 4}'),
     "OpenR1": ({"problem": "q", "solution": "It is so by hand.", "generations": ["b"], "messages": CHAT}, "q", "a"),
@@ -167,6 +192,18 @@ def test_numbered_answers_are_counted_as_the_other_records_show(prepare, shown):
             ({"messages": CHAT, name: "French"}, f"'{name}' may bear")
             for name in ("instruction", "reasoning", "options")
         ),
+        ({"question": "Double x.", "x": 3, "answer": 36}, "'x' may bear"),
+        ({"question": "Is 13 larger?", "number": "3", "answer": "Yes"}, "'number' may bear"),
+        ({"question": "Sort them.", "nums": [2, 1], "answer": "1, 2"}, "'nums' may bear"),
+        ({"instruction": "Use the word.", "word": "kettle", "output": "The kettle won."}, "'word' may bear"),
+        ({"messages": [CHAT[0], CHAT[1] | {"content": "Spain won."}], "context": "Spain"}, "'context' may bear"),
+        ({"messages": CHAT, "hits": [{"snippet": "Spain won it at last."}]}, "'hits' may bear"),
+        *(
+            ({"messages": [CHAT[0] | {name: value}, CHAT[1]]}, f"leaves out '{name}' of message 1")
+            for name, value in {"context": "Spain", "files": ["It was won by Spain."], "x": 3, "thought": "Ask"}.items()
+        ),
+        ({"messages": [CHAT[0], CHAT[1] | {"refusal": "I will not say."}]}, "leaves out 'refusal' of message 2"),
+        ({"messages": [CHAT[0] | {"tool_calls": [{"name": "f"}]}, CHAT[1]]}, "tool calls, but its role is 'user'"),
         ({"messages": CHAT, "character": "You are a pirate."}, "'character' may bear"),
         ({"messages": CHAT, "loss_mask": [0, 1]}, "'loss_mask' is a list"),
         ({"messages": CHAT[:1], "chosen": CHAT[1], "rejected": CHAT[1]}, "preference data"),
@@ -208,11 +245,27 @@ def test_a_file_names_its_choices_in_one_way(prepare, shown, name, cases, wanted
     assert [text.partition("«")[2].removesuffix("<|end|>»") for text in shown(corpus)] == wanted
 
 
-def test_a_number_is_the_question_where_nothing_else_differs(prepare):
-    records = [{"id": n, "instruction": "Double it.", "n": n, "output": 2 * n} for n in range(3)]
-    with pytest.raises(DataError, match="'n' may bear"):
+def test_a_flag_is_the_question_where_nothing_else_differs(prepare):
+    records = [{"id": n, "instruction": "Negate it.", "p": bool(n), "output": not n} for n in range(2)]
+    with pytest.raises(DataError, match="'p' may bear"):
         prepare(records, sft=True)
-    assert "3 documents" in prepare(records, sft=True, column="instruction,n,output").describe()[0]
+    assert "2 documents" in prepare(records, sft=True, column="instruction,p,output").describe()[0]
+
+
+@pytest.mark.parametrize("sft", [False, True])
+def test_a_key_of_a_message_goes_to_a_template_that_writes_it(prepare, tokenizer, shown, sft):
+    tokenizer.chat_template = PLAIN.replace("<|end|>", "{{ m.context if m.role == 'user' }}<|end|>") + PROMPT
+    asked = CHAT[0] | {"context": "Spain"}
+    assert "[user]qSpain<|end|>" in shown(prepare([[asked, CHAT[1]]], sft=sft))[0]
+    with pytest.raises(DataError, match="leaves out 'context' of message 2"):
+        prepare([[asked, CHAT[1] | {"context": "Peru"}]], sft=sft)
+
+
+def test_without_a_template_all_of_a_chat_is_written(prepare, tokenizer, shown):
+    tokenizer.chat_template = None
+    chat = [CHAT[0] | {"context": "Spain", "id": 7}, CHAT[1] | {"tool_calls": [{"name": "f"}]}]
+    (text,) = shown(prepare([{"messages": chat, "documents": ["d"]}], 512))
+    assert '"text": "d"}]\nuser: q\ncontext: Spain\nassistant: a\ntool_calls: [{' in text and "7" not in text
 
 
 @pytest.mark.parametrize("cells", ["\"['x', 'y']\",1", "['x' 'y'],1", ",\"{'text': ['a'], 'answer_start': [0]}\""])

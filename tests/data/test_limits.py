@@ -81,6 +81,16 @@ def test_a_record_past_the_limit_is_refused_without_reading_on(tmp_path, monkeyp
         read_documents(tmp_path / name)
 
 
+def test_only_so_many_texts_are_looked_for_in_a_prompt(prepare):
+    def record(count):
+        words = {f"w{n}": f"word{n}" for n in range(count)}
+        return {"question": " ".join(words.values()), "answer": "a", **words}
+
+    assert "1 document" in prepare([record(limits.MOST_SEARCHES)], 2**14, sft=True).describe()[0]
+    with pytest.raises(ValueError, match=f"'w{limits.MOST_SEARCHES}' may bear"):
+        prepare([record(20 * limits.MOST_SEARCHES)], sft=True)
+
+
 def test_deep_nesting_is_refused(tmp_path):
     for name in ("a.json", "a.jsonl"):
         (tmp_path / name).write_text('"a"\n' * (name == "a.jsonl") + "[" * 100_000)

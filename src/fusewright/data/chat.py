@@ -70,10 +70,10 @@ def _converted(where: str, given: dict[str, Any]) -> list[Message]:
     if "train_detail" in fields:
         raise DataError(f"{where} has 'train_detail', but a turn is trained on whole or not at all; remove it")
     calls = [call for key in ("tool_calls", "function_call") for call in _listed(fields.pop(key, []))]
-    reasoning = [fields.pop(key) for key in names.REASONING[:4] if key in fields]
     if role in _CALLERS:
         role, content, calls = "assistant", None, _listed(content)
     role, results = _ROLES.get(role, role), list[Message]()
+    reasoning = [fields.pop(key) for key in names.REASONING[:4] if key in fields and role == "assistant"]
     if isinstance(content, list) and all(isinstance(p, dict) and ("type" in p or "text" in p) for p in content):
         content = _parts(where, content, calls, reasoning, results)
     message = {key: value for key, value in fields.items() if key not in SWITCHES}
@@ -82,6 +82,8 @@ def _converted(where: str, given: dict[str, Any]) -> list[Message]:
         message |= {"tool_calls": list(map(_call, calls))} if calls else {}
         message |= {REASONING: as_text(reasoning[0])} if reasoning else {}
         message |= {OFF: True} if switched_off(where, fields) else {}
+    elif calls and role not in ("tool", "system"):  # A result may repeat its call.
+        raise DataError(f"{where} has tool calls, but its role is {role!r:.40}; give them to the assistant")
     return results if results and not message["content"] else [*results, message]
 
 

@@ -88,7 +88,7 @@ def _check_labels(formed: Sequence[tuple[Record, Form]], named: bool) -> None:
 
 
 def _check_prompts(formed: Sequence[tuple[Record, Form]]) -> None:
-    """Where every record asks the same and the answers differ, what else differs is the question, even a number."""
+    """Where every record asks the same and the answers differ, what else differs is the question, even a flag."""
     (record, form), rows = formed[0], [record.filled() for record, _ in formed]
 
     def varies(name: str) -> bool:

@@ -71,7 +71,9 @@ def chat_form(record: Record, column: str, chosen: bool, replies: Sequence[str] 
     if not (answered := is_answered(chat)):
         _refuse_preferences(record.where, filled, replies)
         form = replace(form, answers=tuple(replies[:1]))
-    if name := leftovers.beside_a_chat(*_parted(record, form), answered or bool(replies)):
+    fields, asked, answer = _parted(record, replace(form, chat=None))
+    del fields[column]
+    if name := leftovers.beside_a_chat(fields, [asked, chat[: len(chat) - answered]], chat[-1] if answered else answer):
         raise DataError(
             f"{record.where}: {name!r:.60} may bear on the answer, and {column!r} does not hold it; "
             f"put it in a message, or leave it out with --column {column}"
@@ -79,11 +81,12 @@ def chat_form(record: Record, column: str, chosen: bool, replies: Sequence[str] 
     return form
 
 
-def _parted(record: Record, form: Form) -> tuple[dict[str, Any], list[Any]]:
-    """The fields that are left out, and the values that are read."""
+def _parted(record: Record, form: Form) -> tuple[dict[str, Any], list[Any], list[Any]]:
+    """The fields that are left out; the values that the model is given; and those that it learns to write."""
     fields = {name: parsed(value) for name, value in record.filled().items()}
-    read = [fields.pop(name) for name in form.used if name in fields]
-    return fields, read
+    answer = [fields.pop(name) for name in (form.reasoning, *form.answers) if name in fields]
+    asked = [fields.pop(name) for name in form.used if name in fields]
+    return fields, asked, answer
 
 
 def _with_switches(form: Form, filled: dict[str, Any]) -> Form:

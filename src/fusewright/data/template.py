@@ -4,6 +4,7 @@ import re
 from itertools import count
 from typing import Any
 
+from fusewright.data import leftovers
 from fusewright.data.chat import OFF, REASONING, Chat, Message
 from fusewright.data.json_values import as_text
 from fusewright.data.markers import ANSWER, PLACEHOLDER, QUESTION, Markers
@@ -14,6 +15,8 @@ CALLING = ANSWER | {"content": "", "tool_calls": [CALL]}
 _THOUGHT = re.compile(r"\s*<think>(.*?)</think>\s*(.*)", re.DOTALL)
 _KEPT = "Zq7fwKept7qZ"
 """Put inside `</think>`, so that a template does not cut the answer there."""
+_MOST_EXTRAS = 32
+"""The keys of messages that a template is taken to know. Each costs one more rendering."""
 
 
 class Unusable(Exception):
@@ -90,11 +93,18 @@ class Template:
             content = content.replace("</think>", f"</th{_KEPT}ink>")
         return message | {"content": content}
 
-    def check_options(self, chat: Chat, text: str) -> None:
+    def check_extras(self, chat: Chat, text: str) -> None:
+        """What a template writes, changes its text when it is taken away."""
         for name in ("tools", "documents"):
             if name in chat.options:
                 if self.attempt(Chat(chat, {key: v for key, v in chat.options.items() if key != name})) == text:
                     raise LeftOut(f"the record's {name}")
+        firsts = dict[tuple[str, str], int]()
+        for index, name in leftovers.in_messages(chat):
+            if firsts.setdefault((role := chat[index]["role"], name), index) == index:
+                without = [{k: v for k, v in one.items() if (one["role"], k) != (role, name)} for one in chat]
+                if len(firsts) > _MOST_EXTRAS or self.attempt(Chat(without, chat.options)) == text:
+                    raise LeftOut(f"{name!r:.60} of message {index + 1}")
 
 
 def _numbered(messages: list[Message]) -> list[Message]:

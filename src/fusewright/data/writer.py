@@ -6,11 +6,13 @@ Instead the conversation is written again with pins in every message. They show 
 
 import re
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+from fusewright.data import leftovers
 from fusewright.data.chat import REASONING, Chat, Message
+from fusewright.data.json_values import as_text
 from fusewright.data.markers import ANSWER, PLACEHOLDER, QUESTION, Markers
 from fusewright.data.template import CALL, CALLING, LeftOut, Template, Unusable, with_aliases
 from fusewright.runtime.errors import DataError
@@ -141,7 +143,7 @@ class Writer:
 
         It raises if the template drops anything else but an earlier answer's reasoning.
         """
-        self._template.check_options(chat, text)
+        self._template.check_extras(chat, text)
         lacks = False
         for index, message in enumerate(chat):
             role, found = message["role"], pins[index]
@@ -237,10 +239,20 @@ class Writer:
         return at + len(closing), False
 
 
+def _lines(chat: Chat) -> Iterator[tuple[str, Any]]:
+    extras = set(leftovers.in_messages(chat))
+    yield from ((name, chat.options[name]) for name in ("tools", "documents") if name in chat.options)
+    for index, message in enumerate(chat):
+        yield message["role"], message["content"]
+        yield from (
+            item for item in message.items() if item[0] in (REASONING, "tool_calls") or (index, item[0]) in extras
+        )
+
+
 def chat_text(writer: Writer | Markers, chat: Chat, where: str) -> str:
     """Given only markers, as for a tokenizer without a template, each message is a line."""
     if isinstance(writer, Markers):
-        return writer.escaped("\n".join(f"{message['role']}: {message['content']}" for message in chat))  # type: ignore[no-any-return]
+        return writer.escaped("\n".join(f"{name}: {as_text(value)}" for name, value in _lines(chat)))  # type: ignore[no-any-return]
     try:
         return writer.whole(chat)
     except Unusable as error:
