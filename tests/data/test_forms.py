@@ -78,12 +78,12 @@ LAYOUTS = {  # the record, the prompt, the answer
     "NuminaMath": ({"problem": "q", "solution": "a", "answer": "proof", "problem_is_valid": "Incomplete"}, "q", "a"),
     "Nemotron": ({"input": CHAT[:1], "output": "a", "reasoning": "off", "used_in_training": "Ultra"}, "q", "a"),
     "numbers that the question holds": (
-        {"question": "3.5 less 4?", "x": 3.50, "y": [-4], "answer": "a"},
+        {"question": "3.5 less 4?", "x": 3.50, "y": [4], "answer": "a"},
         "3.5 less 4?",
         "a",
     ),
     "HelpSteer": (
-        {"prompt": "q", "response": "a", "helpfulness": 3, "verbosity": 2, "docId": 7, "year": 2020},
+        {"prompt": "q", "response": "a", "helpfulness": 3, "verbosity": 2, "docId": 7, "No.": 1, "qualityScore": 3},
         "q",
         "a",
     ),
@@ -91,6 +91,14 @@ LAYOUTS = {  # the record, the prompt, the answer
         {"question": "q", "answer": "So a.", "short_answer": "a", "answer_start": 3},
         "q",
         "So a.",
+    ),
+    "copies of a chat": (
+        {
+            "messages": [CHAT[0] | {"ts": 7, "function_call": {"name": None}}, {"role": "gpt", "content": "a b c d"}],
+            "generation": "a b c d",
+        },
+        "q",
+        "a b c d",
     ),
     "WildChat": (
         {
@@ -192,6 +200,13 @@ def test_numbered_answers_are_counted_as_the_other_records_show(prepare, shown):
             ({"messages": CHAT, name: "French"}, f"'{name}' may bear")
             for name in ("instruction", "reasoning", "options")
         ),
+        ({"question": "Add 5.", "x": -5, "answer": 0}, "'x' may bear"),
+        ({"question": "Which of 2, 7, 8 make it?", "target": 9, "answer": "2, 7"}, "'target' may bear"),
+        ({"question": "Who won?", "year": 2018, "answer": "France"}, "'year' may bear"),
+        ({"question": "q", "search_results": "Spain won", "answer": "Spain won."}, "'search_results' may bear"),
+        ({"problem": "q", "solution": "a", "answer": "7", "x": 1}, "'x' may bear.* --column problem,solution$"),
+        ({"messages": [CHAT[0] | {"context": "a"}, CHAT[1], *CHAT]}, "leaves out 'context' of message 1"),
+        ({"messages": [CHAT[0] | {"reasoning_content": ["Ask"]}, CHAT[1]]}, "leaves out 'reasoning' of message 1"),
         ({"question": "Double x.", "x": 3, "answer": 36}, "'x' may bear"),
         ({"question": "Is 13 larger?", "number": "3", "answer": "Yes"}, "'number' may bear"),
         ({"question": "Sort them.", "nums": [2, 1], "answer": "1, 2"}, "'nums' may bear"),
@@ -200,7 +215,13 @@ def test_numbered_answers_are_counted_as_the_other_records_show(prepare, shown):
         ({"messages": CHAT, "hits": [{"snippet": "Spain won it at last."}]}, "'hits' may bear"),
         *(
             ({"messages": [CHAT[0] | {name: value}, CHAT[1]]}, f"leaves out '{name}' of message 1")
-            for name, value in {"context": "Spain", "files": ["It was won by Spain."], "x": 3, "thought": "Ask"}.items()
+            for name, value in {
+                "context": "Spain",
+                "files": ["It was won by Spain."],
+                "q": 3,
+                "reasoning": "Ask",
+                "task": "Say who won it.",
+            }.items()
         ),
         ({"messages": [CHAT[0], CHAT[1] | {"refusal": "I will not say."}]}, "leaves out 'refusal' of message 2"),
         ({"messages": [CHAT[0] | {"tool_calls": [{"name": "f"}]}, CHAT[1]]}, "tool calls, but its role is 'user'"),

@@ -63,17 +63,19 @@ def _converted(where: str, given: dict[str, Any]) -> list[Message]:
     role = (fields.pop("role", None) or fields.pop("from")).strip().lower()
     if not fields.keys() & {"content", "value", "text", "parts", "tool_calls", "function_call"}:
         raise KeyError("content")
-    content = next((fields.pop(key) for key in ("content", "value", "text", "parts") if key in fields), None)
+    spellings = [fields.pop(key) for key in ("content", "value", "text", "parts") if key in fields]
+    content = next((one for one in spellings if not names.is_empty(one)), next(iter(spellings), None))
     fields = {key: value for key, value in fields.items() if not names.is_empty(value)}
     if media := next((key for key in fields if names.is_media(key, fields[key])), None):
         raise DataError(f"{where} has {media!r}, {NO_MEDIA}")
     if "train_detail" in fields:
         raise DataError(f"{where} has 'train_detail', but a turn is trained on whole or not at all; remove it")
     calls = [call for key in ("tool_calls", "function_call") for call in _listed(fields.pop(key, []))]
+    calls = [call for call in calls if not _is_hollow(call)]
     if role in _CALLERS:
         role, content, calls = "assistant", None, _listed(content)
     role, results = _ROLES.get(role, role), list[Message]()
-    reasoning = [fields.pop(key) for key in names.REASONING[:4] if key in fields and role == "assistant"]
+    reasoning = [fields.pop(key) for key in names.REASONING[:4] if key in fields]
     if isinstance(content, list) and all(isinstance(p, dict) and ("type" in p or "text" in p) for p in content):
         content = _parts(where, content, calls, reasoning, results)
     message = {key: value for key, value in fields.items() if key not in SWITCHES}
@@ -84,6 +86,8 @@ def _converted(where: str, given: dict[str, Any]) -> list[Message]:
         message |= {OFF: True} if switched_off(where, fields) else {}
     elif calls and role not in ("tool", "system"):  # A result may repeat its call.
         raise DataError(f"{where} has tool calls, but its role is {role!r:.40}; give them to the assistant")
+    elif reasoning:
+        message["reasoning"] = as_text(reasoning[0])
     return results if results and not message["content"] else [*results, message]
 
 
@@ -104,6 +108,11 @@ def _parts(where: str, parts: list[dict[str, Any]], calls: list[Any], reasoning:
         else:
             raise DataError(f"{where} has a part of type {kind!r:.40}, {NO_MEDIA}")
     return "".join(texts)
+
+
+def _is_hollow(call: Any) -> bool:
+    """Parquet gives every message the others' keys."""
+    return isinstance(call, dict) and bool(call) and all(map(names.is_empty, call.values()))
 
 
 def _listed(value: Any) -> list[Any]:

@@ -2,10 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from fusewright.data import choices, leftovers, names
-from fusewright.data.chat import NO_MEDIA, is_answered, is_chat
+from fusewright.data.chat import NO_MEDIA, is_answered, is_chat, to_messages
 from fusewright.data.json_values import as_text, parsed
 from fusewright.data.record import Record, list_columns, list_names
 from fusewright.data.switches import PLAIN_SWITCHES, SWITCHES, setting
@@ -73,7 +74,7 @@ def chat_form(record: Record, column: str, chosen: bool, replies: Sequence[str] 
         form = replace(form, answers=tuple(replies[:1]))
     fields, asked, answer = _parted(record, replace(form, chat=None))
     del fields[column]
-    if name := leftovers.beside_a_chat(fields, [asked, chat[: len(chat) - answered]], chat[-1] if answered else answer):
+    if name := leftovers.beside_a_chat(fields, asked, answer, partial(to_messages, record.where, chat), answered):
         raise DataError(
             f"{record.where}: {name!r:.60} may bear on the answer, and {column!r} does not hold it; "
             f"put it in a message, or leave it out with --column {column}"
@@ -171,9 +172,10 @@ def _pair_form(record: Record, prompts: tuple[str, ...], picks: tuple[str, ...],
 
 
 def may_bear(where: str, name: str, form: Form) -> DataError:
+    left = (*form.switches, *form.answers[1:])
     return DataError(
         f"{where}: {name!r:.60} may bear on the answer, and would be left out; {CHOOSE}. "
-        f"Without it, that is --column {','.join(name for name in form.used if name not in form.switches)}"
+        f"Without it, that is --column {','.join(name for name in form.used if name not in left)}"
     )
 
 

@@ -1,7 +1,7 @@
 """Whether a field that is not read may bear on the answer."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from numbers import Number
 from typing import Any
@@ -14,12 +14,15 @@ from fusewright.data.switches import setting
 _PROSE = re.compile(r"\s*+(?:\S++\s++){3}\S|[^\u3040-\u9fff]*+[\u3040-\u9fff]{8}")
 """Four words, or as much of a script without spaces. Less may be a tag."""
 _REFERENCE = re.compile(r"\w+://\S+|[0-9a-f-]{16,}|\d{4}-\d\d-\d\d[\d:.,+TZ -]*", re.IGNORECASE)
-_DIGITS = re.compile(r"\d+(?:\.\d+)?")
+_DIGITS = re.compile(r"-?\d+(?:\.\d+)?")
 _ASKS = frozenset((*names.PROMPTS, *names.CONTEXTS, *names.CHOICES, *names.HISTORY, *names.REASONING, "persona"))
 _ASKS -= {"user", "text"}  # Beside a chat, these are an account and the chat written out.
 _ASIDES = frozenset((*names.TITLES, *names.REASONING, *names.PREFERENCES, *names.ANNOTATIONS, "text"))
 """A `text` that is not read as a passage is the record written out."""
-_WRITTEN = frozenset(("role", "content", "tool_calls", REASONING))
+_NESTED_ASIDES = frozenset((*names.ANNOTATIONS, "generations", "header", "constraints", "gen_input_configs"))
+"""What public sets list beside a chat."""
+_OF_A_MESSAGE = frozenset(f"role content tool_calls {REASONING} header markdown annotations".split())
+"""What is written, and what exports add."""
 
 
 def _leaves(value: Any) -> Iterator[Any]:
@@ -50,7 +53,7 @@ def _digits(text: str) -> set[str]:
 
 
 def _numbers(name: str, value: Any) -> set[str]:
-    if names.is_a_measure(name) or names.may_repeat_the_answer(name):
+    if names.is_a_measure(name):
         return set()
     settings = ((leaf, setting(leaf) if isinstance(leaf, str) else leaf) for leaf in _leaves(value))
     return _digits(" ".join(str(leaf) for leaf, read in settings if isinstance(read, Number)))  # a flag has no digits
@@ -60,70 +63,97 @@ def _plain(text: str) -> str:
     return re.sub(r"\s", "", text).casefold()
 
 
-class _Said:
-    """What the model is given. A field that only the answer repeats is not: the answer may have been made from it."""
+class _Part:
+    """Some of a record's values, to look things up in."""
 
-    def __init__(self, asked: Any, answer: Any) -> None:
-        self._asked, self._answer, self._searches = asked, answer, 0
+    def __init__(self, values: Callable[[], Any]) -> None:
+        self._values, self._searches = values, 0
 
     @cached_property
-    def _texts(self) -> list[tuple[set[str], str]]:
-        found = [list(map(_plain, strings_in(part))) for part in (self._asked, [self._asked, self._answer])]
-        return [(set(texts), "\n".join(texts)) for texts in found]
+    def texts(self) -> set[str]:
+        return set(map(_plain, strings_in(self._values())))
+
+    @cached_property
+    def _whole(self) -> str:
+        return "\n".join(self.texts)
 
     @cached_property
     def _numbers(self) -> set[str]:
-        return _digits(" ".join(map(str, _leaves(self._asked))))
+        text = " ".join(map(str, _leaves(self._values())))
+        return _digits(text) | _digits(text.replace(",", "").replace("-", " "))
 
-    def _holds(self, name: str, text: str) -> bool:
-        known, whole = self._texts[names.may_repeat_the_answer(name)]
-        if text not in known:
-            self._searches += 1
-            if self._searches > MOST_SEARCHES or text not in whole:
-                return False
-            known.add(text)
-        return True
+    def _holds(self, text: str) -> bool:
+        self._searches += text not in self.texts
+        return text in self.texts or (self._searches <= MOST_SEARCHES and text in self._whole)
 
-    def lacks(self, name: str, texts: list[str], numbers: set[str] | None = None) -> bool:
-        return bool(numbers and numbers - self._numbers) or not all(self._holds(name, _plain(one)) for one in texts)
+    def lacks(self, texts: list[str], numbers: set[str] | None = None) -> bool:
+        return bool(numbers and numbers - self._numbers) or not all(map(self._holds, map(_plain, texts)))
+
+
+class _Said:
+    """What only the answer repeats has not been `asked`: the answer may have been made from it."""
+
+    def __init__(self, asked: Callable[[], Any], answer: Callable[[], Any]) -> None:
+        self.asked, self.all = _Part(asked), _Part(lambda: [asked(), answer()])
+
+    def under(self, name: str) -> _Part:
+        return self.all if names.may_repeat_the_answer(name) else self.asked
+
+
+def _said_in(chat: Callable[[], list[Message]], asked: Any = None, answer: Any = None) -> _Said:
+    def texts(of_assistant: bool) -> list[Any]:
+        messages = (one for one in chat() if (one["role"] == "assistant") == of_assistant)
+        return [one.get(name) for one in messages for name in ("content", REASONING, "tool_calls")]
+
+    return _Said(lambda: [texts(False), asked], lambda: [texts(True), answer])
 
 
 def beside_a_pair(fields: dict[str, Any], asked: Any, answer: Any) -> str | None:
     """The first of these fields that says more than what is read."""
-    said = _Said(asked, answer)
+    said = _Said(lambda: asked, lambda: answer)
 
     def bears(name: str, value: Any) -> bool:
         if names.may_be_a_tag(name):
-            return said.lacks(name, _prose(value))
+            return said.under(name).lacks(_prose(value))
         if name in _ASIDES or names.is_about_the_record(name) or names.is_an_id(name, value):
             return False
-        return said.lacks(name, _words(value), _numbers(name, value))
+        return said.under(name).lacks(_words(value), _numbers(name, value))
 
     return next((name for name, value in fields.items() if bears(name, value)), None)
 
 
-def beside_a_chat(fields: dict[str, Any], asked: Any, answer: Any) -> str | None:
+def beside_a_chat(
+    fields: dict[str, Any], asked: Any, answer: Any, chat: Callable[[], list[Message]], is_answered: bool
+) -> str | None:
     """A chat is usually whole, so under a name that is not known only a sentence counts."""
-    said = _Said(asked, answer)
+    said = _said_in(chat, asked, answer)
 
     def bears(name: str, value: Any) -> bool:
-        if name in _ASKS or (name in names.ANSWERS[:-1] and not answer):
-            return said.lacks(name, _words(value))
-        aside = name in names.KNOWN or name in names.ANNOTATIONS or names.is_about_the_record(name)
-        return not aside and said.lacks(name, _prose(value))
+        if name in _ASKS or (name in names.ANSWERS[:-1] and not (is_answered or answer)):
+            return said.under(name).lacks(_words(value))
+        if (
+            name in names.KNOWN
+            or names.is_about_the_record(name)
+            or (name in _NESTED_ASIDES and type(value) is not str)
+        ):
+            return False
+        return said.under(name).lacks([text for text in _prose(value) if _plain(text) not in said.all.texts])
 
     return next((name for name, value in fields.items() if bears(name, value)), None)
 
 
 def in_messages(chat: list[Message]) -> Iterator[tuple[int, str]]:
     """The messages' other keys that say more than the conversation does, each with its message's index."""
-    contents = [message["content"] for message in chat]
-    said = _Said(contents[:-1], contents[-1:])
+    said = _said_in(lambda: chat)
     for index, message in enumerate(chat):
-        for name in sorted(message.keys() - _WRITTEN):
-            value = message[name]
-            if value in (message["content"], message.get(REASONING)) or names.is_about_a_message(name, message):
+        place = ("country", "state") if "country" in message else ()  # as WildChat gives each user's
+        keys = sorted(message.keys() - _OF_A_MESSAGE - {*place})
+        named = set(re.findall(r"\w+", message["content"].casefold())) if keys else set()
+        for name in keys:
+            if names.is_about_the_record(name) and not names.may_be_a_tag(name):
                 continue
-            texts = _words(value) if name in _ASKS else _prose(value)
-            if said.lacks(name, texts, None if message["role"] == "assistant" else _numbers(name, value)):
+            asks, value = name in _ASKS or name in names.SYSTEM or names.is_asked_for(name), message[name]
+            texts, is_answer = _words(value) if asks else _prose(value), message["role"] == "assistant"
+            numbers = _numbers(name, value) if name in named and not is_answer else None
+            if (said.all if is_answer and name not in names.CONTEXTS else said.under(name)).lacks(texts, numbers):
                 yield index, name

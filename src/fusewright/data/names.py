@@ -41,7 +41,7 @@ PREFERENCES = _names(
 TITLES = _names("title headline heading")
 ANNOTATIONS = _names(
     "original_question question_concept metamap_phrases supporting_facts correct_answers plausible_answers "
-    "entry_point test seed used_in_training generations header markdown annotations logprobs usage"
+    "entry_point test seed used_in_training"
 )
 """What public sets add to a record that is whole without it."""
 
@@ -50,15 +50,18 @@ _ABOUT = re.compile(
     r"dataset|subset|split|config|version|category|categories|class|type|kind|tags?|topics?|subject|domain|task|"
     r"lang|language|locale|level|difficulty|complexity|quality|licen[cs]e|author|annotator|model|generator|date|time|"
     r"timestamp|at|scores?|ratings?|rewards?|votes|count|length|tokens|meta|metadata|info|status|format|labels?)|"
-    r"(unnamed|distractor|incorrect|num_|n_|is_|__|ground_truth).*|.*_is_.*|.*fingerprint|sub(category|topic|domain)"
+    r"(unnamed|distractor|incorrect|num_|n_|is_|__|ground_truth).*|.*_is_.*|.*fingerprint|"
+    r"(sub)+(category|topic|domain)"
 )
 _MEASURE = re.compile(
-    r"#?|(.*_)?(no|nr|row|line|page|rank|turns?|round|epoch|year|created|updated|identifier|counter|len|words|chars|"
-    r"views|likes|(up|down)votes|stars|confidence|prob|probability|similarity|perplexity|ppl|loss|latency|priority|"
-    r"helpfulness|correctness|coherence|verbosity|toxicity|toxic|verified|flagged|approved|reviewed|accepted|"
-    r"embeddings?|mask|offsets?|temperature|top_[pk])"
+    r"#?|(s\.?_?)?no\.|level_\d|.*_num|.*(score|(solve|pass|win)_rate|(token|word)count|(creat|updat)edat).*|"
+    r"(.*_)?(no|nr|row|line|page|rank|turns?|round|epoch|instance|created|updated|identifier|counter|len|words|chars|"
+    r"views|likes|(up|down)votes|stars|confidence|prob|similarity|perplexity|ppl|loss|latency|priority|"
+    r"helpfulness|correctness|coherence|verbosity|toxicity|toxic|verified|flagged|approved|reviewed|accepted|correct|"
+    r"embeddings?|mask|offsets?|top_[pk])|answer_(start|end)s?|(start|end)_positions?"
 )
-_OF_AN_ANSWER = re.compile(r"answer|output|respon|solution|completion|result|^(target|correct|gold|final|expected)s?$")
+_OF_AN_ANSWER = re.compile(r"answer|output|respon|solution|completion|^(final_)?result$|^(correct|final|expected)$")
+_NOT_IDS = ("paid", "bid", "valid", "grid")
 _ASKED_FOR = re.compile(r"(target|tgt|to|output|response|answer)_(lang|language|format)")
 _TAG_OR_TEXT = re.compile(r"source|src|task|subject|topic|(?!meta_)(.*_)?info|(.*_)?answer(key|_key|_idx|_index)?|gold")
 _MEDIA = re.compile(r"(image|img|video|audio)s?(_?\d+|_(url|path|file|bytes)s?)?|pixel_values")
@@ -78,17 +81,12 @@ KNOWN = frozenset(
 
 def is_about_the_record(name: str) -> bool:
     """Whether a folded name is that of an id, a source, a category or the like."""
-    return bool(_ABOUT.fullmatch(name[-80:])) and not _ASKED_FOR.fullmatch(name)
-
-
-def is_about_a_message(name: str, message: dict[str, Any]) -> bool:
-    is_a_place = name in ("country", "state") and "country" in message  # as WildChat gives each user's
-    return is_a_place or name in ANNOTATIONS or is_about_the_record(name) or is_an_id(name, message[name])
+    return bool(_ABOUT.fullmatch(name[-80:])) and not is_asked_for(name)
 
 
 def is_an_id(name: str, value: Any) -> bool:
     """Under a name such as `docId`."""
-    is_named = name.endswith(("id", "ref", "no", "number")) and name != "number"
+    is_named = name.endswith(("id", "ref", "no", "number")) and name != "number" and not name.endswith(_NOT_IDS)
     return is_named and isinstance(value, (str, int)) and is_address(str(value))
 
 
@@ -98,8 +96,13 @@ def is_a_measure(name: str) -> bool:
 
 
 def may_repeat_the_answer(name: str) -> bool:
-    is_named = name in ANSWERS or name in REASONING or _OF_AN_ANSWER.search(name[-80:])
-    return bool(is_named) and not _ASKED_FOR.fullmatch(name)
+    is_named = name in (*ANSWERS, *REASONING, *HISTORY) or _OF_AN_ANSWER.search(name[-80:])
+    return bool(is_named) and not is_asked_for(name)
+
+
+def is_asked_for(name: str) -> bool:
+    """Such as `target_language`."""
+    return bool(_ASKED_FOR.fullmatch(name))
 
 
 def is_a_heading(name: str) -> bool:
