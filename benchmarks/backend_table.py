@@ -33,7 +33,6 @@ RAN_ON_H100 = {
     "native": ["chunk_gated_delta_rule", "chunk_kda", "gated_mlp", "int8_linear"],
     "triton": _TRITON_ON_H100,
     "torch": [*_TRITON_ON_H100, "attention"],
-    "varlen": ["attention"],
     "sdpa": ["attention"],
 }
 """Add an op once its tests have passed there."""
@@ -45,13 +44,11 @@ _DEVICES = {
     "fusewright.ops.block.mlp:in_native": ("sm_90",),
     "triton": (*_NVIDIA, "gfx942", "XPU"),
     "torch": COLUMNS,
-    "flash_attn": _NVIDIA,
-    "varlen": _NVIDIA,
     "sdpa": COLUMNS,
     "npu": ("NPU",),
 }
 """Where a backend takes calls, by its target or else its name."""
-_STOOD_IN = ("flash_attn", "npu")
+_STOOD_IN = ("npu",)
 _TESTED = {case.op for case in CASES if case.use == "test"} | {"int8_cache_append"}
 """The suite runs and compiles these. The cache's tests and `cross_compile.compile_caches` stand for the last's case."""
 

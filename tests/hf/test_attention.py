@@ -13,23 +13,28 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward
 
 import fusewright as fw
 from fusewright.hf.attention import functions, masks
-from fusewright.ops.attention import varlen
+from fusewright.ops.attention import choice
 from fusewright.testing.oracle import relative_error
 from tests.support.models import assert_same_step, step, tiny
 from tests.support.other_models import MODELS, padded_text
 from tests.support.tiny_models import tiny_config
-from tests.support.varlen import stood_in
 
 TEXT = ["llama", "gpt2", "gptj", "opt", "glm"]
 NO_SEAM = not hasattr(transformers.models.gptj.modeling_gptj, "ALL_ATTENTION_FUNCTIONS")
 
 
 @pytest.fixture
-def skipped_padding():
-    """Counts the calls that skip padding. In float32, the stand-in runs on every device."""
-    with stood_in(), mock.patch.object(functions, "_LEAST_QUERIES", 2), fw.use_backend("varlen"):
-        with mock.patch.object(varlen, "run", side_effect=varlen.run) as run:
-            yield run
+def skipped_padding(monkeypatch):
+    """Counts the calls of the kernels. They run in float32, and only attention's are forced."""
+    pytest.importorskip("triton")
+    from fusewright.ops.attention import kernels
+
+    monkeypatch.setattr(functions, "_LEAST_QUERIES", 2)
+    monkeypatch.setattr(choice, "device_refusal", lambda q: None)
+    monkeypatch.setattr(choice, "triton_refusal", lambda *tensors: None)
+    monkeypatch.setattr(choice, "_LEAST_QUERIES", 2)
+    monkeypatch.setattr(kernels, "_attend", run := mock.Mock(side_effect=kernels._attend))
+    return run
 
 
 def build(name, device, padding):
@@ -48,7 +53,8 @@ def test_patched_loss_and_gradients_are_the_stock_ones(device, skipped_padding, 
     if name == "gptj" and NO_SEAM:
         assert "no seam" in report.table()
     else:
-        assert "attention, for padded" in report.table() and skipped_padding.called == bool(padding and name != "vit")
+        has_mask = bool(padding and name != "vit") or name == "llama_vision"  # which pads its images
+        assert "attention, which skips" in report.table() and skipped_padding.called == has_mask
 
 
 @pytest.mark.parametrize("padding", [None, "left", "right"])
@@ -75,21 +81,19 @@ def test_packed_documents_and_one_plan_for_all_layers(device, skipped_padding, c
     fw.patch(model)
     if checkpointed:
         model.gradient_checkpointing_enable()
-    with mock.patch.object(masks, "_recover", side_effect=masks._recover) as recover:
+    with mock.patch.object(masks, "_runs", side_effect=masks._runs) as recover:
         assert_same_step(step(model, batch), wanted)
     assert (recover.call_count, skipped_padding.call_count) == (1, 2 + 2 * checkpointed)
 
 
-def test_other_masks_and_attention_false_stay_stock(device, skipped_padding):
-    for model, options in (
-        (tiny("mistral", device, sliding_window=4), {}),
-        (tiny("llama", device), {"attention": False}),
-    ):
-        batch = padded_text(device, "left")
-        wanted = step(model, batch)
-        fw.patch(model, **options)
-        assert_same_step(step(model, batch), wanted)
-    assert not skipped_padding.called
+@pytest.mark.parametrize("kind", ["window", "holes", "left out"])
+def test_a_window_is_skipped_and_other_masks_stay_stock(device, skipped_padding, kind):
+    model, batch = tiny("mistral", device, sliding_window=4, num_hidden_layers=1), padded_text(device, "left")
+    batch["attention_mask"][0, 9] = kind != "holes"
+    wanted = step(model, batch)
+    fw.patch(model, attention=kind != "left out")
+    assert_same_step(step(model, batch), wanted)
+    assert skipped_padding.called == (kind == "window")
 
 
 def test_cross_attention_to_a_mostly_padded_source_is_not_taken_for_causal(device, skipped_padding):
@@ -111,9 +115,9 @@ def test_a_model_that_attends_by_itself_refuses_the_registered_name(model_type):
 
 def test_a_mask_that_is_changed_in_place_is_read_again(device):
     q, mask = torch.zeros(1, 1, 6, 8, device=device), torch.ones(1, 1, 6, 6, dtype=torch.bool, device=device).tril()
-    assert masks.plan_of(mask, q, q) is masks.plan_of(mask, q, q) is not None
+    assert masks.runs_of(mask, q, q) is masks.runs_of(mask, q, q) is not None
     mask[0, 0, 4, 1] = False
-    assert masks.plan_of(mask, q, q) is None
+    assert masks.runs_of(mask, q, q) is None
 
 
 @pytest.mark.parametrize("cache", [None, "static"])
@@ -138,8 +142,8 @@ def test_report_and_errors_say_why_attention_is_left_alone():
     eager = tiny()
     eager.set_attn_implementation("eager")
     assert "stays 'eager'" in fw.patch(eager).patched["model.layers.0.self_attn"]
-    with pytest.raises(NotImplementedError, match="no softcap"):
-        functions.attention_forward(eager, *torch.zeros(3, 1, 1, 2, 8), None, softcap=50.0)
+    with pytest.raises(NotImplementedError, match="no block_indices"):
+        functions.attention_forward(eager, *torch.zeros(3, 1, 1, 2, 8), None, block_indices=[0])
 
 
 @pytest.mark.parametrize("padding", ["left", "right"])
@@ -168,7 +172,7 @@ def test_real_kernels_in_bfloat16(device, padding, autocast, tokens):
     with torch.autocast("cuda", torch.bfloat16, enabled=autocast):
         with mock.patch.object(functions, "attention", side_effect=fw.attention) as ours:
             found = step(model, batch)
-    assert ours.call_count == (2 if padding != "right" else 4 if tokens == 1024 else 0)
+    assert ours.call_count == 2
     assert all(relative_error(found[name], wanted) < 0.03 for name, wanted in step(exact, batch).items())
 
 

@@ -86,7 +86,7 @@ def test_without_labels_every_position_gets_the_stock_value(name, device):
     (stock, patched), batch = twins("qwen3", device), layout(name, device) | {"labels": None}
     steps = [step(model, batch, lambda outputs: outputs.logits.square().mean()) for model in (patched, stock)]
     assert_same_step(*steps)
-    assert paths(patched) == WHOLE
+    assert paths(patched) == (WHOLE if name == "left" else ["modules"] * 2)
 
 
 def test_a_mask_of_your_own(device):

@@ -1,14 +1,12 @@
 """Each causal LM that transformers can build at toy size: saved, loaded, patched and put in training mode."""
 
 import copy
-from unittest import mock
 
 import pytest
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import fusewright as fw
-from fusewright.hf.attention import functions
 from tests.support.blocks import layout
 from tests.support.models import assert_same_step, loaded, make_batch, step, watch_logits
 from tests.support.tiny_models import all_types
@@ -149,12 +147,9 @@ def test_bfloat16_on_each_layout_in_turn(model_type, tmp_path, device):
         with sdpa_kernel(SDPBackend.MATH):
             wanted, rounded = (gradient(one, same | {"use_cache": False}) for one in (exact, stock))
         bound = max(0.03, 2 * float((rounded - wanted).norm() / wanted.norm()))
-        # Then again as a long batch would run, whose padding on the right is skipped.
-        for factor in (functions._TRAILING_FACTOR, 1)[: 1 + (name in ("right", "pads labelled"))]:
-            try:
-                with mock.patch.object(functions, "_TRAILING_FACTOR", factor):
-                    errors[name, factor] = float((gradient(model, batch) - wanted).norm() / wanted.norm()), bound
-            except (fw.PatchError, ValueError) as error:
-                assert name == "packed" and model_type in REFUSES_PACKING | ONE_PACKED_ROW and "apart" in str(error)
-    print(model_type, *(f"{name}: {error:.3f}/{bound:.3f}" for (name, _), (error, bound) in errors.items()))
+        try:
+            errors[name] = float((gradient(model, batch) - wanted).norm() / wanted.norm()), bound
+        except (fw.PatchError, ValueError) as error:
+            assert name == "packed" and model_type in REFUSES_PACKING | ONE_PACKED_ROW and "apart" in str(error)
+    print(model_type, *(f"{name}: {error:.3f}/{bound:.3f}" for name, (error, bound) in errors.items()))
     assert not {name: pair for name, pair in errors.items() if not pair[0] <= pair[1]}

@@ -1,7 +1,7 @@
-"""`attention` on each backend. Without a GPU, a stand-in takes the variable-length kernel's place."""
+"""`attention` on each backend."""
 
 import sys
-from contextlib import nullcontext
+from itertools import accumulate
 from types import SimpleNamespace
 from unittest import mock
 
@@ -12,13 +12,13 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
-from fusewright.ops.attention import choice
+from fusewright.ops.attention import choice, reference
 from fusewright.ops.attention.api import ATTENTION
 from fusewright.ops.attention.cases import CASES, attention_case, masked_sdpa
 from fusewright.ops.case import Draw
-from fusewright.runtime import toolchain
+from fusewright.runtime.dispatch import forced_backend
 from fusewright.testing.oracle import check, evaluate, relative_error, widened
-from tests.support.varlen import stood_in
+from tests.support.blocks import largest_tensor
 
 TESTED = [case for case in CASES if case.use == "test"]
 RAGGED = [
@@ -26,25 +26,33 @@ RAGGED = [
     attention_case(3, 4, 2, 9, 9, 16, causal=True, padding="holes"),
     attention_case(1, 2, 2, 12, 12, 16, causal=True, cu_seqlens=(2, 6, 6, 9)),
 ]
+EVERYTHING = attention_case(2, 4, 2, 40, 40, 16, causal=True, padding="left", window=9, sinks=True, softcap=2.0)
+GPU = torch.cuda.is_available()
 
 
-@pytest.fixture(params=["flash_attn", "varlen", "sdpa", "torch"])
-def draw(request, device):
-    real = request.param in ("sdpa", "torch") or (request.param == "varlen" and device.type == "cuda")
-    with nullcontext() if real else stood_in(request.param == "flash_attn"), fw.use_backend(request.param):
-        yield Draw(device, torch.bfloat16 if real and device.type == "cuda" else torch.float32)
-
-
-def taken(case, draw):
-    return fw.explain(case.function, **case.inputs(draw), **case.options).backend is not None
+@pytest.fixture(params=["triton", "sdpa", "torch", "torch in tiles"])
+def draw(request, device, monkeypatch):
+    if request.param == "triton":
+        request.getfixturevalue("triton_backend")
+    if request.param == "torch in tiles":
+        monkeypatch.setattr(reference, "MOST_SCORES", 1)
+        monkeypatch.setattr(reference, "_LEAST_QUERIES", 4)
+    with fw.use_backend(request.param.split()[0]):
+        yield Draw(device, torch.bfloat16 if GPU else torch.float32)
 
 
 @pytest.mark.parametrize("case", TESTED, ids=str)
 def test_against_float64(case, draw):
-    if not taken(case, draw):
-        assert any(word in str(case) for word in ("mask=", "v=20", "padding=right queries=left"))
-        pytest.skip("the backend refuses it")
     check(case, draw)
+    lacks = {"triton": ["mask="], "sdpa": ["sinks", "softcap"], "torch": []}[forced_backend()]
+    found = fw.explain(case.function, **case.inputs(draw), **case.options).backend
+    assert (found == forced_backend()) != any(word in str(case) for word in lacks)
+
+
+@pytest.mark.parametrize("name", ["varlen", "flash_attn"])
+def test_the_names_of_former_backends_leave_the_choice_open(name, device):
+    with fw.use_backend(name):
+        check(RAGGED[0], Draw(device, torch.bfloat16))
 
 
 @pytest.mark.parametrize("case", TESTED, ids=str)
@@ -59,12 +67,108 @@ def test_the_automatic_choice_in_each_dtype(case, device, dtype):
     st.integers(2, 12),
     st.booleans(),
     st.sampled_from(["left", "right", "holes"]),
+    st.integers(1, 14),
 )
-def test_any_padding(draw, batch, queries, keys, causal, padding):
-    case = attention_case(batch, 8, 4, queries, keys, 16, causal=causal, padding=padding, real=0.7)
+def test_any_padding(draw, batch, queries, keys, causal, padding, window):
+    case = attention_case(batch, 2, 1, queries, keys, 16, causal=causal, padding=padding, real=0.7, window=window)
     inputs = case.inputs(draw)
     found, wanted = (function(**inputs, **case.options) for function in (fw.attention, masked_sdpa))
     torch.testing.assert_close(found, wanted, **({"rtol": 0.02, "atol": 0.02} if draw.dtype is torch.bfloat16 else {}))
+
+
+@given(
+    st.lists(st.sampled_from([0, 1, 5, 70, 140]), min_size=1, max_size=4), st.booleans(), st.sampled_from([1, 66, 999])
+)
+def test_any_documents(triton_backend, device, lengths, causal, window):
+    bounds = tuple(accumulate(lengths, initial=3))
+    shape = 1, 2, 1, bounds[-1] + 2, bounds[-1] + 2, 16
+    case = attention_case(*shape, causal=causal, cu_seqlens=bounds, window=window, sinks=True)
+    assert_near_float64(
+        case.inputs(draw := Draw(device, torch.float32)), case.options, draw.normal(*shape[:2], *shape[4:])
+    )
+
+
+@pytest.mark.parametrize(("size", "v"), [(64, 64), (80, 80), (96, 64), (192, 128), (256, 256), (72, 8)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16] if GPU else [torch.float32], ids=str)
+def test_head_sizes_with_every_option(triton_backend, device, dtype, size, v):
+    tokens = 700 if GPU else 20
+    options = {"causal": True, "window": tokens // 2, "sinks": True, "softcap": 3.0, "v": v}
+    check(attention_case(2, 4 if GPU else 1, 1, tokens, tokens, size, **options), Draw(device, dtype))
+
+
+@pytest.mark.parametrize("sink", [-torch.inf, -1e4, 1e4])
+@pytest.mark.parametrize("score", [-1e4, 1e4])
+def test_very_large_and_very_negative_scores(draw, score, sink):
+    inputs = attention_case(2, 2, 1, 70, 70, 16, padding="left", sinks=True).inputs(draw)
+    inputs["q"].detach()[..., 0], inputs["k"].detach()[..., 0] = 128, score / 16
+    inputs["sinks"].detach().fill_(sink)
+    found = evaluate(fw.attention, inputs, {"causal": True}, [upstream := draw.normal(2, 2, 70, 16)])
+    wanted = evaluate(masked_sdpa, widened(inputs, torch.float64), {"causal": True}, [upstream])
+    assert all(value.isfinite().all() for value in found.values())
+    assert all(relative_error(found[name], wanted[name]) < 0.02 for name in ("output 0", "gradient of v"))
+
+
+def test_the_torch_backend_holds_no_whole_matrix_and_has_second_derivatives(monkeypatch):
+    monkeypatch.setattr(reference, "MOST_SCORES", 2**14)
+    case = attention_case(1, 2, 1, 512, 512, 4, causal=True, window=40, sinks=True, softcap=3.0)
+    inputs, found = case.inputs(Draw(torch.device("cpu"), torch.float64)), []
+    saved = []
+    with (
+        largest_tensor() as largest,
+        torch.autograd.graph.saved_tensors_hooks(lambda x: saved.append(x) or x, lambda x: x),
+    ):
+        fw.attention(**inputs, **case.options).sum().backward()
+    assert largest.elements < 2**12 + 2**11 and sum(x.numel() for x in saved) < 2**15
+    for function in (fw.attention, masked_sdpa):
+        (grad,) = torch.autograd.grad(function(**inputs, **case.options).square().sum(), inputs["q"], create_graph=True)
+        found.append(torch.autograd.grad(grad.square().sum(), list(inputs.values())))
+    torch.testing.assert_close(*found)
+
+
+def test_the_kernels_dropout_against_the_mask_that_was_drawn(triton_backend, device):
+    draw, options = Draw(device, torch.float32), {"causal": True, "softcap": 2.0, "dropout": 0.3}
+    inputs = attention_case(2, 2, 1, 16, 16, 16, sinks=True).inputs(draw)
+    ones, upstream = torch.eye(16, device=device).expand(2, 1, 16, 16), [draw.normal(2, 2, 16, 16)]
+    torch.manual_seed(0)
+    kept = fw.attention(**inputs | {"v": ones}, **options) > 0
+    torch.manual_seed(0)
+    found = evaluate(fw.attention, inputs, options, upstream)
+
+    def dropped(v, dropout, **others):
+        return masked_sdpa(v=ones.double(), **others) * kept / (1 - dropout) @ v
+
+    wanted = evaluate(dropped, widened(inputs, torch.float64), options, upstream)
+    torch.testing.assert_close(found, wanted, check_dtype=False, atol=1e-4, rtol=1e-4)
+    assert 0.6 < kept.sum() / (4 * 136) < 0.8 and not torch.equal(kept[0, 0], kept[0, 1])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("options", [{}, {"window": 300, "sinks": True}, {"documents": 5}], ids=str)
+def test_the_bits_repeat_in_deterministic_mode(device, options):
+    case, draw = attention_case(1, 8, 2, 2048, 2048, 64, causal=True, **options), Draw(device, torch.bfloat16)
+    call = fw.attention, case.inputs(draw), case.options, [draw.normal(1, 8, 2048, 64)]
+    torch.use_deterministic_algorithms(True)
+    try:
+        torch.testing.assert_close(evaluate(*call), evaluate(*call), rtol=0, atol=0)
+        assert fw.explain(fw.attention, **call[1], **case.options).backend == "triton"
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.gpu
+def test_packed_documents_never_make_the_host_wait(device):
+    case, draw = (
+        attention_case(1, 8, 2, 512, 512, 64, causal=True, documents=5, window=30),
+        Draw(device, torch.bfloat16),
+    )
+    call = fw.attention, case.inputs(draw), case.options, [draw.normal(1, 8, 512, 64)]
+    wanted = evaluate(*call)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        found = evaluate(*call)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(found, wanted)
 
 
 def test_two_queries_and_five_keys_align_with_the_last_keys(draw):
@@ -94,10 +198,7 @@ def test_one_plan_serves_many_calls_without_waiting_again(case, draw):
     plan = fw.prepare_attention(len(heads[0]), heads[0].shape[2], heads[1].shape[2], draw.device, causal=True, **inputs)
     with torch.inference_mode():
         first = fw.attention(*heads, plan=plan)
-    with (
-        mock.patch("fusewright.ops.attention.pattern.Pattern._seen"),
-        mock.patch("fusewright.ops.attention.spans.with_gaps"),
-    ):
+    with mock.patch("fusewright.ops.attention.pattern.Pattern._runs"):
         second = fw.attention(*heads, plan=plan)
     second.sum().backward()
     assert torch.equal(first, second) and torch.equal(first, fw.attention(*heads, causal=True, **inputs))
@@ -188,7 +289,7 @@ def test_autocast(device):
     torch.testing.assert_close(found.float(), masked_sdpa(**inputs, causal=True), rtol=0.03, atol=0.03)
 
 
-@pytest.mark.parametrize("case", [TESTED[1], *RAGGED, TESTED[17]], ids=str)
+@pytest.mark.parametrize("case", [TESTED[1], *RAGGED, TESTED[17], EVERYTHING], ids=str)
 def test_compiles_as_one_graph(case, device):
     torch.compiler.reset()
     function = torch.compile(
@@ -214,40 +315,22 @@ def test_cuda_graph_replays_on_a_new_mask(case, device):
 
 
 @pytest.mark.parametrize(
-    ("capability", "installed", "options", "wanted"),
+    ("queries", "options", "wanted"),
     [
-        (80, True, {}, "flash_attn"),
-        (80, False, {}, "sdpa"),
-        (80, False, {"padding": "right", "real": 0.9}, "varlen"),
-        (90, True, {}, "sdpa"),
-        (90, True, {"padding": "left"}, "flash_attn"),
-        (90, False, {"padding": "left"}, "varlen"),
-        (90, False, {"padding": "right", "real": 0.9}, "sdpa"),
-        (90, True, {"mask": "bool"}, "sdpa"),
+        (40, {}, "sdpa"),
+        (40, {"window": 40}, "sdpa"),
+        (40, {"mask": "bool"}, "sdpa"),
+        (40, {"mask": "bool", "sinks": True}, "torch"),
+        (1, {"padding": "left"}, "sdpa"),
+        *((40, {name: value}, "triton") for name, value in {"padding": "right", "window": 8, "softcap": 9.0}.items()),
     ],
 )
-def test_the_choice_follows_the_gpu_and_the_mask(capability, installed, options, wanted):
-    inputs = attention_case(4, 2, 2, 40, 40, 16, **options).inputs(Draw(torch.device("cpu"), torch.float32))
-    with stood_in(installed), mock.patch.object(choice, "_capability", return_value=capability):
-        assert fw.explain(fw.attention, **inputs, causal=True).backend == wanted
-
-
-@pytest.mark.filterwarnings("ignore:fusewright cannot use")
-@pytest.mark.parametrize("files", [["cute/__init__.py"], ["cute/__init__.py", "__init__.py"]])
-def test_flash_attn_4_is_not_taken_for_flash_attn(files, tmp_path, monkeypatch):
-    (tmp_path / "flash_attn/cute").mkdir(parents=True)
-    for name in files:
-        (tmp_path / "flash_attn" / name).touch()
-    monkeypatch.syspath_prepend(tmp_path)
-    draw = Draw(torch.device("cpu"), torch.float32)
-    with (
-        stood_in(),
-        mock.patch.dict(sys.modules),
-        mock.patch.multiple(choice, _capability=lambda *args: 80, _is_installed=toolchain.is_installed),
-        mock.patch.multiple(ATTENTION.backends[0], function=None, failure=None),
-    ):
-        check(attention_case(4, 2, 2, 40, 40, 16, causal=True), draw)
-        assert "flash_attn" in fw.explain(fw.attention, *torch.zeros(3, 2, 2, 40, 16)).reasons
+def test_the_choice_follows_the_call(queries, options, wanted):
+    pytest.importorskip("triton")
+    case = attention_case(4, 2, 2, queries, 40, 16, causal=True, **options)
+    with mock.patch.object(choice, "triton_refusal", return_value=None):
+        inputs = case.inputs(Draw(torch.device("cpu"), torch.bfloat16))
+        assert fw.explain(fw.attention, **inputs, **case.options).backend == wanted
 
 
 @pytest.mark.parametrize("case", RAGGED, ids=str)

@@ -46,8 +46,9 @@ def check_attention(mask, heads, shared, size, dtype, std=1.0, causal=False, cud
     grad = torch.randn_like(q).contiguous()
     assert batch.has_runs and (causal and rows.suit_cudnn(size, dtype, q.device)) == cudnn
     seen = rows if cudnn else batch.bounds
-    out, lse = intervals.forward(seen, q, k, v, scale)
-    found = out, *intervals.backward(seen, q, k, v, scale, out, lse, grad)
+    call = intervals.Call(intervals.AttentionOptions(scale), seen, q, k, v)
+    out, lse = call.forward()
+    found = out, *call.backward(out, lse, grad)[:3]
 
     leaves = [x.double().requires_grad_() for x in (q, k, v)]
     q, k, v = (batch.padded(x[None]).transpose(1, 2).repeat_interleave(heads // x.shape[1], 1) for x in leaves)
@@ -91,10 +92,13 @@ def test_a_batch_gives_its_mask_again(seed, window, reads_all):
     )
     order = torch.arange(27) if batch.order is None else batch.order.cpu().long()
     assert sorted(order.tolist()) == (real | read | reads_all).flatten().nonzero()[:, 0].tolist()
+    if not batch.has_runs:  # padding that counts lies between real tokens
+        assert (~real & (read | reads_all) & (real.cumsum(1) > 0) & (real.flip(1).cumsum(1).flip(1) > 0)).any()
+        return
     wanted, token = torch.block_diag(*mask)[order][:, order], torch.arange(batch.count)
-    first, last, earliest, latest = batch.bounds.cpu()[..., None].unbind(1)
+    (first, last), (earliest, latest) = batch.bounds.cpu().mT[..., None]
     assert torch.equal((token >= first) & (token < last), wanted)
-    assert not (wanted.T & ((token < earliest) | (token >= latest))).any()
+    assert torch.equal((token >= earliest) & (token < latest) & wanted.any(1), wanted.T)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

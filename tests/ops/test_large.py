@@ -69,6 +69,11 @@ BUILDERS = {
         {"input": big(ROWS, 512), "target": labels(ROWS, WIDTH)},
         {"linear_weight": big(WIDTH, 512).detach() / 16, "memory_budget": 2**34},
     ),
+    "attention": lambda: (
+        fw.attention,
+        {name: big(4097, 128, heads, 128).transpose(1, 2) for name, heads in (("q", 32), ("k", 8), ("v", 8))},
+        {"causal": True, "window": 100, "sinks": vector(32)},
+    ),
     "clamped_swiglu": lambda: (fw.clamped_swiglu, {"x": big(ROWS, WIDTH)}, {}),
     "group_norm": lambda: (fw.group_norm, {"x": big(ROWS, 4, 1024)}, {"num_groups": 2}),
     "routed_experts": lambda: (

@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import fusewright as fw
 from fusewright.hf.block.description import BY_MODULES, HALF, UNPADDED, WHOLE
@@ -68,3 +69,14 @@ def in_four_bits(folder, device, model_type="llama", dtype=torch.float32, **opti
     return AutoModelForCausalLM.from_pretrained(
         folder, quantization_config=config, device_map={"": device}, dtype=dtype
     )
+
+
+class largest_tensor(TorchDispatchMode):
+    """Of those that operators make inside the block."""
+
+    elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.elements = max(self.elements, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result

@@ -16,7 +16,7 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import fusewright as fw
-from fusewright.ops.attention import intervals
+from fusewright.ops.attention import intervals, mask_kernel
 from fusewright.ops.block import cases as block
 from fusewright.ops.block import product_kernel, row_kernels
 from fusewright.ops.case import Draw
@@ -101,10 +101,12 @@ def compile_caches(dtype):
 
 def compile_block(dtype):
     """What only a patched layer reaches, in its largest tiles."""
-    for size in (64, 128, 256):
-        q, k = torch.empty(8, 4, size, dtype=dtype), torch.empty(8, 2, size, dtype=dtype)
-        call = torch.empty(8, 4, dtype=torch.int32), q, k, k, 1.0
-        intervals.backward(*call, *intervals.forward(*call), q)
+    bounds = torch.empty(16, 2, dtype=torch.int32)
+    for size, narrow, cap in ((64, 64, 0.0), (128, 128, 0.0), (256, 256, 9.0), (96, 32, 0.0)):
+        q, k, v = (torch.empty(8, *shape, dtype=dtype) for shape in ((4, size), (2, size), (2, narrow)))
+        call = intervals.Call(intervals.AttentionOptions(1.0, 0.0, cap), bounds, q, k, v)
+        out, lse = call.forward()
+        call.backward(out, lse, out)
     x = torch.empty(8, 512, dtype=dtype)
     for rank in (16, 64):
         adapters = Adapters("", [Lora(torch.empty(rank, 512), torch.empty(512, rank), 1.0, 0.1)], [0], dtype)
@@ -115,7 +117,7 @@ def compile_block(dtype):
     FourBit(x.shape, packed, floats, floats, 64).write(x)
     FourBit(x.shape, packed, floats, packed, 64, floats, floats, floats, 256).write(x)
     row_kernels.take(x, torch.empty(8, dtype=torch.int32))
-    row_kernels.extents(torch.empty(1, 8, 8, dtype=torch.bool))
+    mask_kernel.extents(torch.empty(1, 8, 8, dtype=torch.bool))
 
 
 def main(name, use="test"):
@@ -144,6 +146,8 @@ def main(name, use="test"):
                 and "warp_group_dot" in binary.asm["ttgir"]
             ):
                 assert len({width for tile, width in swizzles if tile in tiles}) == 1, f"{kernel.name} mixes swizzles"
+            if name == "sm_80" and kernel.name.startswith("interval"):  # the tiles of consumer cards too
+                assert binary.metadata.shared <= 99 * 1024, f"{kernel.name} needs over 99 KB"
             used_here = name == "sm_90" or kernel not in HOPPER_ONLY
             assert binary.metadata.shared <= shared_memory or not used_here, (
                 f"{kernel.name} needs too much shared memory"

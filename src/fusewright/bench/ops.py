@@ -24,20 +24,24 @@ def _contestant(name: str, case: Case, inputs: dict[str, Any]) -> Callable[..., 
     return PEERS[name][1](case, set(inputs))
 
 
-def make_step(case: Case, function: Callable[..., Any], inputs: dict[str, Any], draw: Draw) -> timing.Timed:
+def training_step(function: Callable[..., Any], inputs: dict[str, Any], draw: Draw) -> timing.Timed:
     """One forward and backward pass, already run once."""
-    if case.forward_only:
-        frozen = {name: value.detach() for name, value in inputs.items()}
-        function(**frozen, **case.options)
-        return lambda: function(**frozen, **case.options)
     leaves = list(oracle.leaves_of(inputs).values())
-    upstream = oracle.upstream_for(oracle.outputs_of(function(**inputs, **case.options)), draw)
+    upstream = oracle.upstream_for(oracle.outputs_of(function(**inputs)), draw)
 
     def step() -> object:
-        return torch.autograd.grad(oracle.outputs_of(function(**inputs, **case.options)), leaves, upstream)
+        return torch.autograd.grad(oracle.outputs_of(function(**inputs)), leaves, upstream)
 
     step()
     return step
+
+
+def make_step(case: Case, function: Callable[..., Any], inputs: dict[str, Any], draw: Draw) -> timing.Timed:
+    if not case.forward_only:
+        return training_step(function, inputs | case.options, draw)
+    frozen = {name: value.detach() for name, value in inputs.items()}
+    function(**frozen, **case.options)
+    return lambda: function(**frozen, **case.options)
 
 
 def _measure(case: Case, step: timing.Timed, device: torch.device) -> dict[str, Any]:

@@ -20,6 +20,8 @@ _COLOURS = {
     "cce": "#cc79a7",
     "fla": "#56b4e9",
     "trl": "#f0e442",
+    "varlen": "#009e73",
+    "flex": "#0072b2",
 }
 
 

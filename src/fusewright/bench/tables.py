@@ -16,12 +16,15 @@ NAMES = {
     "cce": "CCE",
     "fla": "FLA",
     "trl": "TRL",
+    "varlen": "PyTorch's varlen",
+    "flex": "FlexAttention",
 }
 _TITLES = {
     "everyday": "Everyday fine-tuning: wall ms a step / peak MiB",
     "step": "Training step: wall ms / peak MiB",
     "memory": "Memory-bound ops, forward and backward: {clock} ms / peak MiB",
     "compute": "Ops with matrix products, forward and backward: wall ms / peak MiB",
+    "attention": "Causal attention, forward and backward: wall ms",
     "delta": "The delta rule, forward and backward unless it says forward: wall ms / peak MiB",
     "host": "Host time of one forward call: µs",
     "int8_product": "Int8 products, against PyTorch in floats and torch.compile in int8: wall ms",
@@ -62,6 +65,9 @@ def _summary(row: dict[str, Any]) -> dict[str, str]:
     ours, stock = headline(row, "fusewright"), headline(row, "pytorch")
     if row["bound"] == "int8_product":
         return {"backend": row["backend"], "speed-up": f"{stock / ours:.2f}×" if ours and stock else ""}
+    if row["bound"] == "attention":
+        rival = max(one["wall_ms"] for name, one in row["results"].items() if name != "fusewright")
+        return {"backend": row["backend"], "speed-up": f"{rival / ours:.2f}×"}
     if row["bound"] == "serve":
         share = f"{row['limit_ms'] / ours:.0%}" if ours and "limit_ms" in row else ""
         return {"speed-up": f"{stock / ours:.2f}×" if ours and stock else "", "share of limit": share}
@@ -103,7 +109,7 @@ def tables(results: dict[str, Any]) -> list[Table]:
             continue
         contestants, lines = contestants_of(rows), []
         for row in rows:
-            label = row["case"] if bound in ("everyday", "step", "serve") else f"{row['op']} {row['case']}"
+            label = row["case"] if bound in ("everyday", "step", "serve", "attention") else f"{row['op']} {row['case']}"
             lines.append([label, *(_cell(row, name) for name in contestants), *_summary(row).values()])
         clock = "kernel" if any(r.get("kernel_ms") for r in rows[0]["results"].values()) else "wall"
         header = ["case", *(NAMES[name] for name in contestants), *_summary(rows[0])]

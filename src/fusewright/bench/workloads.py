@@ -48,7 +48,26 @@ GPU = [
     ),
 ]  # fmt: skip
 GPU_TRL = [Workload("8B LoRA, 2 short records, in SFTTrainer", "Llama-3-8B", 2, 200, 20, ("pytorch",), in_trl=True)]
+_WHOLE: dict[str, Any] = {"is_padded": False, "dropout": None, "checkpoints": False}
+GPU_ATTENTION = [
+    Workload("Gemma 3 1B, 2x4096", "Gemma-3-1B", 2, 4096, 6, ("compile",), **_WHOLE),
+    Workload("gpt-oss, 4 layers, 1x4096", "gpt-oss-20b (4 layers)", 1, 4096, 4, ("pytorch",), **_WHOLE),
+]
 CPU = [Workload("135M LoRA, 4 records", "SmolLM2-135M", 4, 48, 4, ("pytorch",))]
+
+
+def _length(median: int, generator: random.Random) -> int:
+    return max(8, min(int(median * generator.lognormvariate(0, 0.7)), _LONGEST))
+
+
+def packed_lengths(median: int, tokens: int) -> Iterator[list[int]]:
+    """The records of each row. The last is cut."""
+    generator = random.Random(0)
+    while True:
+        lengths = list[int]()
+        while (room := tokens - sum(lengths)) > 0:
+            lengths.append(min(_length(median, generator), room))
+        yield lengths
 
 
 def batches(work: Workload, vocabulary: int) -> Iterator[dict[str, Tensor]]:
@@ -59,8 +78,7 @@ def batches(work: Workload, vocabulary: int) -> Iterator[dict[str, Tensor]]:
             ids = torch.randint(5, vocabulary, (work.rows, work.tokens), generator=generator)
             yield {"input_ids": ids, "labels": ids}
             continue
-        drawn = [int(work.tokens * lengths.lognormvariate(0, 0.7)) for _ in range(work.rows)]
-        ends = torch.tensor(drawn).clamp(8, _LONGEST)[:, None]
+        ends = torch.tensor([_length(work.tokens, lengths) for _ in range(work.rows)])[:, None]
         places = torch.arange(int(ends.max()))
         real = places < ends
         ids = torch.randint(5, vocabulary, real.shape, generator=generator) * real

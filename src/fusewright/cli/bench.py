@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from fusewright.bench import delta, everyday, inference, ops, results, serving, timing, training, workloads
+from fusewright.bench import attention, delta, everyday, inference, ops, results, serving, timing, training, workloads
 from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
@@ -22,7 +22,7 @@ from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
 
 _OPS = list(dict.fromkeys(case.op for case in CASES if case.use != "test"))
-_MODELS = ("everyday", "everyday-trl", "train", "train-experts", "serve")
+_MODELS = ("everyday", "everyday-trl", "train", "train-experts", "attention-kernels", "attention-steps", "serve")
 _FAMILIES = {
     "alignment": POST_TRAINING,
     "multimodal": MULTIMODAL,
@@ -85,9 +85,14 @@ def bench(
     with console.status("measuring the hardware's limits") as status:
         works = (workloads.CPU if use == "cpu" else workloads.GPU) * ("everyday" in names)
         works += workloads.GPU_TRL * (use == "gpu" and "everyday-trl" in names)
+        works += workloads.GPU_ATTENTION * (use == "gpu" and "attention-steps" in names)
         if absent := [name for work in works for name in everyday.missing(work)]:
             raise typer.BadParameter(f"its workloads need {absent[0]}; run `pip install {absent[0]}`", param_hint="OP")
         for row in everyday.race(works, contestants, chosen, status.update) if works else ():
+            keep(row)
+        for row in (
+            attention.race(chosen, dtype, status.update) if use == "gpu" and "attention-kernels" in names else ()
+        ):
             keep(row)
         steps = (training.CPU_ROWS if use == "cpu" else training.GPU_ROWS) if "train" in names else []
         if use == "gpu":

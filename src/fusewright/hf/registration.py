@@ -31,6 +31,11 @@ def _experts_forward(module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     return recipe.apply(x, indices, weights, [getattr(module, name) for name in recipe.parameters])
 
 
+def _needs_no_eager(kind: Any) -> bool:
+    """Those with sinks or a soft cap support FlexAttention, and not SDPA."""
+    return bool(kind._supports_sdpa or kind._supports_flex_attn)
+
+
 @trace_constant
 def _takes_sdpa_masks(config_module: str) -> bool:
     code = sys.modules.get(config_module.replace(".configuration_", ".modeling_"))
@@ -39,7 +44,7 @@ def _takes_sdpa_masks(config_module: str) -> bool:
         if code
         else []
     )
-    return not models or (hasattr(code, "ALL_ATTENTION_FUNCTIONS") and any(kind._supports_sdpa for kind in models))
+    return not models or (hasattr(code, "ALL_ATTENTION_FUNCTIONS") and any(map(_needs_no_eager, models)))
 
 
 def _mask(*args: Any, **kwargs: Any) -> Any:
@@ -49,8 +54,8 @@ def _mask(*args: Any, **kwargs: Any) -> Any:
     config = kwargs.get("config")
     if not _takes_sdpa_masks(type(config).__module__):
         raise NotImplementedError(
-            f"a model of {type(config).__name__} does not support 'sdpa' through transformers' attention interface, "
-            "so it cannot use fusewright's; load it with another attn_implementation"
+            f"a model of {type(config).__name__} does not support 'sdpa' or 'flex_attention' through transformers' "
+            "attention interface, so it cannot use fusewright's; load it with another attn_implementation"
         )
     return sdpa_mask(*args, **kwargs)
 

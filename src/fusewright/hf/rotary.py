@@ -15,7 +15,7 @@ from fusewright.hf.attention import seam
 from fusewright.hf.deferred_norm import DeferredNorm
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.placeholder import Placeholder, computed
-from fusewright.hf.recipe import UNUSUAL, Declined, DtypeMemo, Recipe, is_plain, recipe_of
+from fusewright.hf.recipe import UNUSUAL, Declined, DtypeMemo, Recipe, is_plain, recipe_of, stock_forward
 from fusewright.ops.rope import reference
 from fusewright.ops.rope.api import norm_rope, rope
 from fusewright.runtime.decisions import note
@@ -191,16 +191,16 @@ class RotaryRecipe(Recipe):
     functions: dict[str, FusedRotary]
     norms: tuple[str, ...] = ()
     """The children that normalise q and k just before the rotation."""
-    attention: str = ""
+    attention: seam.Seam | str = ""
     """What runs the attention itself, or why that is left alone."""
 
     def __str__(self) -> str:
         parts = [" and ".join(dict.fromkeys(map(str, self.functions.values())))]
         parts += [f"with {', '.join(self.norms)} where it fits"] if self.norms else []
-        return "; ".join([*parts, self.attention] if self.attention else parts)
+        return "; ".join([*parts, str(self.attention)] if self.attention else parts)
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if self.attention not in ("", seam.FUSED):
+        if self.attention and isinstance(self.attention, str):
             note("attention, in the model's own code", self.attention)
         children, local = module._modules, deferred_norm.local
         outer = local.norms
@@ -210,6 +210,9 @@ class RotaryRecipe(Recipe):
             return self.forward(module, *args, **kwargs)
         finally:
             local.norms = outer
+
+    def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return (stock_forward if isinstance(self.attention, str) else self.attention.traceable)(module, *args, **kwargs)
 
 
 def _takes_tables(value: Any) -> bool:
@@ -235,9 +238,9 @@ def for_instance(recipe: RotaryRecipe, kinds: frozenset[str], module: nn.Module)
     norms = deferred_norm.find(module, tuple(recipe.functions)) if "norms" in kinds else ()
     recipe = replace(recipe, norms=norms)
     try:
-        names = seam.names_for(module) if "attention" in kinds else {}
+        found = seam.seam_of(module) if "attention" in kinds else None
     except Declined as reason:
         return replace(recipe, attention=str(reason))
-    if not names:
+    if found is None:
         return recipe
-    return replace(recipe, forward=rebind.rebind(type(module).forward, recipe.functions | names), attention=seam.FUSED)
+    return replace(recipe, forward=rebind.rebind(type(module).forward, recipe.functions | found.names), attention=found)

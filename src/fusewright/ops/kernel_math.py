@@ -90,3 +90,19 @@ def transform_logits(
 def exp(x: tl.tensor) -> tl.tensor:
     """`tl.exp` spends three more instructions on subnormal results."""
     return tl.exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def _scrambled(x: tl.tensor) -> tl.tensor:
+    x = (x ^ (x >> 16)) * 0x21F0AAAD
+    x = (x ^ (x >> 15)) * 0x735A2D97
+    return x ^ (x >> 15)
+
+
+@triton.jit
+def dropped(x: tl.tensor, seeds: tl.tensor, row: tl.tensor, column: tl.tensor, threshold: tl.tensor) -> tl.tensor:
+    """Dropout. Rows and columns get random keys, so two multiplications an element are enough."""
+    of_row = _scrambled(row.to(tl.uint32) + tl.load(seeds).to(tl.uint32))
+    of_column = _scrambled(column.to(tl.uint32) + tl.load(seeds + 1).to(tl.uint32))
+    bits = (of_row ^ of_column) * 0x21F0AAAD
+    return tl.where((bits ^ (bits >> 15)) * 0x735A2D97 >= threshold.to(tl.uint32), x, tl.zeros_like(x))

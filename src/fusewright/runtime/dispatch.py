@@ -15,19 +15,17 @@ from fusewright.runtime import decisions, settings
 from fusewright.runtime.errors import BackendError
 
 BACKEND_NAMES = ["native", "triton", "torch", "flash_attn", "varlen", "sdpa", "npu"]
-"""`register_backend` adds to them."""
+"""`register_backend` adds to them. No op has "flash_attn" or "varlen", so forcing one leaves the choice automatic."""
 
 _WORDS = {
     "native": "a native kernel",
     "triton": "a Triton kernel",
     "torch": "plain PyTorch",
-    "flash_attn": "flash-attn's kernel",
-    "varlen": "PyTorch's kernel for variable lengths",
     "sdpa": "PyTorch's SDPA",
     "npu": "the NPU's kernel",
 }
-_RARE = ("flash_attn", "npu")
-"""Few machines have these, so a record does not say why they did not run."""
+_RARE = ("npu",)
+"""Few machines have it, so a record does not say why it did not run."""
 
 _F = TypeVar("_F", bound=Callable[..., Any])
 
@@ -71,7 +69,7 @@ class Backend:
         self.name = name
         self.priority = priority
         self.exists = exists
-        """For a backend of one kind of device. Where it is False, forcing the backend leaves this op alone."""
+        """For a backend of one kind of device or call. Where it is False, forcing it leaves this op alone."""
         self.target = target
         """"module:function". It takes the op's validated arguments, as `refusal` does."""
         self.refusal = refusal

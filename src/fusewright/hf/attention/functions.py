@@ -7,55 +7,50 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.hf.attention.masks import plan_of, without_blind_queries
-from fusewright.hf.recipe import is_plain
+from fusewright.hf.attention.eager import Definition
+from fusewright.hf.attention.masks import Runs, runs_of, without_blind_queries
+from fusewright.hf.block import watchers
+from fusewright.hf.recipe import UNUSUAL, is_plain
 from fusewright.ops.attention import choice, cudnn_faults
 from fusewright.ops.attention.api import attention
+from fusewright.ops.attention.options import LARGEST_HEAD
 from fusewright.ops.common import autocast_operands
 from fusewright.runtime.decisions import note
 from fusewright.runtime.device import may_wait
 from fusewright.runtime.dispatch import forced_backend, under_transform
 
+EAGER = "attention, in the model's eager code"
+_BLIND = "under a mask of floats, a query that sees no key gets the mean of all values"
 _LEAST_QUERIES = 256
-"""With fewer, the host's time for a plan is more than the padding costs."""
-_TRAILING_FACTOR = 4
-"""Padding that follows real tokens takes a second kernel, so on an H100 it pays only in rows this many times longer."""
+"""With fewer, the host's time to read a mask is more than the hidden keys cost."""
 
 
-def _unsupported(options: dict[str, Any]) -> str | None:
-    """An argument that changes the result, and that `attention` lacks."""
-    names = (name for name, value in options.items() if value is not None)
-    return next((name for name in names if name in ("softcap", "s_aux", "cache") or name.endswith("indices")), None)
+def _first_given(options: dict[str, Any], *names: str) -> str | None:
+    """Of these, or of the arguments that change the result and that `attention` lacks."""
+    given = [name for name, value in options.items() if value is not None]
+    return next(iter([name for name in given if name in (*names, "cache") or name.endswith("indices")]), None)
 
 
 def _is_readable(q: Any, k: Any, v: Any) -> bool:
     return is_plain(q) and is_plain(k) and is_plain(v) and q.is_cuda == k.is_cuda and not under_transform()
 
 
-def _skipping_padding(q: Any, k: Any, v: Any, mask: Any, dropout: float, scale: float | None) -> Tensor | str:
-    """`[batch, queries, heads, head size]`, or why SDPA with the whole mask is as good."""
+def _read(q: Any, k: Any, v: Any, mask: Any, has_sdpa: bool) -> Runs | str:
+    """The mask as runs of keys, or why it is better kept whole."""
     if not (_is_readable(q, k, v) and may_wait(q)):
         return "the mask cannot be read in traced code"
-    if forced_backend() == "torch":
-        return "the torch backend is forced"
-    if reason := choice.device_refusal(autocast_operands(q[:0])[0]):
-        return f"skipping padding takes a kernel for variable lengths, and {reason}"
-    if q.shape[2] < _LEAST_QUERIES:
-        return f"skipping padding pays from {_LEAST_QUERIES} tokens a row"
-    if (plans := plan_of(mask, q, k)) is None:
-        return "the mask is more than padding at the rows' ends, or packing: a sliding window, for example"
-    if plans.trailing and q.shape[2] < _TRAILING_FACTOR * _LEAST_QUERIES:
-        return f"skipping padding on the right pays from {_TRAILING_FACTOR * _LEAST_QUERIES} tokens a row"
-    batch, pattern = q.shape[0], plans.main._pattern
-    q, k, v = autocast_operands(q, k, v)
-    if (pattern.packed is not None or plans.trailing) and (reason := choice.flash_refusal(pattern, q, k, v)):
-        return f"the kernel for variable lengths cannot run, since {reason}"  # else a larger mask, or two
-    if pattern.packed is not None:
-        q, k, v = (x.transpose(1, 2).flatten(0, 1)[None].transpose(1, 2) for x in (q, k, v))
-    y = attention(q, k, v, plan=plans.main, dropout=dropout, scale=scale).transpose(1, 2)
-    if plans.trailing:
-        y = y + attention(q, k, v, plan=plans.trailing, dropout=dropout, scale=scale).transpose(1, 2)
-    return y.reshape(batch, -1, *y.shape[2:]).contiguous()
+    if has_sdpa and forced_backend() in ("torch", "sdpa"):
+        return f"the {forced_backend()} backend is forced"
+    if has_sdpa and (reason := choice.device_refusal(autocast_operands(q[:0])[0])):
+        return f"skipping hidden keys takes our kernel, and {reason}"
+    if q.shape[2] < _LEAST_QUERIES or (has_sdpa and max(q.shape[3], v.shape[3]) > LARGEST_HEAD):
+        return f"skipping hidden keys pays from {_LEAST_QUERIES} tokens a row, with heads of up to {LARGEST_HEAD}"
+    return runs_of(mask, q, k) or "the mask does not show each query one run of keys"
+
+
+def _attended(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """`[batch, queries, heads, head size]`."""
+    return attention(q, k, v, **options).transpose(1, 2).contiguous()
 
 
 def _past_cudnn_faults(stock: Callable[..., Any], q: Any, k: Any, v: Any, mask: Any, kwargs: dict[str, Any]) -> Any:
@@ -70,24 +65,63 @@ def _past_cudnn_faults(stock: Callable[..., Any], q: Any, k: Any, v: Any, mask: 
     return y.masked_fill(opened[1], 0) if opened else y, weights
 
 
+def _positional(args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    return (*args, kwargs.pop("attention_mask")) if len(args) == 3 and "attention_mask" in kwargs else args
+
+
 def instead_of_sdpa(stock: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
     """Without a mask, the stock function already calls the fastest kernel."""
-    if len(args) == 3 and "attention_mask" in kwargs:
-        args = *args, kwargs.pop("attention_mask")
-    if len(args) != 4:
+    if len(args := _positional(args, kwargs)) != 4:
         note("attention, in PyTorch's SDPA", "the model passes it other arguments than usual")
         return stock(module, *args, **kwargs)
     q, k, v, mask = args
     if mask is None:
         note("attention, in PyTorch's SDPA")
     else:
-        lacking = _unsupported(kwargs) or ("position_bias" if kwargs.get("position_bias") is not None else None)
-        settings = kwargs.get("dropout", 0.0), kwargs.get("scaling")
-        y = f"our attention takes no {lacking}" if lacking else _skipping_padding(q, k, v, mask, *settings)
-        if isinstance(y, Tensor):
-            return y, None
-        note("attention, in PyTorch's SDPA with the whole mask", y)
+        lacking = _first_given(kwargs, "softcap", "s_aux", "position_bias")
+        runs = f"the meaning of {lacking} is not known" if lacking else _read(q, k, v, mask, True)
+        if isinstance(runs, Runs) and (mask.dtype is torch.bool or runs.blind is None):
+            return _attended(
+                q, k, v, plan=runs.plan, dropout=kwargs.get("dropout", 0.0), scale=kwargs.get("scaling")
+            ), None
+        note("attention, in PyTorch's SDPA with the whole mask", runs if isinstance(runs, str) else _BLIND)
     return _past_cudnn_faults(partial(stock, module), q, k, v, mask, kwargs)
+
+
+def as_defined(definition: Definition, sdpa: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    """Takes SDPA's masks. transformers' own function for it would drop a soft cap and sinks."""
+    softcap, sinks = definition.options(module, kwargs)
+    if (softcap is None and sinks is None) or definition.unknown(kwargs):
+        return sdpa(module, *args, **kwargs)
+    return attention_forward(module, *args, **kwargs | {"softcap": softcap, "s_aux": sinks})
+
+
+def wants_weights(config: Any, given: dict[str, Any]) -> bool:
+    return bool(given.get("output_attentions") or getattr(config, "output_attentions", False))
+
+
+def instead_of_eager(definition: Definition, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    args, (softcap, sinks) = _positional(args, kwargs), definition.options(module, kwargs)
+    runs: Runs | str
+    if wants_weights(getattr(module, "config", None), kwargs) or watchers.must_call(module):
+        runs = "the call or a hook may read its weights"
+    elif len(args) != 4 or kwargs.get("dropout") or not kwargs.get("scaling") or definition.unknown(kwargs):
+        runs = "it has dropout, or other arguments than usual"
+    elif not (is_plain(args[3]) and (sinks is None or is_plain(sinks))):
+        runs = UNUSUAL
+    else:
+        runs = _read(*args, has_sdpa=False)
+    if isinstance(runs, str):
+        note(EAGER, runs)
+        return definition.function(module, *args, **kwargs)
+    q, k, v, mask = args
+    y = _attended(q, k, v, plan=runs.plan, scale=kwargs["scaling"], softcap=softcap, sinks=sinks)
+    if sinks is None and runs.blind is not None:
+        note(f"{EAGER}, for padding on the left", _BLIND)
+        count = runs.blind.shape[1]
+        own = definition.function(module, q[:, :, :count], k, v, mask[:, :, :count], **kwargs)[0]
+        y = torch.cat([own.where(runs.blind, y[:, :count]), y[:, count:]], 1)
+    return y, None
 
 
 def attention_forward(
@@ -100,17 +134,20 @@ def attention_forward(
     scaling: float | None = None,
     is_causal: bool | None = None,
     position_bias: Tensor | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, None]:
     """The implementation named "fusewright". It takes the masks that transformers makes for SDPA."""
-    if name := _unsupported(kwargs):
+    if name := _first_given(kwargs):
         raise NotImplementedError(
             f"fusewright's attention has no {name}; load this model with another attn_implementation"
         )
     mask, queries = attention_mask, query.shape[2]
+    options: dict[str, Any] = {"dropout": dropout, "scale": scaling, "softcap": softcap, "sinks": s_aux}
     if mask is not None and position_bias is None:
-        if isinstance(y := _skipping_padding(query, key, value, mask, dropout, scaling), Tensor):
-            return y, None
+        if isinstance(runs := _read(query, key, value, mask, softcap is None and s_aux is None), Runs):
+            return _attended(query, key, value, plan=runs.plan, **options), None
     causal = (
         mask is None and queries > 1 and bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
     )
@@ -123,5 +160,4 @@ def attention_forward(
         )
     if mask is not None and mask.is_floating_point():
         mask = autocast_operands(mask)[0]
-    y = attention(query, key, value, causal=causal, mask=mask, dropout=dropout, scale=scaling)
-    return y.transpose(1, 2).contiguous(), None
+    return _attended(query, key, value, causal=causal, mask=mask, **options), None

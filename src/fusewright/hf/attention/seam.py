@@ -7,32 +7,38 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import nn
 
 from fusewright.hf import rebind
-from fusewright.hf.attention.functions import attention_forward, instead_of_sdpa
+from fusewright.hf.attention.eager import Definition, definition_of
+from fusewright.hf.attention.functions import as_defined, attention_forward, instead_of_eager, instead_of_sdpa
 from fusewright.hf.block import unpadded
-from fusewright.hf.recipe import Declined, Recipe
+from fusewright.hf.recipe import Declined, Recipe, stock_forward
 from fusewright.runtime.decisions import note
 
-FUSED = "attention, for padded and packed batches on a GPU"
+FUSED = "attention, which skips padding, other documents and what a window hides"
 INTERFACE, _SDPA = "ALL_ATTENTION_FUNCTIONS", "transformers.integrations.sdpa_attention"
+_TAKEN = "only 'sdpa' is taken over, and 'eager' where it can have sinks or a soft cap"
 _KERNELS = {"softmax", "scaled_dot_product_attention"}
 
 
 class _Interface:
-    def __init__(self, stock: Any) -> None:
-        self._stock = stock
+    def __init__(self, stock: Any, definition: Definition | None) -> None:
+        self._stock, self._definition = stock, definition
 
     def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        definition = self._definition
         if getattr(function, "__module__", None) == _SDPA:
-            return partial(unpadded.attend, partial(instead_of_sdpa, function))
-        if function is attention_forward:
-            return partial(unpadded.attend, function)
-        note("attention, in the implementation that the model is set to", "only 'sdpa' is taken over")
-        return function
+            function = partial(instead_of_sdpa, function)
+            function = function if definition is None else partial(as_defined, definition, function)
+        elif definition is not None and function is definition.function:
+            function = partial(instead_of_eager, definition)
+        elif function is not attention_forward:
+            note("attention, in the implementation that the model is set to", _TAKEN)
+            return function
+        return partial(unpadded.attend, function)
 
     def get_interface(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         return self._fused(self._stock.get_interface(*args, **kwargs))
@@ -47,14 +53,30 @@ class _Interface:
         return getattr(object.__getattribute__(self, "_stock"), name)
 
 
+class _TracedInterface(_Interface):
+    """Compiled code keeps the stock functions, but must not lose what SDPA drops."""
+
+    def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:  # type: ignore[override]
+        function = self._stock.get_interface(name, default)
+        return partial(as_defined, self._definition, function) if name == "sdpa" else function  # type: ignore[arg-type]
+
+
+@cache
+def _traceable(forward: Callable[..., Any], definition: Definition) -> Callable[..., Any]:
+    """One for all layers, so that they share their compiled graph."""
+    return rebind.rebind(forward, {INTERFACE: _TracedInterface(_interface_of(forward), definition)}, traceable=True)
+
+
 @cache
 def _interface_of(forward: Callable[..., Any]) -> Any:
     return rebind.globals_used(forward)[INTERFACE]
 
 
-def is_taken_over(module: nn.Module, implementation: str) -> bool:
-    """Whether the module's code would reach SDPA. Sequence parallelism registers its own function under that name."""
+def is_taken_over(module: nn.Module, implementation: str, has_definition: bool) -> bool:
+    """Whether the module's code would reach a known function. Sequence parallelism registers its own as "sdpa"."""
     function = _interface_of(type(module).forward).get(implementation)
+    if function is None:
+        return has_definition and implementation == "eager"
     return function is attention_forward or getattr(function, "__module__", None) == _SDPA
 
 
@@ -67,35 +89,57 @@ def _attends(kind: type) -> bool:
     )
 
 
-def names_for(module: nn.Module) -> dict[str, Any]:
-    """The globals to rebind; none for a module that is not attention. It declines attention that it cannot reach."""
-    interface = rebind.globals_used(type(module).forward).get(INTERFACE)
-    if interface is None:
+class Seam(NamedTuple):
+    names: dict[str, Any]
+    """The globals to rebind."""
+    definition: Definition | None
+    traceable: Callable[..., Any] = stock_forward
+
+    def __str__(self) -> str:
+        found = self.definition
+        return (
+            FUSED + ", with sinks" * bool(found and found.sinks) + ", with any soft cap" * bool(found and found.softcap)
+        )
+
+
+def seam_of(module: nn.Module) -> Seam | None:
+    """None for a module that is not attention. It declines attention that it cannot reach."""
+    forward = type(module).forward
+    if (interface := rebind.globals_used(forward).get(INTERFACE)) is None:
         if _attends(type(module)):
             raise Declined("its attention has no seam: it does not call transformers' attention interface")
-        return {}
-    chosen = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa")
-    if chosen not in ("sdpa", "fusewright"):
-        raise Declined(f"its attention stays {chosen or 'eager'!r}, since only 'sdpa' is taken over")
-    return {INTERFACE: _Interface(interface)}
+        return None
+    chosen, why = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa"), _TAKEN
+    try:
+        definition = definition_of(module)
+    except Declined as reason:
+        definition, why = None, str(reason) if chosen == "eager" else why
+    if chosen not in ("sdpa", "fusewright") and not (definition and chosen == "eager"):
+        raise Declined(f"its attention stays {chosen or 'eager'!r}, since {why}")
+    names = {INTERFACE: _Interface(interface, definition)}
+    return Seam(names, definition, _traceable(forward, definition) if definition else stock_forward)
 
 
 @dataclass(frozen=True)
 class AttentionRecipe(Recipe):
     forward: Callable[..., Any]
+    seam: Seam
     rotation: str = ""
     """Why its rotary function is left alone, if it has one."""
 
     def __str__(self) -> str:
-        return f"{FUSED}; {self.rotation}" if self.rotation else FUSED
+        return f"{self.seam}; {self.rotation}" if self.rotation else str(self.seam)
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self.rotation:
             note("the rotation, in the model's own code", self.rotation)
         return self.forward(module, *args, **kwargs)
 
+    def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        return self.seam.traceable(module, *args, **kwargs)
+
 
 def recognise(module: nn.Module) -> AttentionRecipe | None:
-    """For attention whose rotation, if any, is not fused. Otherwise `rotary.for_instance` adds these names."""
-    names = names_for(module)
-    return AttentionRecipe(rebind.rebind(type(module).forward, names)) if names else None
+    """For attention whose rotation, if any, is not fused. Otherwise `rotary.for_instance` adds the seam."""
+    seam = seam_of(module)
+    return seam and AttentionRecipe(rebind.rebind(type(module).forward, seam.names), seam)

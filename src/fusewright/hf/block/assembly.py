@@ -12,7 +12,8 @@ from fusewright.hf.mlps import MlpRecipe
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.recipe import is_plain, recipe_of
 from fusewright.ops.activation.reference import GluOptions
-from fusewright.ops.attention.intervals import LARGEST_HEAD, CausalRows
+from fusewright.ops.attention.intervals import CausalRows
+from fusewright.ops.attention.options import LARGEST_HEAD
 from fusewright.ops.block.api import LEAST_NATIVE_ROWS, native_refusal
 from fusewright.ops.block.batch import Batch
 from fusewright.ops.block.branches import Attention, Mlp
@@ -108,7 +109,8 @@ def setting_of(block: Block, x: Tensor, tables: Any, batch: Batch, caches: bool)
     if form.rotary and not turn:
         return "its rotary tables have an unusual shape, or need a gradient"
     rows = CausalRows(batch.rows, batch.length)
-    on_cudnn = rows if batch.is_causal and rows.suit_cudnn(form.size, dtype, x.device) else None
+    is_usual = batch.is_causal and not (form.sinks or form.options.softcap)
+    on_cudnn = rows if is_usual and rows.suit_cudnn(form.size, dtype, x.device) else None
     kind, is_long = (x.dtype, x.device, x.shape[2]), batch.count >= LEAST_NATIVE_ROWS
     return Setting(block, kind, dtype, cast is not None, turn, on_cudnn, caches, is_long, backend)
 
@@ -139,7 +141,12 @@ def _attention(setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:
     if not all(norms):
         return _NORMS
     rotation = Rotation(form.heads, form.shared_heads, form.size, setting.turn, form.norms_by_head, norms)
-    branch = Attention(projections, setting.dtype, rotation, form.scale, setting.caches, setting.on_cudnn)
+    sinks: Any = form.sinks and module._parameters.get(form.sinks)
+    if form.sinks and not (
+        is_plain(sinks) and (sinks.shape, sinks.stride(), sinks.device) == ((form.heads,), (1,), x.device)
+    ):
+        return "its sinks are sharded, or lie elsewhere"
+    branch = Attention(projections, setting.dtype, rotation, form.options, sinks, setting.caches, setting.on_cudnn)
     return _part(branch, half, children, x)
 
 

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from fusewright.ops.attention.options import AttentionOptions
+
 MASK, TABLES = "attention_mask", "position_embeddings"
 CACHES = ("cache", "past_key_values")
 
@@ -50,7 +52,11 @@ class AttentionForm:
     heads: int
     shared_heads: int
     size: int
-    scale: float
+    options: AttentionOptions
+    sinks: str | None
+    """The parameter that holds them."""
+    knows_eager: bool
+    """Whether the model's eager function is proven to compute this too."""
     is_causal: bool
     """Without a mask."""
     norms: tuple[str, ...]

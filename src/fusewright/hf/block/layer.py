@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from functools import cache, partial, wraps
 from typing import Any
 
-import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusewright.hf import rebind
 from fusewright.hf.attention import seam
+from fusewright.hf.attention.functions import wants_weights
+from fusewright.hf.attention.masks import is_whole
 from fusewright.hf.block import recognition, stack, uncompiled
 from fusewright.hf.block.description import (
     BY_MODULES,
@@ -56,11 +57,15 @@ def _described(block: Block, layer: nn.Module, args: tuple[Any, ...], kwargs: di
         cache_name = name
     if not is_plain(x) or x.dim() != 3 or x.shape[1] < 2 or not x.numel() or under_transform():
         return UNUSUAL
+    config: Any = getattr(layer._modules.get(block.attention.inner), "config", None)
+    is_eager = form.knows_eager and getattr(config, "_attn_implementation", None) == "eager"
+    if is_eager and wants_weights(config, given):
+        return "the call asks for attention's weights"
     if (mask := given.get(MASK)) is None:
-        if not form.is_causal:
+        if is_eager or not form.is_causal:
             return "its attention has no mask, and is not causal"
-    elif type(mask) is not Tensor or mask.dtype is not torch.bool or mask.device != x.device or not may_wait(mask):
-        return "its mask is not a tensor of booleans that can be read now"
+    elif not is_whole(mask, x) or mask.is_floating_point() != is_eager or not may_wait(mask):
+        return "its mask is not of the usual kind, or cannot be read now"
     elif mask.shape[1:] != (1, x.shape[1], x.shape[1]) or len(mask) not in (1, len(x)):
         return "its mask differs between heads, or has other keys"
     return _changed(block, layer._modules) or LayerCall(x, given, cache_name)
@@ -78,7 +83,8 @@ def _changed(block: Block, children: dict[str, Any]) -> str | None:
     config = module.config
     if not all([getattr(config, name) == value for name, value in block.form.config]):
         return "the model's config has changed since it was patched"
-    if F.scaled_dot_product_attention is not _SDPA or not seam.is_taken_over(module, config._attn_implementation):
+    is_ours = seam.is_taken_over(module, config._attn_implementation, block.form.knows_eager)
+    if F.scaled_dot_product_attention is not _SDPA or not is_ours:
         return "other code has replaced the attention function"
     for name in block.dropouts:
         if type(dropout := children[name]) is not nn.Dropout or (dropout.p and dropout.training) or has_hooks(dropout):
@@ -142,13 +148,14 @@ class BlockRecipe(Recipe):
             note(BY_MODULES, call)
             return _checkpointed(checkpoint, partial(code, layer, **kwargs), *args)
         x, mask, reason = call.x, call.given.get(MASK), refusal(call.x, layer.training)
-        batch, why = (stack.causal_batch(x), "") if mask is None else stack.batch_of(mask, len(x), reason is None)
+        wanted = len(x), reason is None, bool(self.block.form.sinks)
+        batch, why = (stack.causal_batch(x), "") if mask is None else stack.batch_of(mask, *wanted)
         if reason is None and batch is not None:
             if not isinstance(found := _with_triton()(self.block, layer, call, batch, checkpoint), str):
                 _note_padding(batch, why)
                 return found
             reason = found
-        note(BY_MODULES, reason)
+        note(BY_MODULES, reason or why)
         if batch is not None and batch.left_out and _has_row_tables(call):
             note(UNPADDED)
             return _unpadded(code, layer, call, batch, checkpoint)

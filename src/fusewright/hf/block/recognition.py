@@ -15,15 +15,17 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import experts, probe, rebind
-from fusewright.hf.attention.seam import FUSED, INTERFACE
+from fusewright.hf.attention.eager import Definition
+from fusewright.hf.attention.seam import INTERFACE
 from fusewright.hf.block.description import CACHES, MASK, TABLES, AttentionForm, Block, Half, Rotary
 from fusewright.hf.mlps import MlpRecipe
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.recipe import Declined
 from fusewright.hf.rotary import FusedRotary, RotaryRecipe
+from fusewright.ops.attention.options import AttentionOptions
 from fusewright.ops.rope import reference
 
-_ROWS, _TOKENS = 2, 3
+_ROWS, _TOKENS = 3, 2
 _TRIALS = ((True, 1.0), (False, 1e4))
 """Training or not, and the inputs' scale."""
 _PASSED_ON = {MASK: object(), "position_ids": object()}
@@ -55,8 +57,10 @@ class _AttentionRun:
     """One call of the attention's code. It stands in for the cache and the attention function too."""
 
     def __init__(
-        self, module: nn.Module, width: int, size: int, half_tables: bool, training: bool, scale: float
-    ) -> None:
+        self, module: nn.Module, definition: Definition | None, width: int, size: int, half_tables: bool,
+        training: bool, scale: float,
+    ) -> None:  # fmt: skip
+        self.definition = definition
         self.widths = {name: found for name, child in module.named_children() if (found := probe.linear_widths(child))}
         self.results = {name: probe.random_leaf(_ROWS, _TOKENS, w[1], scale=scale) for name, w in self.widths.items()}
         self.inputs: dict[str, Tensor] = {}
@@ -82,11 +86,20 @@ class _AttentionRun:
         return k, v
 
     def _attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
-        if others := [name for name, value in options.items() if value is not None and name not in _MASK_HAS_THEM]:
+        found, (softcap, sinks) = (
+            self.definition,
+            self.definition.options(module, options) if self.definition else [None] * 2,
+        )
+        known = {*_MASK_HAS_THEM, *("softcap", "s_aux") * bool(found)} - (found.others if found else set())
+        if others := [name for name, value in options.items() if value is not None and name not in known]:
             raise Declined(f"its attention has {others[0]}")
+        self.sinks = next((name for name, one in module._parameters.items() if one is sinks is not None), None)
+        if (sinks is not None and self.sinks is None) or isinstance(softcap, Tensor):
+            raise Declined("its attention computes its sinks or its soft cap")
         if options.get("dropout") or mask is not _PASSED_ON[MASK] or k is not self.cached[0] or v is not self.cached[1]:
             raise Declined("its attention has dropout, or a mask or a cache of its own")
-        self.heads, self.scale = (q, k, v), options.get("scaling") or q.shape[3] ** -0.5
+        self.heads, scale = (q, k, v), options.get("scaling") or q.shape[3] ** -0.5
+        self.options = AttentionOptions(float(scale), 0.0, float(softcap or 0))
         self.is_causal = options.get("is_causal") or (options.get("is_causal") is None and module.is_causal)
         self.attended = _mix("", q).transpose(1, 2).contiguous()
         return self.attended, None
@@ -121,18 +134,22 @@ def _forms(run: _AttentionRun, module: nn.Module, rotary: Rotary) -> Iterator[At
     by_head, read = all(run.inputs[name].dim() == 4 for name in norms), tuple(run.config._read.items())
     for order, pair, turns in product(permutations(inputs), permutations(norms), (rotary, None)):
         yield AttentionForm(
-            (*order, *outputs), heads, shared, size, float(run.scale), bool(run.is_causal), pair, by_head, turns,
-            run.cache_index, type(module).forward, read,
+            (*order, *outputs), heads, shared, size, run.options, run.sinks, run.definition is not None,
+            bool(run.is_causal), pair, by_head, turns, run.cache_index, type(module).forward, read,
         )  # fmt: skip
 
 
-def _attention_form(module: nn.Module, function: FusedRotary, width: int) -> AttentionForm:
+def _attention_form(module: nn.Module, recipe: Any, width: int) -> AttentionForm:
+    function: FusedRotary = next(iter(recipe.functions.values()))
     formula = function.formulas.get(1) or function.formulas[2]
     rotary, size = Rotary(formula.interleaved, formula.tables, function.partial), getattr(module, "head_dim", 0)
-    runs = [_AttentionRun(module, width, size, rotary.tables == "half", *trial) for trial in _TRIALS]
+    runs = [
+        _AttentionRun(module, recipe.attention.definition, width, size, rotary.tables == "half", *trial)
+        for trial in _TRIALS
+    ]
     for run in runs:
         run.trace.require_only("arange sin repeat repeat_interleave")
-    if runs[0].scale == runs[1].scale:
+    if runs[0].options == runs[1].options and runs[0].options.scale > 0:
         for form in _forms(runs[0], module, rotary):
             if all(run.computes(form) for run in runs):
                 read = runs[0].config._read | runs[1].config._read
@@ -141,12 +158,10 @@ def _attention_form(module: nn.Module, function: FusedRotary, width: int) -> Att
 
 
 class _LayerRun:
-    def __init__(self, module: nn.Module, attention: str, width: int, training: bool, scale: float) -> None:
-        self.attention, self.x, self.trace = (
-            attention,
-            probe.random_leaf(_ROWS, _TOKENS, width, scale=scale),
-            probe.Trace(),
-        )
+    def __init__(self, module: nn.Module, pairs: list[str], width: int, training: bool, scale: float) -> None:
+        """`pairs` are the children that return a second value, and the first is the attention."""
+        self.attention, self.pairs = pairs[0], pairs
+        self.x, self.trace = probe.random_leaf(_ROWS, _TOKENS, width, scale=scale), probe.Trace()
         self.calls: list[probe.Call] = []
         self.dropouts = {name for name, child in module.named_children() if type(child) is nn.Dropout}
         copy = probe.stand_in(module, lambda name, child: probe.with_forward(child, partial(self._child, name)))
@@ -166,7 +181,7 @@ class _LayerRun:
         if name in self.dropouts:
             return x
         self.calls.append(probe.Call(name, x, _mix(name, x)))
-        return (self.calls[-1].returned, None) if name == self.attention else self.calls[-1].returned
+        return (self.calls[-1].returned, None) if name in self.pairs else self.calls[-1].returned
 
     def half(self, inner: str, scale: float) -> Half:
         (call,) = (call for call in self.calls if call.name == inner)
@@ -190,8 +205,11 @@ def _treats_tokens_alone(module: nn.Module, recipe: Any) -> bool:
 
 def _confirmed(module: nn.Module, recipes: dict[str, Any], attention: str, feed_forward: str) -> Block:
     width = next(filter(None, map(probe.linear_widths, module.get_submodule(attention).children())))[0]
-    form = _attention_form(module.get_submodule(attention), next(iter(recipes[attention].functions.values())), width)
-    runs = [_LayerRun(module, attention, width, *trial) for trial in _TRIALS]
+    form = _attention_form(module.get_submodule(attention), recipes[attention], width)
+    try:
+        runs = [_LayerRun(module, [attention], width, *trial) for trial in _TRIALS]
+    except ValueError:  # it unpacks a router's scores too
+        runs = [_LayerRun(module, [attention, feed_forward], width, *trial) for trial in _TRIALS]
     for run in runs:
         run.trace.require_only("arange sin")
     for scales in product((1.0, *runs[0].trace.floats), repeat=2):
@@ -213,7 +231,7 @@ def recognise(recipe_for: Callable[[nn.Module], Any], module: nn.Module) -> Bloc
     others = [name for name, child in children.items() if _treats_tokens_alone(child, recipes[name])]
     if len(attentions) != 1 or len(others) != 1:
         return None
-    if recipes[attentions[0]].attention != FUSED:
+    if isinstance(recipes[attentions[0]].attention, str):
         return recipes[attentions[0]].attention or "its attention is left out"
     try:
         rebind.under_decorators(type(module).forward, lambda code: code)

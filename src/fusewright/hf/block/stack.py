@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fusewright.hf import callers
+from fusewright.hf.attention.masks import as_booleans
 from fusewright.hf.block import watchers
 from fusewright.hf.block.description import MASK
 from fusewright.hf.logits_readers import Watch
@@ -184,28 +185,35 @@ def causal_batch(x: Tensor) -> Batch:
     return known.get(key) or known.setdefault(key, Batch(*key))
 
 
-def batch_of(mask: Tensor, rows: int, for_kernels: bool) -> tuple[Batch | None, str]:
-    """For `[rows or 1, 1, length, length]` booleans; and why padding, if there is any, is computed.
+def _batch(mask: Tensor, rows: int, for_kernels: bool, has_sinks: bool) -> tuple[Batch | None, str]:
+    read: Tensor | str = "the layer was called by itself"
+    if call := _local.call:
+        read = call.scored if call.has_only_blocks else "some of the model's layers are not blocks, and may read it"
+    if isinstance(read, Tensor) and read.shape != (rows, mask.shape[2]):
+        read = "the labels are not shaped like the layers' input"
+    scored, why = (None, read) if isinstance(read, str) else (read.to(mask.device), "")
+    if why and not for_kernels:
+        return None, why
+    if (seen := as_booleans(mask)) is None:
+        return None, "its mask does more than hide keys"
+    batch = Batch.of_mask(seen[:, 0].expand(rows, -1, -1), scored, for_kernels)
+    if seen is not mask and batch.has_blind and not has_sinks:
+        return None, "padding on the left may be scored, and in eager attention it sees every position"
+    if call and batch.left_out:
+        call.note_left_out()
+    return batch, why
+
+
+def batch_of(mask: Tensor, rows: int, for_kernels: bool, has_sinks: bool) -> tuple[Batch | None, str]:
+    """For a mask of `[rows or 1, 1, length, length]`; and why padding, if there is any, is computed.
 
     Without the kernels, a batch is of use only if it leaves something out. Else it is None.
     """
     call, storage = _local.call, mask.untyped_storage()
     version = None if mask.is_inference() else mask._version  # without one, a batch is used only within its call
-    key = rows, for_kernels, mask.storage_offset(), mask.shape, mask.stride(), version
+    key = rows, for_kernels, has_sinks, mask.storage_offset(), mask.shape, mask.stride(), version
     known = _batches.setdefault(storage, {})
-    if key in known and (known[key][0]() is call if call else not mask.is_inference()):
-        return known[key][1]  # type: ignore[no-any-return]
-    with _disable_current_modes():  # selective checkpointing matches a pass's operators with its second run's
-        read: Tensor | str = "the layer was called by itself"
-        if call:
-            read = call.scored if call.has_only_blocks else "some of the model's layers are not blocks, and may read it"
-        if isinstance(read, Tensor) and read.shape != (rows, mask.shape[2]):
-            read = "the labels are not shaped like the layers' input"
-        if isinstance(read, str):
-            found = Batch.of_mask(mask[:, 0].expand(rows, -1, -1), None, True) if for_kernels else None, read
-        else:
-            found = Batch.of_mask(mask[:, 0].expand(rows, -1, -1), read.to(mask.device), for_kernels), ""
-            if call and found[0].left_out:
-                call.note_left_out()
-    known[key] = weakref.ref(call) if call else lambda: None, found
-    return found
+    if key not in known or not (known[key][0]() is call if call else not mask.is_inference()):
+        with _disable_current_modes():  # selective checkpointing matches a pass's operators with its second run's
+            known[key] = weakref.ref(call) if call else lambda: None, _batch(mask, rows, for_kernels, has_sinks)
+    return known[key][1]  # type: ignore[no-any-return]

@@ -1,23 +1,31 @@
 """`attention`: validation, then dispatch."""
 
 import math
+from numbers import Integral
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from fusewright.ops.attention import choice
-from fusewright.ops.attention.dense import AttentionOptions
-from fusewright.ops.attention.plan import AttentionPlan, prepare_attention
-from fusewright.ops.common import autocast_operands, check_device, check_float, check_numbers, without_autocast
+from fusewright.ops.attention.options import AttentionOptions
+from fusewright.ops.attention.plan import AttentionPlan, plan_for
+from fusewright.ops.common import (
+    autocast_operands,
+    check_companion,
+    check_device,
+    check_float,
+    check_numbers,
+    without_autocast,
+)
 from fusewright.runtime.dispatch import Backend, Op
 
 ATTENTION = Op(
     "attention",
-    Backend("flash_attn", 40, "fusewright.ops.attention.flash:attention", choice.flash_attn),
-    Backend("varlen", 30, "fusewright.ops.attention.varlen:pytorch", choice.varlen),
-    Backend("npu", 25, "fusewright.ops.attention.dense:npu", choice.npu),
-    Backend("sdpa", 20, "fusewright.ops.attention.dense:sdpa", choice.sdpa),
-    Backend("torch", 0, "fusewright.ops.attention.dense:math"),
+    Backend("triton", 30, "fusewright.ops.attention.kernels:attention", choice.triton, choice.has_kernels),
+    Backend("npu", 25, "fusewright.ops.attention.dense:npu", choice.npu, choice.is_plain),
+    Backend("sdpa", 20, "fusewright.ops.attention.dense:sdpa", choice.sdpa, choice.is_plain),
+    Backend("torch", 0, "fusewright.ops.attention.reference:attention"),
 )
 
 
@@ -40,6 +48,20 @@ def _checked_heads(q: Tensor, k: Tensor, v: Tensor) -> Any:
     return q, k, v
 
 
+def _check_options(dropout: float, scale: float | None, window: Any, softcap: float | None) -> None:
+    check_numbers(scale=scale, softcap=softcap)
+    if dropout is None or not 0 <= dropout < 1:
+        raise ValueError(f"dropout is {dropout}; it must be at least 0 and below 1")
+    if scale is not None and not -math.inf < scale < math.inf:
+        raise ValueError(f"scale is {scale}; it must be finite")
+    if softcap is not None and not 0 < softcap < math.inf:
+        raise ValueError(f"softcap is {softcap}; it must be positive and finite, or None")
+    if window is not None and (isinstance(window, bool) or not isinstance(window, (Integral, torch.SymInt))):
+        raise TypeError(f"window is {window!r}; pass one integer, the count of keys with the query's own")
+    if window is not None and window < 1:
+        raise ValueError(f"window is {window}; it counts the query's own key, so it must be at least 1, or None")
+
+
 def attention(
     q: Tensor,
     k: Tensor,
@@ -54,6 +76,9 @@ def attention(
     plan: AttentionPlan | None = None,
     dropout: float = 0.0,
     scale: float | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    softcap: float | None = None,
 ) -> Tensor:
     """`softmax(scale * q @ k.T + mask) @ v`, on the fastest kernel that takes it. A query that sees no key gets zeros.
 
@@ -70,13 +95,13 @@ def attention(
         plan: all of the above, from `prepare_attention`.
         dropout: the share of the weights to drop. Pass 0 when evaluating.
         scale: by default `head size ** -0.5`.
+        window: a query sees only the keys that are fewer than this many places from its own. So 1 is its own alone.
+        sinks: `[heads]`, a logit that joins each softmax and has no value. It is neither scaled nor capped.
+        softcap: the scaled products become `softcap * tanh(x / softcap)`, before any mask is added.
     """
     q, k, v = _checked_heads(q, k, v)
-    check_numbers(scale=scale)
-    if dropout is None or not 0 <= dropout < 1:
-        raise ValueError(f"dropout is {dropout}; it must be at least 0 and below 1")
-    if scale is not None and not -math.inf < scale < math.inf:
-        raise ValueError(f"scale is {scale}; it must be finite")
+    _check_options(dropout, scale, window, softcap)
+    check_companion("sinks", sinks, (q.shape[1],), "q", q)
     shape = q.shape[0], q.shape[2], k.shape[2]
     masks: dict[str, Any] = {"padding_mask": padding_mask, "query_padding_mask": query_padding_mask, "mask": mask}
     masks |= {"cu_seqlens": cu_seqlens, "key_cu_seqlens": key_cu_seqlens}
@@ -84,7 +109,7 @@ def attention(
         raise TypeError(f"plan is a {type(plan).__name__}; pass what prepare_attention returns")
     if plan is not None and (causal or any(value is not None for value in masks.values())):
         raise ValueError("plan is given with causal or a mask; pass those to prepare_attention instead")
-    pattern = (plan or prepare_attention(*shape, q.device, causal=causal, **masks))._pattern
+    pattern = (plan or plan_for(q, shape, causal, masks))._pattern
     if pattern.shape != shape or pattern.device != q.device:
         raise ValueError(
             f"plan is for (batch, queries, keys) = {pattern.shape} on {pattern.device}, not {shape} on {q.device}"
@@ -95,8 +120,8 @@ def attention(
     factor = q.shape[3] ** -0.5 if scale is None else float(scale)
     if factor <= 0:  # the fused kernels scale their -inf too
         q, factor = (-q, -factor) if factor else (0 * q, 1.0)
-    args = (AttentionOptions(factor, float(dropout)), pattern, q, k, v)
-    if ATTENTION.guests and (result := ATTENTION.offer(public, *args)) is not None:
+    args = (AttentionOptions(factor, float(dropout), float(softcap or 0)), pattern.within(window), q, k, v, sinks)
+    if ATTENTION.guests and (result := ATTENTION.offer((*public, window, sinks, softcap), *args)) is not None:
         return result  # type: ignore[no-any-return]
     with without_autocast(q):
         return ATTENTION(*args)  # type: ignore[no-any-return]

@@ -1,29 +1,25 @@
 """Why a backend of `attention` cannot take a call, or would be slower than a later one."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from fusewright.ops.attention.dense import AttentionOptions, needs_no_mask
+from fusewright.ops.attention.dense import needs_no_mask
+from fusewright.ops.attention.options import LARGEST_HEAD, AttentionOptions
 from fusewright.ops.attention.pattern import Pattern
-from fusewright.runtime import toolchain
-from fusewright.runtime.device import read_facts
 from fusewright.runtime.dispatch import forced_backend, trace_constant, under_transform
-from fusewright.runtime.triton_support import opaque_refusal
+from fusewright.runtime.triton_support import triton_refusal
 
 _HALVES = (torch.bfloat16, torch.float16)
-_WITHOUT_MASK, _WITH_MASK = 0.45, 0.9
-"""On an H100, cuDNN on the whole batch is the faster above this share of work. Causality doubles the second."""
+_LEAST_QUERIES = 16
+_WIDEST_MASK = 4
+"""In windows. In a longer row, tiles that skip the rest of it beat a fused kernel that does not."""
 
 
 @trace_constant
-def _capability(device: torch.device) -> int:
-    major, minor = read_facts(device).capability or (0, 0)
-    return 10 * major + minor
-
-
-@trace_constant
-def _is_installed(module: str) -> bool:
-    return toolchain.is_installed(module)
+def _is_deterministic() -> bool:
+    return torch.are_deterministic_algorithms_enabled()
 
 
 def _is_empty(q: Tensor, k: Tensor, v: Tensor) -> bool:
@@ -31,58 +27,55 @@ def _is_empty(q: Tensor, k: Tensor, v: Tensor) -> bool:
 
 
 def device_refusal(q: Tensor) -> str | None:
-    if _capability(q.device) < 80:
-        return "it needs an NVIDIA GPU from sm_80"
-    return None if q.dtype in _HALVES else f"it takes bfloat16 and float16, not {q.dtype}"
+    """Why the kernels are no gain for such tensors."""
+    is_slow = q.dtype not in _HALVES and forced_backend() != "triton"
+    return triton_refusal(q) or (f"it is fast in bfloat16 and float16, not in {q.dtype}" if is_slow else None)
 
 
-def flash_refusal(pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    if reason := device_refusal(q) or opaque_refusal(q, k, v):
-        return reason
-    if pattern.mask is not None or not pattern.aligned:
-        return "it takes no custom mask, nor causal queries that are padded unlike their keys"
-    largest = 256 if _capability(q.device) in (80, 90, 100) else 192  # the others lack the shared memory
-    if _is_empty(q, k, v) or q.shape[3] < v.shape[3] or q.shape[3] % 8 or q.shape[3] > largest:
-        return f"it takes a head size that is a multiple of 8 up to {largest}, no larger one for v, and no empty tensor"
-    sequences = 3 * q.shape[0] if pattern.packed is None else pattern.packed[0].shape[0]
-    return "it takes up to 20000 sequences" if sequences > 60000 else None
-
-
-def _slower_than_sdpa(pattern: Pattern, q: Tensor) -> str | None:
-    if pattern.is_ragged and q.shape[2] == 1:
-        return "for one query, copying a cache into its layout costs more than the padding does"
-    most = _WITHOUT_MASK if needs_no_mask(pattern) else _WITH_MASK * (1 + pattern.causal)
-    work = pattern.work if pattern.is_ragged else 1.0
-    if _capability(q.device) >= 90 and work is not None and work > most:
-        return f"{work:.0%} of the batch is work, for which SDPA's cuDNN kernel is faster"
+def _kernels_lack(options: Any, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:
+    if pattern.mask is not None or _is_empty(q, k, v) or max(q.shape[3], v.shape[3]) > LARGEST_HEAD:
+        return f"it takes no custom mask, no empty tensor, and heads of up to {LARGEST_HEAD}"
     return None
 
 
-def flash_attn(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    if not _is_installed("flash_attn"):
-        return "flash-attn 2 is not installed"
-    return flash_refusal(pattern, q, k, v) or (
-        None if forced_backend() == "flash_attn" else _slower_than_sdpa(pattern, q)
-    )
+def has_kernels(*call: Any) -> bool:
+    return _kernels_lack(*call) is None
 
 
-def varlen(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> str | None:
-    if (reason := flash_refusal(pattern, q, k, v)) or forced_backend() == "varlen":
+def triton(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:
+    reason = device_refusal(q) or triton_refusal(k, v, sinks) or _kernels_lack(options, pattern, q, k, v, sinks)
+    if reason or forced_backend() == "triton":
         return reason
-    if not pattern.is_ragged and needs_no_mask(pattern):
-        return "there is no padding to skip"
-    return _slower_than_sdpa(pattern, q)
+    if q.shape[2] < min(_LEAST_QUERIES, k.shape[2]):
+        return "for a few queries, copying a cache into its layout costs more than it saves"
+    is_usual = is_plain(options, pattern, q, k, v, sinks) and q.shape[3] == v.shape[3]
+    if is_usual and not pattern.is_ragged and needs_no_mask(pattern) and not _is_deterministic():
+        return "SDPA is faster on whole rows"
+    return None
 
 
-def npu(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> str | None:
+def is_plain(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> bool:
+    """Whether a mask says it all."""
+    return sinks is None and not options.softcap
+
+
+def _mask_lacks(*call: Any) -> str | None:
+    return None if is_plain(*call) else "it has no sinks and no soft cap"
+
+
+def npu(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:
     if q.device.type != "npu" or q.dtype not in _HALVES:
         return "it takes bfloat16 and float16 on an NPU"
     if _is_empty(q, k, v) or (pattern.mask is not None and pattern.mask.is_floating_point()):
         return "it takes no empty tensor, and no mask of floats"
-    return None
+    return _mask_lacks(options, pattern, q, k, v, sinks)
 
 
-def sdpa(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> str | None:
+def sdpa(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:
     if under_transform():
         return "its fused kernels lack derivatives that torch.func and forward mode need"
-    return "it takes no empty tensor" if _is_empty(q, k, v) else None
+    if _is_empty(q, k, v):
+        return "it takes no empty tensor"
+    if pattern.window and q.shape[2] > max(_WIDEST_MASK * pattern.window, 1024) and forced_backend() != "sdpa":
+        return "it would compute whole rows for a short window"
+    return _mask_lacks(options, pattern, q, k, v, sinks)

@@ -1,29 +1,21 @@
-"""The backends that take a whole mask: SDPA, the NPU's fused op, and plain math, which is the definition."""
+"""The backends that take a whole mask: SDPA, and the NPU's fused op."""
 
 import importlib
-from typing import NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.attention import cudnn_faults
+from fusewright.ops.attention.options import AttentionOptions
 from fusewright.ops.attention.pattern import Pattern
-from fusewright.ops.common import compute_dtype
-
-
-class AttentionOptions(NamedTuple):
-    scale: float
-    dropout: float
 
 
 def needs_no_mask(pattern: Pattern) -> bool:
     """Under a causal mask, no real query reaches padding that trails."""
-    if (
-        pattern.mask is not None
-        or pattern.packed is not None
-        or (pattern.causal and pattern.shape[1] != pattern.shape[2])
-    ):
+    if any([part is not None for part in (pattern.mask, pattern.packed, pattern.given, pattern.window)]):
+        return False
+    if pattern.causal and pattern.shape[1] != pattern.shape[2]:
         return False
     return pattern.real[1] is None or (pattern.causal and pattern.trailing)
 
@@ -36,7 +28,7 @@ def _zeroed(y: Tensor, blind: Tensor | None) -> Tensor:
     return y if blind is None else torch.where(blind, 0, y)
 
 
-def sdpa(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def sdpa(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: None = None) -> Tensor:
     given = pattern.mask
     if given is not None and given.element_size() > 2 and q.element_size() == 2:  # the kernels want one dtype
         return sdpa(options, pattern, q.float(), k.float(), v.float()).to(q.dtype)
@@ -60,7 +52,7 @@ def sdpa(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: T
     return _zeroed(y if y.shape == shape else y.reshape(shape), blind)
 
 
-def npu(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+def npu(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: None) -> Tensor:
     """Untested on an NPU. Its mask is True where a key is hidden."""
     mask, blind = pattern.dense(q.dtype)
     hidden = None if mask is None else (~mask).expand(q.shape[0], -1, q.shape[2], -1).contiguous()
@@ -68,13 +60,3 @@ def npu(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Te
         q, k, v, q.shape[1], "BNSD", atten_mask=hidden, scale=options.scale, keep_prob=1 - options.dropout
     )
     return _zeroed(y[0], blind)
-
-
-def math(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    wide = compute_dtype(q.dtype)
-    mask, blind = pattern.dense(wide)
-    k, v = _repeated(k, q.shape[1]).to(wide), _repeated(v, q.shape[1]).to(wide)
-    logits = (q.to(wide) * options.scale) @ k.mT
-    if mask is not None:
-        logits = logits.masked_fill(~mask, -torch.inf) if mask.dtype is torch.bool else logits + mask
-    return _zeroed(F.dropout(logits.softmax(3), options.dropout) @ v, blind).to(q.dtype)

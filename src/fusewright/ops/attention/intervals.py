@@ -8,10 +8,11 @@ from torch import Tensor
 
 from fusewright.ops.attention import cudnn_faults
 from fusewright.ops.attention import interval_kernels as kernels
+from fusewright.ops.attention.options import AttentionOptions
+from fusewright.runtime import settings
 from fusewright.runtime.device import read_facts
 from fusewright.runtime.launch import Launch, ceil_div, next_power_of_2
 
-LARGEST_HEAD = 256
 _CUDNN_STEP, _CUDNN_LEAST = 512, 1024
 """cuDNN is faster on long, full rows, but plans each new shape for a tenth of a second. So it gets only round ones."""
 
@@ -21,14 +22,18 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
+    splits: bool = True
+    """Whether the tiles that need no mask get a loop of their own."""
 
 
 HOPPER = {
     64: (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
     128: (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
-    256: (Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 32, 4, 2)),
+    256: (Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)),
 }
 """By head size: for the forward pass, the gradient of q, and those of k and v. Measured on an H200."""
+_MOST_SUMS = 64 * 256
+"""The elements of a tile's two gradients that four warps can hold."""
 
 
 def _tiles(block: int, itemsize: int, device: torch.device) -> tuple[Tile, ...]:
@@ -38,26 +43,41 @@ def _tiles(block: int, itemsize: int, device: torch.device) -> tuple[Tile, ...]:
     return (Tile(side, side, 4, 2 if itemsize == 2 else 1),) * 3
 
 
+class _Plan(NamedTuple):
+    launches: list[tuple[Launch, Tile]]
+    sums_apart: bool
+
+
 @cache
-def _plans(
-    heads: int, shared: int, size: int, strides: tuple[int, int, int], itemsize: int, device: torch.device
-) -> list[tuple[Launch, Tile]]:
-    block = max(16, next_power_of_2(size))
-    shape = {"HEADS": heads, "GROUP": heads // shared, "SIZE": size, "BLOCK": block}
-    shape |= dict(zip(("Q_STRIDE", "K_STRIDE", "V_STRIDE"), strides, strict=True))
+def _plan(
+    heads: tuple[int, int], sizes: tuple[int, int], strides: tuple[int, ...], caps: bool, itemsize: int,
+    device: torch.device,
+) -> _Plan:  # fmt: skip
+    blocks = [max(16, next_power_of_2(size)) for size in sizes]
+    if blocks[0] != blocks[1]:  # Triton miscompiles products whose tiles are swizzled in different widths
+        blocks = [max(64, block) for block in blocks]
+    is_rough = itemsize == 2 and read_facts(device).capability is not None and not settings.current.interpret
+    shape = {"HEADS": heads[0], "GROUP": heads[0] // heads[1], "SIZE": sizes[0], "BLOCK": blocks[0]}
+    shape |= dict(
+        zip(("V_SIZE", "V_BLOCK", "Q_STRIDE", "K_STRIDE", "V_STRIDE"), (sizes[1], blocks[1], *strides), strict=True)
+    )
+    shape["CAP"] = caps * (1 + is_rough)
     passes = kernels.interval_attention, kernels.interval_attention_queries, kernels.interval_attention_keys
-    return [
-        (kernel.configure(tile.warps, **shape, ROWS=tile.queries, COLS=tile.keys, NUM_STAGES=tile.stages), tile)
-        for kernel, tile in zip(passes, _tiles(block, itemsize, device), strict=True)
+    launches = [
+        (
+            kernel.configure(
+                tile.warps, **shape, ROWS=tile.queries, COLS=tile.keys, SPLIT=int(tile.splits), NUM_STAGES=tile.stages
+            ),
+            tile,
+        )
+        for kernel, tile in zip(passes, _tiles(max(blocks), itemsize, device), strict=True)
     ]
-
-
-def _plans_for(q: Tensor, k: Tensor, v: Tensor) -> list[tuple[Launch, Tile]]:
-    return _plans(q.shape[1], *k.shape[1:], (q.stride(0), k.stride(0), v.stride(0)), q.itemsize, q.device)
+    last = launches[2][1]
+    return _Plan(launches, last.keys * sum(blocks) * 4 > _MOST_SUMS * last.warps)
 
 
 class CausalRows(NamedTuple):
-    """Takes the place of the kernels' bounds, where cuDNN runs."""
+    """Takes the place of the kernels' bounds, where cuDNN runs. That has no sinks, soft cap or dropout."""
 
     rows: int
     length: int
@@ -77,32 +97,55 @@ def _flat(x: Tensor) -> Tensor:
     return x.transpose(1, 2).flatten(0, 1).contiguous()
 
 
-def forward(seen: Tensor | CausalRows, q: Tensor, k: Tensor, v: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The result and each query's log-sum-exp. q, k and v are `[tokens, heads, size]`, each token's heads adjacent."""
-    if isinstance(seen, CausalRows):
-        out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
-            *map(seen.of, (q, k, v)), None, True, cudnn_faults.with_own_plans(0.0), True, scale=scale
-        )
-        return _flat(out), lse
-    (tokens, heads, _), (launch, tile) = q.shape, _plans_for(q, k, v)[0]
-    out, lse = q.new_empty(q.shape), q.new_empty((heads, tokens), dtype=torch.float32)
-    launch(ceil_div(tokens, tile.queries) * heads, out, lse, q, k, v, seen, tokens, scale)
-    return out, lse
+class Call(NamedTuple):
+    """q, k and v are `[tokens, heads, size]`, with each token's heads adjacent."""
 
+    options: AttentionOptions
+    seen: Tensor | CausalRows
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None = None
+    seeds: Tensor | None = None
+    """Two integers, for dropout."""
 
-def backward(
-    seen: Tensor | CausalRows, q: Tensor, k: Tensor, v: Tensor, scale: float, out: Tensor, lse: Tensor, grad: Tensor
-) -> list[Tensor]:
-    """The gradients of q, k and v. They are contiguous, and `grad` must be."""
-    if isinstance(seen, CausalRows):
-        unused: Any = q.new_empty((), dtype=torch.int64)
-        grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
-            *map(seen.of, (grad, q, k, v, out)), lse, unused, unused, None, None, None,
-            seen.length, seen.length, cudnn_faults.with_own_plans(0.0), True, scale=scale,
-        )  # fmt: skip
-        return list(map(_flat, grads))
-    tokens, (_, (queries, query_tile), (keys, key_tile)) = q.shape[0], _plans_for(q, k, v)
-    dq, dk, dv, delta = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), torch.empty_like(lse)
-    queries(ceil_div(tokens, query_tile.queries) * q.shape[1], dq, delta, grad, out, lse, q, k, v, seen, tokens, scale)
-    keys(ceil_div(tokens, key_tile.keys) * k.shape[1], dk, dv, delta, grad, lse, q, k, v, seen, tokens, scale)
-    return [dq, dk, dv]
+    def _planned(self) -> tuple[_Plan, tuple[Any, ...]]:
+        """With the arguments that all kernels end in."""
+        (scale, dropout, softcap), _, q, k, v, _, seeds = self
+        heads, strides = (q.shape[1], k.shape[1]), (q.stride(0), k.stride(0), v.stride(0))
+        plan = _plan(heads, (q.shape[2], v.shape[2]), strides, bool(softcap), q.itemsize, q.device)
+        return plan, (seeds, q.shape[0], k.shape[0], int(dropout * 2**32), scale, softcap or 1.0, 1 - dropout)
+
+    def forward(self) -> tuple[Tensor, Tensor]:
+        """The result, and each query's log-sum-exp."""
+        options, seen, q, k, v, sinks, _ = self
+        if isinstance(seen, CausalRows):
+            out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
+                *map(seen.of, (q, k, v)), None, True, cudnn_faults.with_own_plans(0.0), True, scale=options.scale
+            )
+            return _flat(out), lse
+        (tokens, heads, _), (plan, rest) = q.shape, self._planned()
+        out, lse = q.new_empty((tokens, heads, v.shape[2])), q.new_empty((heads, tokens), dtype=torch.float32)
+        launch, tile = plan.launches[0]
+        launch(ceil_div(tokens, tile.queries) * heads, out, lse, q, k, v, seen, sinks, *rest)
+        return out, lse
+
+    def backward(self, out: Tensor, lse: Tensor, grad: Tensor) -> list[Any]:
+        """The gradients of q, k, v and the sinks. They are contiguous, and `grad` must be."""
+        options, seen, q, k, v, sinks, _ = self
+        if isinstance(seen, CausalRows):
+            unused: Any = q.new_empty((), dtype=torch.int64)
+            grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
+                *map(seen.of, (grad, q, k, v, out)), lse, unused, unused, None, None, None,
+                seen.length, seen.length, cudnn_faults.with_own_plans(0.0), True, scale=options.scale,
+            )  # fmt: skip
+            return [*map(_flat, grads), None]
+        plan, rest = self._planned()
+        _, (of_queries, query_tile), (of_keys, key_tile) = plan.launches
+        dq, dk, dv, delta = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), torch.empty_like(lse)
+        tiles = ceil_div(q.shape[0], query_tile.queries)
+        dsinks = None if sinks is None else lse.new_empty((tiles, q.shape[1]))
+        of_queries(tiles * q.shape[1], dq, delta, dsinks, grad, out, lse, q, k, v, seen, sinks, *rest)
+        for sums in ((dk, None), (None, dv)) if plan.sums_apart else ((dk, dv),):
+            of_keys(ceil_div(k.shape[0], key_tile.keys) * k.shape[1], delta, *sums, grad, lse, q, k, v, seen, *rest)
+        return [dq, dk, dv, None if dsinks is None else dsinks.sum(0).to(sinks.dtype)]  # type: ignore[union-attr]

@@ -8,9 +8,10 @@ from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
 from fusewright.ops import packing
-from fusewright.ops.attention import spans
-from fusewright.ops.attention.spans import Side
+from fusewright.ops.attention import bounds
 from fusewright.runtime.device import may_wait
+
+Span = tuple[int, int]
 
 
 class Dense(NamedTuple):
@@ -20,62 +21,54 @@ class Dense(NamedTuple):
     """Those queries, whose results must be zeroed."""
 
 
+class Intervals(NamedTuple):
+    bounds: Tensor
+    order: Tensor | None
+    """If padding may lie between real keys: the permutation of the flat keys that the bounds apply after."""
+
+
 class Pattern:
     def __init__(self, shape: tuple[int, int, int], device: torch.device, causal: bool, mask: Tensor | None) -> None:
         self.shape, self.device, self.mask = shape, device, mask
         self.causal = causal if shape[1] > 1 else False
+        self.window: int | None = None
         self.real: tuple[Tensor | None, Tensor | None] = None, None
         """Of the queries and the keys."""
         self.packed: tuple[Tensor, Tensor] | None = None
-        self.aligned = True
-        """Whether the causal mask among the real tokens alone is the one among all."""
-        self._adjacent = False
+        self.given: tuple[Tensor, Tensor] | None = None
+        """Each query's run of keys, where it has been read from a whole mask."""
+        self.adjacent = False
+        """Whether each row's real keys are known to lie side by side."""
         self.trailing = False
-        """Whether all padding follows the real tokens."""
-        self.work: float | None = None
-        """The share of the query and key pairs that lie within a sequence, if the host knows it."""
-        self._longest = shape[1:]
+        """Whether all padding is known to follow the real tokens."""
         self._kept: dict[Any, Any] = {}
 
     @property
     def is_ragged(self) -> bool:
-        return self.packed is not None or self.real[0] is not None or self.real[1] is not None
+        return any([part is not None for part in (self.packed, self.given, *self.real)])
 
     def pad(self, queries: Tensor | None, keys: Tensor | None, causal: bool) -> None:
-        batch, query_count, key_count = self.shape
-        own = F.pad(keys, (query_count - key_count, 0)) if causal and keys is not None else None
-        self.aligned = not self.causal or queries is None
+        own = F.pad(keys, (self.shape[1] - self.shape[2], 0)) if causal and keys is not None else None
         self.real = own if queries is None else queries, keys
-        both = self._all_real()
-        if not (batch and query_count and key_count and may_wait(both[0])):
+        if keys is None or not (all(self.shape) and may_wait(keys)):
             return
-        lengths = [real.sum(1) for real in both]
-        facts = [
-            (lengths[0] * lengths[1]).sum(),
-            spans.is_one_run(both[0]) & spans.is_one_run(both[1]),
-            (both[1][:, 1:] <= both[1][:, :-1]).all(),
-            (both[0] == own).all() if own is not None else lengths[0].new_zeros(()),
-        ]
-        pairs, adjacent, trailing, follows = torch.stack([fact.long() for fact in facts]).tolist()
-        self.work, self._adjacent = pairs / (batch * query_count * key_count), bool(adjacent)
-        self.aligned |= bool(follows)
-        self.trailing = bool(trailing) and self.aligned
-        if self.work == 1:
-            self.real = None, None
+        begins = (keys & ~F.pad(keys, (1, 0))[:, :-1]).sum(1)
+        facts = [(begins <= 1).all(), (keys[:, 1:] <= keys[:, :-1]).all(), keys.all()]
+        self.adjacent, trailing, is_full = torch.stack(facts).tolist()
+        self.trailing = trailing and queries is None
+        if is_full:
+            self.real = queries, None
 
-    def pack(self, queries: Tensor, keys: Tensor) -> None:
-        self.packed = packing.tamed(queries, self.shape[1]), packing.tamed(keys, self.shape[2])
-        if self.shape[1] and self.shape[2] and may_wait(queries):
-            lengths = [bounds.diff() for bounds in self.packed]
-            longest = [side.bounds.diff().max().long() for side in self._sides()]
-            pairs, most_queries, most_keys = torch.stack([(lengths[0] * lengths[1]).sum(), *longest]).tolist()
-            self.work, self._longest = pairs / (self.shape[1] * self.shape[2]), (most_queries, most_keys)
+    def within(self, window: int | None) -> "Pattern":
+        """Layers with and without a window share a plan."""
+        if window is None or window >= max(self.shape[1:]):
+            return self
+        return self._keep(window, self._within, window)  # type: ignore[no-any-return]
 
-    def _all_real(self) -> list[Tensor]:
-        return [
-            torch.ones(self.shape[0], count, dtype=torch.bool, device=self.device) if real is None else real
-            for real, count in zip(self.real, self.shape[1:], strict=True)
-        ]
+    def _within(self, window: int) -> "Pattern":
+        other = Pattern(self.shape, self.device, self.causal, self.mask)
+        other.window, other.real, other.packed, other.adjacent = window, self.real, self.packed, self.adjacent
+        return other
 
     def _keep(self, key: Any, make: Any, *args: Any) -> Any:
         """A graph that is being recorded has not yet written its tensors, and a mask's gradient needs its own graph."""
@@ -87,51 +80,72 @@ class Pattern:
         with torch.inference_mode(False), _disable_current_modes():
             return self._kept.setdefault(key, make(*args))
 
-    def _sides(self) -> list[Side]:
-        if self.packed is not None:
-            parts = zip(self.packed, self.shape[1:], (True, False), self._longest, strict=True)
-            return [Side(spans.around(bounds, total, queries), most) for bounds, total, queries, most in parts]
-        found = []
-        for real, given, queries in zip(self._all_real(), self.real, (True, False), strict=True):
-            bounds, order = spans.of_rows(real, self._adjacent or given is None, queries)
-            found.append(Side(bounds, 2 * real.shape[1], order))  # a gap may join the ends of two rows
-        return found
-
-    def _seen(self) -> Tensor | None:
+    def _runs(self) -> tuple[Tensor, Tensor]:
         _, query_count, key_count = self.shape
-        rows, columns = (torch.arange(count, device=self.device) for count in (query_count, key_count))
-        terms, last = [], rows + (key_count - query_count)
+        query = torch.arange(query_count, device=self.device)[None]
+        first, last, own = torch.zeros_like(query), torch.full_like(query, key_count), query + (key_count - query_count)
         if self.packed is not None:
-            queries, keys = packing.locate(self.packed[0], query_count), packing.locate(self.packed[1], key_count)
-            terms.append(torch.where(queries.real, queries.sequence, -1)[:, None] == keys.sequence)
-            terms.append(keys.real)
-            last = rows + (keys.bounds - queries.bounds)[queries.sequence + 1]
+            queries, keys = packing.locate(self.packed[0], query_count), packing.tamed(self.packed[1], key_count)
+            first, last = keys[queries.sequence][None], (keys[queries.sequence + 1] * queries.real)[None]
+            own = query + (keys - queries.bounds)[queries.sequence + 1]
+        if self.window is not None:
+            first, last = first.maximum(own - (self.window - 1)), last.minimum(own + self.window)
         if self.causal:
-            terms.append(columns <= last[:, None])
-        if self.real[1] is not None:
-            terms.append(self.real[1][:, None, None, :])
-        if self.mask is not None and self.mask.dtype is torch.bool:
-            terms.append(self.mask)
-        seen = None
-        for term in terms:
-            seen = term if seen is None else seen & term
-        return None if seen is None else seen[(None,) * (4 - seen.dim())]
+            last = last.minimum(own + 1)
+        if self.real[0] is not None:
+            last = last * self.real[0]
+        first = first.clamp(max=key_count)
+        return first, last.maximum(first)
 
-    def _dense(self, dtype: torch.dtype) -> Dense:
-        mask = seen = self._seen()
-        if self.mask is not None and self.mask.is_floating_point():
-            finite = ~(self.mask <= torch.finfo(self.mask.dtype).min)  # NaN reaches the result
-            seen = finite if seen is None else seen & finite
-            mask = torch.where(seen, self.mask, -torch.inf)
-        blind = None if self.real[0] is None else ~self.real[0][:, None, :, None]
+    def runs(self) -> tuple[Tensor, Tensor]:
+        """`[batch or 1, queries]`: the `[first, last)` of the keys that each sees, if those are real and not masked."""
+        return self.given or self._keep("runs", self._runs)  # type: ignore[no-any-return]
+
+    def _intervals(self) -> Intervals:
+        (batch, _, key_count), real, order = self.shape, self.real[1], None
+        starts, edges = torch.arange(batch, device=self.device)[:, None] * key_count, [*self.runs()]
+        if real is not None:
+            earlier = F.pad(real.cumsum(1), (1, 0))
+            edges = [earlier.gather(1, edge.expand(batch, -1)) for edge in edges]
+            if self.adjacent:
+                starts = starts + real.to(torch.uint8).argmax(1, keepdim=True)
+            else:
+                order = (starts + (~real).to(torch.uint8).argsort(dim=1, stable=True)).flatten()
+        first, last = ((starts + edge).flatten() for edge in edges)
+        return Intervals(bounds.from_runs(first, last, batch * key_count)[0], order)
+
+    def intervals(self) -> Intervals:
+        return self._keep("intervals", self._intervals)  # type: ignore[no-any-return]
+
+    def part(self, dtype: torch.dtype, queries: Span, keys: Span) -> Dense:
+        rows, columns, seen = slice(*queries), slice(*keys), None
+        if self.causal or self.window is not None or self.is_ragged:
+            first, last = (edge[:, None, rows, None] for edge in self.runs())
+            key = torch.arange(*keys, device=self.device)
+            seen = (key >= first) & (key < last)
+            seen = seen if self.real[1] is None else seen & self.real[1][:, None, None, columns]
+        mask = seen
+        if self.mask is not None:
+            given = self.mask[:, :, slice(None) if self.mask.shape[2] == 1 else rows, columns]
+            shown = given if given.dtype is torch.bool else ~(given <= torch.finfo(given.dtype).min)  # NaN is shown
+            mask = seen = shown if seen is None else seen & shown
+            mask = mask if given.dtype is torch.bool else torch.where(seen, given, -torch.inf)
         if seen is None or mask is None:
-            return Dense(None, blind)
+            return Dense(None, None)
         empty = ~seen.any(3, keepdim=True)
-        mask = mask | empty if mask.dtype is torch.bool else mask.masked_fill(empty, 0).to(dtype)
-        return Dense(mask, empty if blind is None else empty | blind)
-
-    def sides(self) -> list[Side]:
-        return self._keep("sides", self._sides)  # type: ignore[no-any-return]
+        return Dense(mask | empty if mask.dtype is torch.bool else mask.masked_fill(empty, 0).to(dtype), empty)
 
     def dense(self, dtype: torch.dtype) -> Dense:
-        return self._keep(dtype, self._dense, dtype)  # type: ignore[no-any-return]
+        return self._keep(dtype, self.part, dtype, (0, self.shape[1]), (0, self.shape[2]))  # type: ignore[no-any-return]
+
+    def _spans(self, step: int) -> list[Span]:
+        (first, last), (_, query_count, key_count) = torch.broadcast_tensors(*self.runs()), self.shape
+        edges = torch.stack([first.masked_fill(last <= first, key_count).amin(0), -(last * (last > first)).amax(0)])
+        edges = F.pad(edges, (0, -query_count % step), value=key_count).view(2, -1, step).amin(2)
+        return [(min(begin, -end), -end) for begin, end in edges.T.tolist()]
+
+    def spans(self, step: int) -> list[Span]:
+        """For each `step` queries, the keys outside of which they see none."""
+        if not may_wait(torch.empty(0, device=self.device)) or not (self.causal or self.window or self.is_ragged):
+            return [(0, self.shape[2])] * -(-self.shape[1] // step)
+        return self._keep(("spans", step), self._spans, step)  # type: ignore[no-any-return]

@@ -1,5 +1,6 @@
 """`prepare_attention`: checks the masks, and describes them once for every layer."""
 
+from functools import lru_cache
 from typing import Any
 
 import torch
@@ -8,6 +9,8 @@ from torch import Tensor
 from fusewright.ops import packing
 from fusewright.ops.attention.pattern import Pattern
 from fusewright.ops.common import FLOATS
+from fusewright.runtime.device import may_wait
+from fusewright.runtime.dispatch import is_watched
 
 
 class AttentionPlan:
@@ -64,7 +67,7 @@ def prepare_attention(
 ) -> AttentionPlan:
     """Prepares `attention`'s masks once, for every layer with this many sequences, queries and keys.
 
-    With padding or packing it waits for the device once, except in compiled or captured code.
+    With a `padding_mask` it waits for the device once, except in compiled or captured code.
     """
     device, shape = torch.empty(0, device=device).device, (batch, queries, keys)
     pattern = Pattern(shape, device, bool(causal), None if mask is None else _checked_mask(mask, shape, device))
@@ -89,5 +92,18 @@ def prepare_attention(
         )
     if counts[0] != counts[1]:
         raise ValueError(f"cu_seqlens has {counts[0]} sequences, but key_cu_seqlens has {counts[1]}")
-    pattern.pack(*both)
+    pattern.packed = both[0].clone(), both[1].clone()
     return AttentionPlan(pattern)
+
+
+@lru_cache(8)
+def _kept(shape: tuple[int, int, int], device: torch.device, causal: bool, stream: int) -> AttentionPlan:
+    return prepare_attention(*shape, device, causal=causal)
+
+
+def plan_for(q: Tensor, shape: tuple[int, int, int], causal: bool, masks: dict[str, Any]) -> AttentionPlan:
+    """For a call without one. That of whole rows is kept, since its bounds take longer than a short window."""
+    if q.is_cuda and may_wait(q) and shape[1] == shape[2] and all([mask is None for mask in masks.values()]):
+        if type(q) is Tensor and not is_watched():
+            return _kept(shape, q.device, bool(causal), torch.cuda.current_stream(q.device).cuda_stream)
+    return prepare_attention(*shape, q.device, causal=causal, **masks)

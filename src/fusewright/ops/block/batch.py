@@ -8,6 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.ops.attention.bounds import from_runs
+
 _LEAST_STEP = 128
 """The rows of a product's tile, so that rounding up to it costs the products little."""
 
@@ -27,15 +29,19 @@ class Batch:
         """The reverse, with -1 for a token that is left out."""
         self.has_runs = True
         """Whether attention's kernels can take it: each query sees one run of flat tokens."""
+        self.has_blind = False
+        """Whether a token that counts sees no key."""
         self._tables: tuple[Any, ...] = (None,)
         self._filled: dict[int, Batch] = {}
 
     @cached_property
     def bounds(self) -> Tensor:
-        """As attention's kernels take them."""
+        """As attention's kernels take them, with an axis for the queries and the keys."""
         token = torch.arange(self.count, dtype=torch.int32, device=self.device)
         start = token - token % self.length
-        return torch.stack([start, token + 1, token, start + self.length], 1)
+        return (
+            torch.stack([start, token + 1, token, start + self.length], 1).view(-1, 2, 2).transpose(0, 1).contiguous()
+        )
 
     @classmethod
     def of_mask(cls, mask: Tensor, read: Tensor | None, for_kernels: bool) -> "Batch":
@@ -44,19 +50,18 @@ class Batch:
         keys = mask.any(1).reshape(1, -1)
         facts = [keys.int(), torch.ones_like(keys) if read is None else read.reshape(1, -1)]
         if for_kernels:
-            from fusewright.ops.block.row_kernels import extents
+            from fusewright.ops.attention.mask_kernel import extents
 
             facts.append(extents(mask))
+        else:
+            facts.append(mask.any(2).reshape(1, -1))
         found = torch.cat(facts).cpu().numpy()
         seen, row = found[0] != 0, np.arange(self.count) // self.length
         order = np.flatnonzero(seen | (found[1] != 0) | (not seen.any()))
         bounds = _bounds(order, row * self.length, *found[2:]) if for_kernels else None
-        if bounds is None and for_kernels:  # padding amid a row's tokens has to move behind them
-            moved = order[np.argsort((2 * row + ~seen)[order], kind="stable")]
-            if (bounds := _bounds(moved, row * self.length, *found[2:])) is not None:
-                order = moved
         self.count, self.has_runs, self.is_causal = len(order), bounds is not None, False
-        if self.count < len(row) or (np.diff(order) < 0).any():
+        self.has_blind = not found[-1][order].all()
+        if self.count < len(row):
             self.order, self.places = (_sent(array, mask) for array in (order, _places(order, len(row))))
         if bounds is not None:
             self.bounds = _sent(bounds, mask)
@@ -125,11 +130,10 @@ def _bounds(
     order: np.ndarray, starts: np.ndarray, first: np.ndarray, last: np.ndarray, count: np.ndarray
 ) -> np.ndarray | None:
     """None unless each query's keys are one run in this order. The other arrays have an entry for each padded token."""
-    places, sees, tokens = _places(order, len(starts)), count[order] > 0, np.arange(len(order))
+    places, sees = _places(order, len(starts)), count[order] > 0
     begin, end = (np.where(sees, places[starts[order] + key[order] * sees], 0) for key in (first, last))
     end += sees
     if (end - begin != count[order]).any():
         return None
-    earliest = np.searchsorted(np.maximum.accumulate(end), tokens, "right")
-    latest = np.searchsorted(np.minimum.accumulate(np.where(sees, begin, len(order))[::-1])[::-1], tokens, "right")
-    return np.stack([begin, end, earliest, latest], 1)
+    bounds, are_right = from_runs(torch.from_numpy(begin), torch.from_numpy(end), len(order))
+    return bounds.numpy().reshape(2, -1, 2) if are_right else None

@@ -15,6 +15,7 @@ from torch import Tensor
 from fusewright.ops.activation import kernels as activations
 from fusewright.ops.activation.reference import GluOptions
 from fusewright.ops.attention import intervals
+from fusewright.ops.attention.options import AttentionOptions
 from fusewright.ops.block import gated_products
 from fusewright.ops.block.rotation import Rotation
 from fusewright.ops.projection.description import Projection
@@ -55,14 +56,15 @@ class Attention(Branch):
 
     name = "attention"
     rotation: Rotation
-    scale: float
+    options: AttentionOptions
+    sinks: Tensor | None
     caches: bool
     on_cudnn: intervals.CausalRows | None
 
     @property
     def fields(self) -> list[Any]:
         *form, norms = self.rotation
-        return [*super().fields, *form, *chain(*norms), self.scale, self.caches, self.on_cudnn]
+        return [*super().fields, *form, *chain(*norms), self.options, self.sinks, self.caches, self.on_cudnn]
 
     def _given(self, tape: Tape) -> tuple[Any, Any]:
         return (tape.entries.get("cos"), tape.entries.get("sin")), self.on_cudnn or tape.entries["bounds"]
@@ -70,7 +72,7 @@ class Attention(Branch):
     def forward(self, x: Tensor, tape: Tape, is_read: bool) -> Tensor:
         tables, seen = self._given(tape)
         q, k, v = heads = self.rotation.forward(joined := self.first.forward(x, tape), tables)
-        out, lse = intervals.forward(seen, q, k, v, self.scale)
+        out, lse = intervals.Call(self.options, seen, q, k, v, self.sinks).forward()
         tape.keep(self.name, "joined", joined)
         tape.keep(self.name, "out", out)
         tape.keep(self.name, "lse", lse)
@@ -87,7 +89,8 @@ class Attention(Branch):
         q, k, v = tape.borrow(self.name, "heads") or (
             rotation.split(joined) if rotation.works_in_place else rotation.forward(joined, tables)
         )
-        dq, dk, dv = intervals.backward(seen, q, k, v, self.scale, out, lse, dout)
+        dq, dk, dv, dsinks = intervals.Call(self.options, seen, q, k, v, self.sinks).backward(out, lse, dout)
+        grads.add(self.sinks, dsinks)
         del q, k, v, out, dout
         for total, name in ((dk, "dkeys"), (dv, "dvalues")):
             if name in tape.entries:

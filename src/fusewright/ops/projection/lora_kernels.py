@@ -10,6 +10,7 @@ Dropout's mask is never stored: each kernel draws it again from two seeds for ea
 import triton
 import triton.language as tl
 
+from fusewright.ops.kernel_math import dropped
 from fusewright.runtime.launch import Kernel
 
 _COUNTS = ["rows", "members", "threshold"]
@@ -18,22 +19,6 @@ _COUNTS = ["rows", "members", "threshold"]
 @triton.jit
 def _of(member: tl.tensor, first: tl.tensor, second: tl.tensor, third: tl.tensor) -> tl.tensor:
     return tl.where(member == 0, first, tl.where(member == 1, second, third))
-
-
-@triton.jit
-def _scrambled(x: tl.tensor) -> tl.tensor:
-    x = (x ^ (x >> 16)) * 0x21F0AAAD
-    x = (x ^ (x >> 15)) * 0x735A2D97
-    return x ^ (x >> 15)
-
-
-@triton.jit
-def _dropped(x: tl.tensor, seeds: tl.tensor, row: tl.tensor, column: tl.tensor, threshold: tl.tensor) -> tl.tensor:
-    """Rows and columns get random keys, so two multiplications an element are enough."""
-    of_row = _scrambled(row.to(tl.uint32) + tl.load(seeds).to(tl.uint32))
-    of_column = _scrambled(column.to(tl.uint32) + tl.load(seeds + 1).to(tl.uint32))
-    bits = (of_row ^ of_column) * 0x21F0AAAD
-    return tl.where((bits ^ (bits >> 15)) * 0x735A2D97 >= threshold.to(tl.uint32), x, tl.zeros_like(x))
 
 
 @triton.jit
@@ -69,7 +54,7 @@ def lora_narrow(
         column = step * COLS + tl.arange(0, COLS)
         x = tl.load(wide + column[None, :], inside & (column[None, :] < width), other=0.0)
         if SEEDS is not None:
-            x = _dropped(x, SEEDS + 2 * member, row, column[None, :], threshold)
+            x = dropped(x, SEEDS + 2 * member, row, column[None, :], threshold)
         place, exists = _place(adapter, column[:, None], thin, width, rank, UP)
         total = tl.dot(x, tl.load(place, exists, other=0.0).to(x.dtype), total, input_precision="ieee")
     share = SHARES + ((split * rows + row) * across + slot) * RANK
@@ -115,7 +100,7 @@ def lora_widen(
             total = tl.dot(low, adapter_tile, total, input_precision="ieee")
         else:
             part = tl.dot(low, adapter_tile, input_precision="ieee")
-            total += _dropped(part, SEEDS + 2 * member, row, column, threshold)
+            total += dropped(part, SEEDS + 2 * member, row, column, threshold)
     wide = WIDE + _of(first, start0, start1, start2) + row * stride
     tl.store(wide + column, total * scale, (row < rows) & (column < width))
 
@@ -141,7 +126,7 @@ def lora_gradient(
         row = (top + tl.arange(0, ROWS)[:, None]).to(tl.int64)
         x = tl.load(wide + row * stride, (row < rows) & (column[None, :] < width), other=0.0)
         if SEEDS is not None:
-            x = _dropped(x, SEEDS + 2 * member, row, column[None, :], threshold)
+            x = dropped(x, SEEDS + 2 * member, row, column[None, :], threshold)
         low = tl.load(LOW + (row * across + slot) * RANK + thin, row < rows, other=0.0)
         total = tl.dot(tl.trans(x), low, total, input_precision="ieee")
     adapter = _of(member, FIRST, SECOND, THIRD)
