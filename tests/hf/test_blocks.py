@@ -78,7 +78,8 @@ def test_a_layer_that_is_no_block_says_why(model_type, overrides, reason, device
 @pytest.mark.parametrize("window", [None, 4])
 def test_each_layout(name, window, device):
     found = same_step(*twins("mistral", device, sliding_window=window), layout(name, device))
-    assert found == (WHOLE if name in ("full", "pads labelled") else FLAT)
+    others = {"full": WHOLE, "pads labelled": WHOLE, "amid": ["modules flat"] * 2}  # a token is predicted from padding
+    assert found == others.get(name, FLAT)
 
 
 @pytest.mark.parametrize("name", ["left", "amid"])

@@ -4,6 +4,7 @@ import gc
 import threading
 import weakref
 from contextlib import nullcontext
+from types import SimpleNamespace
 from unittest import mock
 
 import pytest
@@ -22,9 +23,20 @@ GPU = torch.cuda.is_available()
 LAYERS = 2 if GPU else 1
 
 
-class StandIn:
-    def __init__(self, function, like, device):
-        self.replay = function
+class StandIn(replay._Graph):
+    """It overwrites what it owns, as a graph does."""
+
+    pool = SimpleNamespace(loans=[])
+
+    def __init__(self, function, like, device, copied):
+        self.function, self.copied, self.owned = function, copied, {}
+        self._pool, self._rank = self.pool, next(replay._ranks)
+
+    def replay(self, inputs):
+        results = self.function(inputs)
+        for name in results.keys() - {*(results if self.copied is None else self.copied)}:
+            results[name] = self.owned.setdefault(name, results[name].clone()).data.copy_(results[name])
+        return results
 
 
 @pytest.fixture(autouse=True)
@@ -63,7 +75,7 @@ def settle(model, batch):
 )
 def test_one_pair_of_graphs_serves_new_shapes_and_new_weights(model_type, checkpoints, lora, device, recorded):
     pair, replayed = models(device, model_type, checkpoints, lora), []
-    for seed, (name, tokens) in enumerate([("right", 7), ("right", 6), ("left", 7), ("full", 5), ("amid", 8)]):
+    for seed, (name, tokens) in enumerate([("right", 7), ("right", 6), ("left", 7), ("full", 5), ("both sides", 8)]):
         same_step(*pair, short(device, name, tokens, seed))
         replayed.append(REPLAYED in ran(pair[1]))
         for parameter in (one for model in pair for one in model.parameters()):
@@ -85,6 +97,39 @@ def test_sizes_share_memory_in_any_order(device, recorded):
         results.append({"loss": sum(losses).detach(), **{name: p.grad for name, p in model.named_parameters()}})
     assert_same_step(*results)
     assert REPLAYED in ran(patched) and len(recorded) == 2 * LAYERS * len(batches)
+
+
+def test_a_fixed_shape_lends_its_activations(device, recorded):
+    (stock, patched), batches = models(device), [short(device, "full", 128 if GPU else 16, seed) for seed in range(2)]
+    settle(patched, batches[0])
+    same_step(stock, patched, batches[1])
+    assert len(recorded) == 2 * LAYERS and layers_of(patched)[0].forward.__self__.replays._lender
+    for _ in range(2):  # each later pass finds the first one's activations on loan
+        results = []
+        for model in (patched, stock):
+            model.zero_grad()
+            losses = [model(**batch).loss for batch in batches]
+            torch.no_grad()(model)(**batches[1])
+            losses[0].backward(retain_graph=True)
+            (model(**batches[1]).loss + losses[0] + 2 * losses[1]).backward()
+            results.append({"loss": sum(losses).detach(), **{name: p.grad for name, p in model.named_parameters()}})
+        assert_same_step(*results)
+    same_step(stock, patched, short(device))
+    assert not layers_of(patched)[0].forward.__self__.replays._lender
+
+
+@pytest.mark.gpu
+def test_an_earlier_layer_does_not_write_over_a_later_ones_loan(device):
+    pair, batch, results = models(device), short(device, "full", 128), []
+    settle(pair[1], batch)
+    for model in pair[::-1]:
+        model.zero_grad()
+        x = torch.randn(3, 128, model.config.hidden_size, generator=torch.Generator().manual_seed(0)).to(device)
+        tables = model.model.rotary_emb(x, torch.arange(128, device=device)[None])
+        loss = sum(layer(x, position_embeddings=tables).square().mean() for layer in layers_of(model)[::-1])
+        loss.backward()
+        results.append({"loss": loss.detach(), **{n: p.grad for n, p in model.model.layers.named_parameters()}})
+    assert_same_step(*results)
 
 
 @pytest.mark.parametrize("change", ["weight", "memory", "frozen", "setting"])

@@ -2,14 +2,18 @@
 
 A graph owns nothing between two replays: its inputs are copied in, and its results are copied out. So all the graphs of
 a device share the memory of the largest, and may run in any order.
+
+Where a layer's shape never changes, those copies would be a tenth of the step. Its forward graph then owns what it
+keeps for the backward pass, and lends that out.
 """
 
 import threading
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Collection, Hashable, Sequence
+from itertools import count
 from operator import attrgetter
-from typing import NamedTuple
-from weakref import WeakValueDictionary
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary, ref
 
 import torch
 from torch import Tensor
@@ -21,7 +25,7 @@ from fusewright.runtime.errors import first_line
 Tensors = dict[Hashable, Tensor]
 _MOST_FORMS, _MOST_GRAPHS = 6, 128
 _dtype, _is_trained = attrgetter("dtype"), attrgetter("requires_grad")
-_lock = threading.RLock()
+_lock, _ranks = threading.RLock(), count()
 
 
 class Placement(NamedTuple):
@@ -41,48 +45,75 @@ class Placement(NamedTuple):
         )  # fmt: skip
 
 
+class Loan:
+    """While it lives, no graph writes to the tensors that came with it."""
+
+    def __init__(self, rank: int) -> None:
+        self.rank = rank
+        """It stands for the tensors' addresses."""
+
+
 class _Pool:
     """PyTorch takes a pool's handle only for as long as one of its graphs lives."""
 
     def __init__(self) -> None:
         self.handle = graphs.new_pool()
+        self.loans: list[ref[Loan]] = []
+        """Their ranks rise."""
 
 
-_pools: WeakValueDictionary[torch.device, _Pool] = WeakValueDictionary()
+_pools: WeakValueDictionary[tuple[torch.device, bool], _Pool] = WeakValueDictionary()
+"""Graphs that own memory have a pool to themselves."""
 
 
 class _Graph:
-    def __init__(self, function: Callable[[Tensors], Tensors], like: Tensors, device: torch.device) -> None:
+    def __init__(
+        self, function: Callable[[Tensors], Tensors], like: Tensors, device: torch.device, copied: Any = None
+    ) -> None:
+        """It owns its results but for those that are `copied`, which by default are all."""
+
         def run() -> tuple[Tensors, Tensors]:
             inputs = {name: tensor.new_empty(tensor.shape) for name, tensor in like.items()}
             return inputs, function(inputs)
 
-        pool = _pools.pop(device, None) or _Pool()  # after a failure, the next graph begins another
+        kind = device, copied is not None
+        pool = _pools.pop(kind, None) or _Pool()  # after a failure, the next graph begins another
         with torch.inference_mode(False), torch.no_grad():
             self._graph, (inputs, results) = graphs.record(run, pool.handle, device)
+            self._names = [name for name in results if copied is None or name in copied]
             self._inputs = Copies(list(map(graphs.unowned, inputs.values())), inward=True)
-            self._results = Copies(list(map(graphs.unowned, results.values())), inward=False)
-        self._names = list(results)
-        self._pool = _pools[device] = pool
+            self._results = Copies([graphs.unowned(results.pop(name)) for name in self._names], inward=False)
+        self._owned, self._rank = results, next(_ranks)
+        self._pool = _pools[kind] = pool
+
+    def lend(self) -> Loan | None:
+        """None while a replay would overwrite a loan: its own, or a later graph's that lies in its scratch memory."""
+        loans = self._pool.loans
+        while loans and (newest := loans[-1]()) is None:
+            loans.pop()
+        if loans and newest and newest.rank >= self._rank:
+            return None
+        loans.append(ref(loan := Loan(self._rank)))
+        return loan
 
     def replay(self, inputs: Tensors) -> Tensors:
         self._inputs.copy(list(inputs.values()))
         self._graph.replay()
-        return dict(zip(self._names, self._results.clones(), strict=True))
+        return dict(zip(self._names, self._results.clones(), strict=True)) | self._owned
 
 
 class Graphs:
     """Those of the functions that read one set of weights."""
 
     def __init__(self, addresses: tuple[int, ...], device: torch.device, first_call: int) -> None:
-        self._addresses, self._device, self._first_call = addresses, device, first_call
+        self._addresses, self.device, self._first_call = addresses, device, first_call
         """The call from which it records. That is put off after a failure."""
         self.recorded: dict[Hashable, _Graph] = {}
         self.calls, self.has_replayed = 0, False
 
     def fit(self, weights: Sequence[Tensor]) -> bool:
         """Whether they can still be used, in a later pass or on another thread."""
-        return tuple(map(Tensor.data_ptr, weights)) == self._addresses and graphs.is_usable(self._device)
+        return tuple(map(Tensor.data_ptr, weights)) == self._addresses and graphs.is_usable(self.device)
 
     def run(self, key: Hashable, function: Callable[[Tensors], Tensors], inputs: Tensors) -> Tensors:
         """`key` stands for the function and its inputs' shapes and dtypes. That must not write to them, or wait."""
@@ -93,7 +124,7 @@ class Graphs:
                 return graph.replay(inputs)
             results = function(inputs)  # which compiles and plans, as a recording may not
             if self.calls >= self._first_call and len(self.recorded) < _MOST_GRAPHS:
-                if graph := _recorded(function, inputs, self._device):
+                if graph := _recorded(function, inputs, self.device):
                     self.recorded[key] = graph
                 else:
                     self._first_call = 2 * self.calls
@@ -108,6 +139,33 @@ class Replays:
         self._patience = 2
         """The calls that a form needs before it is recorded. It grows where recording has been in vain."""
         self.last: Graphs | None = None
+        self._lender: _Graph | None = None
+        self._steady: Any = None
+        """The graphs and the key of the last calls that might borrow."""
+        self._streak, self._least_streak = 0, 2
+
+    def unsettle(self) -> None:
+        """Frees what a graph owns, since another kind of step needs the memory."""
+        self._least_streak *= 1 + 3 * (self._lender is not None)
+        self._steady, self._streak, self._lender = None, 0, None
+
+    def borrow(
+        self, key: Hashable, function: Callable[[Tensors], Tensors], inputs: Tensors, copied: Collection[Hashable]
+    ) -> tuple[Tensors, Loan] | None:
+        """In place of `last.run`, once one call has repeated. All results but those that are `copied` are on loan."""
+        known: Any = self.last
+        if (known, key) != self._steady:
+            self.unsettle()
+            self._steady = known, key
+        self._streak += 1
+        with _lock:
+            if self._lender is None and self._streak >= self._least_streak:
+                self._lender = _recorded(function, inputs, known.device, copied)
+                self._least_streak *= 1 + 3 * (self._lender is None)
+            if self._lender is None or (loan := self._lender.lend()) is None:
+                return None
+            known.has_replayed = True
+            return self._lender.replay(inputs), loan
 
     def of(self, form: Hashable, placement: Placement, device: torch.device) -> Graphs | None:
         """`form` is all else that the functions read. With the weights' sizes, it must settle their shapes."""
@@ -128,9 +186,11 @@ class Replays:
         return known
 
 
-def _recorded(function: Callable[[Tensors], Tensors], like: Tensors, device: torch.device) -> _Graph | None:
+def _recorded(
+    function: Callable[[Tensors], Tensors], like: Tensors, device: torch.device, copied: Any = None
+) -> _Graph | None:
     try:
-        return _Graph(function, like, device) if graphs.has_room(device) else None
+        return _Graph(function, like, device, copied) if graphs.has_room(device) else None
     except torch.OutOfMemoryError:
         return None
     except RuntimeError as error:  # the same kernels have just run, so the fault is the recording's

@@ -72,9 +72,9 @@ def _interface_of(forward: Callable[..., Any]) -> Any:
     return rebind.globals_used(forward)[INTERFACE]
 
 
-def is_taken_over(module: nn.Module, implementation: str, has_definition: bool) -> bool:
-    """Whether the module's code would reach a known function. Sequence parallelism registers its own as "sdpa"."""
-    function = _interface_of(type(module).forward).get(implementation)
+def is_taken_over(forward: Callable[..., Any], implementation: str, has_definition: bool) -> bool:
+    """Whether this code would reach a known function. Sequence parallelism registers its own as "sdpa"."""
+    function = _interface_of(forward).get(implementation)
     if function is None:
         return has_definition and implementation == "eager"
     return function is attention_forward or getattr(function, "__module__", None) == _SDPA

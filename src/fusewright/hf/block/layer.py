@@ -22,6 +22,7 @@ from fusewright.hf.block.description import (
     TABLES,
     UNPADDED,
     WHOLE,
+    AttentionForm,
     Block,
     LayerCall,
 )
@@ -57,8 +58,14 @@ def _described(block: Block, layer: nn.Module, args: tuple[Any, ...], kwargs: di
         cache_name = name
     if not is_plain(x) or x.dim() != 3 or x.shape[1] < 2 or not x.numel() or under_transform():
         return UNUSUAL
-    config: Any = getattr(layer._modules.get(block.attention.inner), "config", None)
-    is_eager = form.knows_eager and getattr(config, "_attn_implementation", None) == "eager"
+    if reason := _changed(block, layer._modules):
+        return reason
+    config = layer._modules[block.attention.inner].config  # type: ignore[union-attr]
+    is_eager, reason = stack.once(
+        (id(config), form.forward, form.knows_eager, repr(form.config)), _settings, form, config
+    )
+    if reason:
+        return reason
     if is_eager and wants_weights(config, given):
         return "the call asks for attention's weights"
     if (mask := given.get(MASK)) is None:
@@ -68,7 +75,17 @@ def _described(block: Block, layer: nn.Module, args: tuple[Any, ...], kwargs: di
         return "its mask is not of the usual kind, or cannot be read now"
     elif mask.shape[1:] != (1, x.shape[1], x.shape[1]) or len(mask) not in (1, len(x)):
         return "its mask differs between heads, or has other keys"
-    return _changed(block, layer._modules) or LayerCall(x, given, cache_name)
+    return LayerCall(x, given, cache_name)
+
+
+def _settings(form: AttentionForm, config: Any) -> tuple[bool, str | None]:
+    """Whether attention is eager, and why the block does not hold for this config, which is slow to read."""
+    if not all([getattr(config, name) == value for name, value in form.config]):
+        return False, "the model's config has changed since it was patched"
+    chosen = config._attn_implementation
+    if F.scaled_dot_product_attention is not _SDPA or not seam.is_taken_over(form.forward, chosen, form.knows_eager):
+        return False, "other code has replaced the attention function"
+    return chosen == "eager", None
 
 
 def _changed(block: Block, children: dict[str, Any]) -> str | None:
@@ -80,12 +97,6 @@ def _changed(block: Block, children: dict[str, Any]) -> str | None:
         return "other code has replaced its attention"
     if type(module).forward is not block.form.forward or block.feed_forward.inner not in children:
         return "its children have changed since it was patched"
-    config = module.config
-    if not all([getattr(config, name) == value for name, value in block.form.config]):
-        return "the model's config has changed since it was patched"
-    is_ours = seam.is_taken_over(module, config._attn_implementation, block.form.knows_eager)
-    if F.scaled_dot_product_attention is not _SDPA or not is_ours:
-        return "other code has replaced the attention function"
     for name in block.dropouts:
         if type(dropout := children[name]) is not nn.Dropout or (dropout.p and dropout.training) or has_hooks(dropout):
             return "it has dropout on a residual branch"

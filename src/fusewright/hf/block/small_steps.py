@@ -4,6 +4,7 @@ import threading
 from collections import Counter
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusewright.hf.logits_source import saved_tensor_hooks
@@ -47,9 +48,11 @@ def choose(
 ) -> tuple[LayerReplays | None, Batch]:
     """The layer's graphs if the step is small, and the batch that the kernels get."""
     most = MOST_WORK * (1 + (recomputes or program.has_adapters))
-    if batch.count > MOST_TOKENS or batch.count * program.weights > most:
-        return None, batch
     fused: Any = patch_of(layer)
+    if batch.count > MOST_TOKENS or batch.count * program.weights > most:
+        if fused.replays and torch.is_grad_enabled():
+            fused.replays.unsettle()
+        return None, batch
     if reason := _refusal("graphs" in fused.kinds, x):
         note(LAUNCHED, reason)
         return None, batch

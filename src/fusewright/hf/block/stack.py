@@ -2,7 +2,7 @@
 
 import threading
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -82,7 +82,7 @@ class Call:
 
     def __init__(self, stack: nn.Module, given: dict[str, Any], has_only_blocks: bool) -> None:
         self._stack, self._given, self.has_only_blocks = stack, given, has_only_blocks
-        self.causal: dict[Any, Batch] = {}
+        self.known: dict[Hashable, Any] = {}
         is_stock = has_only_blocks and str(type(stack).forward.__module__).startswith(_STOCK)
         self.counts_positions = is_stock and given.get("position_ids") is None
         frame = callers.labelled_frame()
@@ -180,9 +180,14 @@ def counts_positions() -> bool:
     return call is not None and call.counts_positions
 
 
+def once(key: Hashable, make: Callable[..., Any], *args: Any) -> Any:
+    """For what all layers of the stack that is running would work out alike."""
+    known = _local.call.known if _local.call else {}
+    return known[key] if key in known else known.setdefault(key, make(*args))
+
+
 def causal_batch(x: Tensor) -> Batch:
-    known, key = _local.call.causal if _local.call else {}, (len(x), x.shape[1], x.device)
-    return known.get(key) or known.setdefault(key, Batch(*key))
+    return once(shape := (*x.shape[:2], x.device), Batch, *shape)  # type: ignore[no-any-return]
 
 
 def _batch(mask: Tensor, rows: int, for_kernels: bool, has_sinks: bool) -> tuple[Batch | None, str]:

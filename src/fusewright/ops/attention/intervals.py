@@ -27,9 +27,9 @@ class Tile(NamedTuple):
 
 
 HOPPER = {
-    64: (Tile(64, 64, 4, 3), Tile(64, 64, 4, 3), Tile(64, 64, 4, 3)),
-    128: (Tile(64, 64, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
-    256: (Tile(64, 64, 4, 2), Tile(64, 32, 4, 2), Tile(32, 64, 4, 2)),
+    64: (Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
+    128: (Tile(64, 32, 4, 3), Tile(64, 32, 4, 3), Tile(32, 64, 4, 3)),
+    256: (Tile(128, 64, 8, 2), Tile(128, 32, 8, 3), Tile(32, 128, 8, 3)),
 }
 """By head size: for the forward pass, the gradient of q, and those of k and v. Measured on an H200."""
 _MOST_SUMS = 64 * 256

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from math import prod
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,7 @@ from fusewright.ops.block.passes import Part
 from fusewright.ops.block.row_kernels import take
 from fusewright.ops.common import without_autocast
 from fusewright.runtime.autograd import direct_apply, forbid_second_derivative, keeps_graph
-from fusewright.runtime.replay import Placement, Replays, Tensors
+from fusewright.runtime.replay import Loan, Placement, Replays, Tensors
 
 
 class Program:
@@ -37,25 +37,37 @@ class Program:
         return Placement.of(self.tensors) == self.placement
 
 
+def _run(
+    function: Callable[..., Tensors], parts: Sequence[Part], option: Any, lent: Tensors, given: Tensors
+) -> Tensors:
+    with without_autocast(next(iter(given.values()))):
+        return function(parts, option, lent | given)
+
+
 class _Call:
     def __init__(self, program: Program, x: Tensor, batch: Batch | None, given: Tensors, replays: Any) -> None:
         self.parts, self.tensors, self.shape, self.given = program.parts, program.tensors, x.shape, given
         self.order: Any = batch and batch.order
         self.places: Any = batch and batch.places
         self.graphs = replays and replays.of(program.form, program.placement, x.device)
+        self.replays, self.loan = replays, cast(Loan | None, None)
         self.sizes: Hashable = None
         """All that the shapes and dtypes of either pass's inputs follow from."""
 
-    def _eagerly(self, function: Callable[..., Tensors], option: Any, inputs: Tensors) -> Tensors:
-        with without_autocast(self.tensors[0]):
-            return function(self.parts, option, inputs)
+    def _replayed(self, run: Callable[[Tensors], Tensors], inputs: Tensors, keeps: str) -> Tensors:
+        self.sizes = keeps, *[(tensor.shape, tensor.dtype) for tensor in inputs.values()]
+        if keeps == "all" and self.order is None:
+            if borrowed := self.replays.borrow(self.sizes, run, inputs, passes.RESULTS):
+                kept, self.loan = borrowed
+                return kept
+        elif keeps != "nothing":
+            self.replays.unsettle()
+        return self.graphs.run(self.sizes, run, inputs)  # type: ignore[no-any-return]
 
     def forward(self, x: Tensor, keeps: str) -> tuple[tuple[Tensor, ...], Tensors]:
         """The results, and what the backward pass reads."""
-        inputs, run = {"x": self._flat(x)} | self.given, partial(self._eagerly, passes.forward, keeps)
-        if self.graphs:
-            self.sizes = keeps, *[(tensor.shape, tensor.dtype) for tensor in inputs.values()]
-        kept = self.graphs.run(self.sizes, run, inputs) if self.graphs else run(inputs)
+        inputs, run = {"x": self._flat(x)} | self.given, partial(_run, passes.forward, self.parts, keeps, {})
+        kept = self._replayed(run, inputs, keeps) if self.graphs else run(inputs)
         y, *cached = [kept.pop(name) for name in passes.RESULTS if name in kept]
         if keeps == "little":
             kept["x"] = inputs["x"]
@@ -63,10 +75,12 @@ class _Call:
 
     def backward(self, dy: Tensor, dcached: Any, kept: Tensors, wanted: dict[int, int]) -> Tensors:
         more = {name: grad for name, grad in zip(("dkeys", "dvalues"), dcached, strict=False) if grad is not None}
-        inputs = kept | self.given | more | {"dy": self._flat(dy)}
-        run = partial(self._eagerly, passes.backward, wanted)
+        lent, copied = (kept, {}) if self.loan else ({}, kept)
+        inputs = copied | self.given | more | {"dy": self._flat(dy)}
+        run = partial(_run, passes.backward, self.parts, wanted, lent)
         if self.graphs and self.graphs.fit(self.tensors):
-            found = self.graphs.run((self.sizes, "backward", *more, *wanted.values()), run, inputs)
+            key = self.sizes, "backward", self.loan and self.loan.rank, *more, *wanted.values()
+            found = self.graphs.run(key, run, inputs)
         else:
             found = run(inputs)
         found["dx"] = self._padded(found["dx"])
