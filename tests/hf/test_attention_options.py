@@ -148,7 +148,10 @@ def test_eager_code_is_known_by_what_it_computes(change, reason, monkeypatch):
 @pytest.mark.gpu
 @pytest.mark.parametrize(("model_type", "size"), [("gpt_oss", 64), ("gemma2", 256), ("gemma3_text", 256)])
 def test_bfloat16_is_as_close_to_float32_as_the_eager_code(model_type, size, device):
-    stock, patched = twins(model_type, device, head_dim=size, sliding_window=130, max_position_embeddings=1024)
+    sizes = {"head_dim": size, "sliding_window": 130, "max_position_embeddings": 1024}
+    if model_type == "gpt_oss":  # every expert is chosen, or rounding would choose others
+        sizes |= {"num_local_experts": 2, "num_experts_per_tok": 2}
+    stock, patched = twins(model_type, device, **sizes)
     batch = layout("right", device, 700)
     wanted, rounded = step(stock, batch), step(copy.deepcopy(stock).bfloat16(), batch)
     for _ in range(3):

@@ -35,7 +35,7 @@ class StandIn(replay._Graph):
     def replay(self, inputs):
         results = self.function(inputs)
         for name in results.keys() - {*(results if self.copied is None else self.copied)}:
-            results[name] = self.owned.setdefault(name, results[name].clone()).data.copy_(results[name])
+            self.owned.setdefault(name, results[name].clone()).data.copy_(results.pop(name))
         return results
 
 
@@ -205,7 +205,10 @@ def test_dropout_draws_new_masks_and_the_same_as_without_graphs(device):
     assert len({float(found["loss"]), *(patched(**batch).loss.item() for _ in range(2))}) == 3
 
 
-def test_four_bit_weights(tmp_path, device):
+@pytest.mark.parametrize("one_at_a_time", [False, True])
+def test_four_bit_weights(tmp_path, device, one_at_a_time, monkeypatch):
+    if one_at_a_time:
+        monkeypatch.setattr("fusewright.ops.projection.products._LIGHT_BYTES", 0)
     pair = models(device, "llama", True, {}, in_four_bits(tmp_path, device, use_double_quant=True))
     settle(pair[1], short(device))
     same_step(*pair, short(device, "left"))

@@ -83,7 +83,7 @@ class _Graph:
             self._names = [name for name in results if copied is None or name in copied]
             self._inputs = Copies(list(map(graphs.unowned, inputs.values())), inward=True)
             self._results = Copies([graphs.unowned(results.pop(name)) for name in self._names], inward=False)
-        self._owned, self._rank = results, next(_ranks)
+        self.owned, self._rank = results, next(_ranks)
         self._pool = _pools[kind] = pool
 
     def lend(self) -> Loan | None:
@@ -99,7 +99,7 @@ class _Graph:
     def replay(self, inputs: Tensors) -> Tensors:
         self._inputs.copy(list(inputs.values()))
         self._graph.replay()
-        return dict(zip(self._names, self._results.clones(), strict=True)) | self._owned
+        return dict(zip(self._names, self._results.clones(), strict=True))
 
 
 class Graphs:
@@ -151,8 +151,8 @@ class Replays:
 
     def borrow(
         self, key: Hashable, function: Callable[[Tensors], Tensors], inputs: Tensors, copied: Collection[Hashable]
-    ) -> tuple[Tensors, Loan] | None:
-        """In place of `last.run`, once one call has repeated. All results but those that are `copied` are on loan."""
+    ) -> tuple[Tensors, Tensors, Loan] | None:
+        """In place of `last.run`, once a call repeats. It gives the results that are `copied`, and lends the rest."""
         known: Any = self.last
         if (known, key) != self._steady:
             self.unsettle()
@@ -165,7 +165,7 @@ class Replays:
             if self._lender is None or (loan := self._lender.lend()) is None:
                 return None
             known.has_replayed = True
-            return self._lender.replay(inputs), loan
+            return self._lender.replay(inputs), self._lender.owned, loan
 
     def of(self, form: Hashable, placement: Placement, device: torch.device) -> Graphs | None:
         """`form` is all else that the functions read. With the weights' sizes, it must settle their shapes."""

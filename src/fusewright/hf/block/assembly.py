@@ -83,9 +83,8 @@ def attention_inputs(setting: "Setting", tables: Any, batch: Batch) -> Tensors:
 
 
 class Setting(NamedTuple):
-    """All that a layer's parts depend on, besides its children."""
+    """All that a layer's parts depend on, besides its block and its children."""
 
-    block: Block
     x: tuple[torch.dtype, torch.device, int]
     dtype: torch.dtype
     """That of the products."""
@@ -112,20 +111,20 @@ def setting_of(block: Block, x: Tensor, tables: Any, batch: Batch, caches: bool)
     is_usual = batch.is_causal and not (form.sinks or form.options.softcap)
     on_cudnn = rows if is_usual and rows.suit_cudnn(form.size, dtype, x.device) else None
     kind, is_long = (x.dtype, x.device, x.shape[2]), batch.count >= LEAST_NATIVE_ROWS
-    return Setting(block, kind, dtype, cast is not None, turn, on_cudnn, caches, is_long, backend)
+    return Setting(kind, dtype, cast is not None, turn, on_cudnn, caches, is_long, backend)
 
 
-def program(setting: Setting, layer: nn.Module, x: Tensor) -> tuple[Program | None, str]:
+def program(block: Block, setting: Setting, layer: nn.Module, x: Tensor) -> tuple[Program | None, str]:
     """The whole layer; or its attention half or nothing, and why."""
-    if isinstance(attention := _attention(setting, layer, x), str):
+    if isinstance(attention := _attention(block, setting, layer, x), str):
         return None, attention
-    if isinstance(feed_forward := _feed_forward(setting, layer, x), str):
+    if isinstance(feed_forward := _feed_forward(block.feed_forward, setting, layer, x), str):
         return Program([attention]), feed_forward
     return Program([attention, feed_forward]), ""
 
 
-def _attention(setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:
-    half, form, children = setting.block.attention, setting.block.form, layer._modules
+def _attention(block: Block, setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:
+    half, form, children = block.attention, block.form, layer._modules
     module: Any = children[half.inner]
     if watchers.must_call(module):
         return "its attention has a hook"
@@ -150,8 +149,8 @@ def _attention(setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:
     return _part(branch, half, children, x)
 
 
-def _feed_forward(setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:
-    half, dtype, children = setting.block.feed_forward, setting.dtype, layer._modules
+def _feed_forward(half: Half, setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:
+    dtype, children = setting.dtype, layer._modules
     module: Any = children[half.inner]
     recipe = recipe_of(module)
     if type(recipe) is not MlpRecipe or not recipe.projections or not recipe.fits(module._modules):

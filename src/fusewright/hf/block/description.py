@@ -1,7 +1,9 @@
 """What probing found a layer to be. Children are named, not held, so that copies of the layer share it."""
 
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -80,3 +82,8 @@ class Block:
     """The children that must drop nothing."""
     names: tuple[str, ...]
     """The parameters of the layer's forward."""
+
+    @cached_property
+    def kind(self) -> str:
+        """The same for layers that differ only in their place."""
+        return sys.intern(repr(replace(self, form=replace(self.form, cache_index=0))))

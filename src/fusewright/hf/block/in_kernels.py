@@ -6,13 +6,16 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusewright.hf.block import assembly, memo, small_steps
+from fusewright.hf.block import assembly, memo, small_steps, stack
+from fusewright.hf.block.assembly import Setting, setting_of
 from fusewright.hf.block.description import HALF, RECOMPUTES, TABLES, WHOLE, Block, Half, LayerCall
 from fusewright.hf.block.unpadded import FlatCache
 from fusewright.hf.recipe import patch_of
 from fusewright.ops.block import node
 from fusewright.ops.block.batch import Batch
 from fusewright.runtime.decisions import note
+
+__all__ = ["run", "setting_of"]
 
 
 def _by_modules(half: Half, layer: nn.Module, batch: Batch, x: Tensor) -> Tensor:
@@ -25,21 +28,26 @@ def _by_modules(half: Half, layer: nn.Module, batch: Batch, x: Tensor) -> Tensor
 
 
 def run(
-    block: Block, layer: nn.Module, call: LayerCall, batch: Batch, checkpoint: Callable[..., Any] | None
+    block: Block,
+    layer: nn.Module,
+    call: LayerCall,
+    batch: Batch,
+    setting: Setting,
+    checkpoint: Callable[..., Any] | None,
 ) -> Tensor | str:
     """The layer's result, or why the kernels do not take the call."""
     x, given, cache_name = call
-    if isinstance(setting := assembly.setting_of(block, x, given.get(TABLES), batch, cache_name is not None), str):
-        return setting
     patch = patch_of(layer)
     patch.memo = patch.memo or memo.Memo()
-    program, reason = patch.memo.program_of(layer, setting, partial(assembly.program, setting, layer, x))
+    program, reason = patch.memo.program_of(
+        layer, (block, setting), partial(assembly.program, block, setting, layer, x)
+    )
     if program is None:
         return reason
 
     def fused(x: Tensor, recomputes: bool) -> Tensor:
         replays, flat = small_steps.choose(layer, program, x, batch, recomputes)
-        inputs = assembly.attention_inputs(setting, given.get(TABLES), flat)
+        inputs = stack.shared((id(setting), flat), assembly.attention_inputs, setting, given.get(TABLES), flat)
         y, *cached = node.run(program, x, flat, inputs, recomputes, replays)
         if replays:
             replays.note()

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import cache, partial, wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -22,7 +22,6 @@ from fusewright.hf.block.description import (
     TABLES,
     UNPADDED,
     WHOLE,
-    AttentionForm,
     Block,
     LayerCall,
 )
@@ -44,29 +43,19 @@ _UNREAD = frozenset(
 _SDPA = F.scaled_dot_product_attention
 
 
-def _described(block: Block, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> LayerCall | str:
-    """Or why the call is unlike those that were probed."""
-    given = dict(zip(block.names, args, strict=False), **kwargs)
-    x, form, cache_name = given.pop(block.names[0], None), block.form, None
+def _described(block: Block, config: Any, x: Any, given: dict[str, Any]) -> str | None:
+    """Why the call is unlike those that were probed."""
     for name, value in given.items():
-        if value is None or name in _UNREAD or name in (MASK, TABLES):
-            continue
-        if name not in CACHES:
+        if not (value is None or name in _UNREAD or name in (MASK, TABLES, *CACHES)):
             return f"a block does not know the argument {name}"
-        if type(value).__name__ != "DynamicCache" or value.get_seq_length(form.cache_index):
-            return "a block takes no cache but an empty dynamic one"
-        cache_name = name
     if not is_plain(x) or x.dim() != 3 or x.shape[1] < 2 or not x.numel() or under_transform():
         return UNUSUAL
-    if reason := _changed(block, layer._modules):
-        return reason
-    config = layer._modules[block.attention.inner].config  # type: ignore[union-attr]
-    is_eager, reason = stack.once(
-        (id(config), form.forward, form.knows_eager, repr(form.config)), _settings, form, config
-    )
-    if reason:
-        return reason
-    if is_eager and wants_weights(config, given):
+    form, chosen = block.form, config._attn_implementation
+    if not all([getattr(config, name) == value for name, value in form.config]):
+        return "the model's config has changed since it was patched"
+    if F.scaled_dot_product_attention is not _SDPA or not seam.is_taken_over(form.forward, chosen, form.knows_eager):
+        return "other code has replaced the attention function"
+    if (is_eager := chosen == "eager") and wants_weights(config, given):
         return "the call asks for attention's weights"
     if (mask := given.get(MASK)) is None:
         if is_eager or not form.is_causal:
@@ -75,17 +64,49 @@ def _described(block: Block, layer: nn.Module, args: tuple[Any, ...], kwargs: di
         return "its mask is not of the usual kind, or cannot be read now"
     elif mask.shape[1:] != (1, x.shape[1], x.shape[1]) or len(mask) not in (1, len(x)):
         return "its mask differs between heads, or has other keys"
-    return LayerCall(x, given, cache_name)
+    return None
 
 
-def _settings(form: AttentionForm, config: Any) -> tuple[bool, str | None]:
-    """Whether attention is eager, and why the block does not hold for this config, which is slow to read."""
-    if not all([getattr(config, name) == value for name, value in form.config]):
-        return False, "the model's config has changed since it was patched"
-    chosen = config._attn_implementation
-    if F.scaled_dot_product_attention is not _SDPA or not seam.is_taken_over(form.forward, chosen, form.knows_eager):
-        return False, "other code has replaced the attention function"
-    return chosen == "eager", None
+class _Plan(NamedTuple):
+    """What follows from a call's arguments, whichever layer gets them."""
+
+    given: dict[str, Any]
+    """It is found by their identities, so it keeps them."""
+    refusal: str | None
+    batch: Batch | None = None
+    padding: str = ""
+    """Why it is computed, if it is."""
+    setting: Any = None
+    """The kernels' `Setting`, or why they do not take the call."""
+
+
+def _plan(block: Block, layer: Any, x: Any, given: dict[str, Any], caches: bool) -> _Plan:
+    if reason := _described(block, layer._modules[block.attention.inner].config, x, given):
+        return _Plan(given, reason)
+    mask, reason = given.get(MASK), refusal(x, layer.training)
+    wanted = len(x), reason is None, bool(block.form.sinks)
+    batch, why = (stack.causal_batch(x), "") if mask is None else stack.batch_of(mask, *wanted)
+    if reason or batch is None:
+        return _Plan(given, None, batch, why, reason or why)
+    return _Plan(given, None, batch, why, _with_triton().setting_of(block, x, given.get(TABLES), batch, caches))
+
+
+def _planned(
+    block: Block, layer: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[LayerCall, _Plan] | str:
+    given = dict(zip(block.names, args, strict=False), **kwargs)
+    x, cache_name = given.pop(block.names[0], None), None
+    for name in CACHES:
+        if (cache := given.get(name)) is not None:
+            if type(cache).__name__ != "DynamicCache" or cache.get_seq_length(block.form.cache_index):
+                return "a block takes no cache but an empty dynamic one"
+            cache_name = name
+    if reason := _changed(block, layer._modules) or (not is_plain(x) and UNUSUAL):
+        return reason
+    config = layer._modules[block.attention.inner].config  # type: ignore[union-attr]
+    key = block.kind, id(config), layer.training, x.shape, x.dtype, x.device, *given, *map(id, given.values())
+    plan = stack.shared(key, _plan, block, layer, x, given, cache_name is not None)
+    return plan.refusal or (LayerCall(x, given, cache_name), plan)
 
 
 def _changed(block: Block, children: dict[str, Any]) -> str | None:
@@ -111,7 +132,7 @@ def _checkpointed(checkpoint: Callable[..., Any] | None, function: Callable[...,
 def _with_triton() -> Any:
     from fusewright.hf.block import in_kernels
 
-    return in_kernels.run
+    return in_kernels
 
 
 def _unpadded(code: Callable[..., Any], layer: nn.Module, call: LayerCall, batch: Batch, checkpoint: Any) -> Tensor:
@@ -154,19 +175,15 @@ class BlockRecipe(Recipe):
 
     def _run(self, code: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         checkpoint = stack.take_owed()
-        call = _described(self.block, layer, args, kwargs)
-        if isinstance(call, str):
-            note(BY_MODULES, call)
+        if isinstance(planned := _planned(self.block, layer, args, kwargs), str):
+            note(BY_MODULES, planned)
             return _checkpointed(checkpoint, partial(code, layer, **kwargs), *args)
-        x, mask, reason = call.x, call.given.get(MASK), refusal(call.x, layer.training)
-        wanted = len(x), reason is None, bool(self.block.form.sinks)
-        batch, why = (stack.causal_batch(x), "") if mask is None else stack.batch_of(mask, *wanted)
-        if reason is None and batch is not None:
-            if not isinstance(found := _with_triton()(self.block, layer, call, batch, checkpoint), str):
+        call, (_, _, batch, why, found) = planned
+        if not isinstance(found, str):
+            if not isinstance(found := _with_triton().run(self.block, layer, call, batch, found, checkpoint), str):
                 _note_padding(batch, why)
                 return found
-            reason = found
-        note(BY_MODULES, reason or why)
+        note(BY_MODULES, found)
         if batch is not None and batch.left_out and _has_row_tables(call):
             note(UNPADDED)
             return _unpadded(code, layer, call, batch, checkpoint)

@@ -19,7 +19,7 @@ from fusewright.hf.block import watchers
 from fusewright.hf.block.description import MASK
 from fusewright.hf.logits_readers import Watch
 from fusewright.hf.logits_source import saved_tensor_hooks
-from fusewright.hf.recipe import patch_of
+from fusewright.hf.recipe import has_hooks, patch_of
 from fusewright.ops.block.batch import Batch
 
 CHECKPOINT = "_gradient_checkpointing_func"
@@ -69,6 +69,10 @@ def _block_of(layer: Any) -> Any:
     return layer if fused and getattr(fused.recipe, "block", None) else None
 
 
+def _is_bare(layer: Any) -> bool:
+    return getattr(layer.__dict__.get("forward"), "__self__", layer) is patch_of(layer) and not has_hooks(layer)
+
+
 def _can_owe(layer: Any) -> bool:
     state = layer.__dict__
     function, is_ours = state.get(CHECKPOINT), getattr(state.get("forward"), "__self__", None) is patch_of(layer)
@@ -80,10 +84,11 @@ def _can_owe(layer: Any) -> bool:
 class Call:
     """One forward pass of a stack."""
 
-    def __init__(self, stack: nn.Module, given: dict[str, Any], has_only_blocks: bool) -> None:
+    def __init__(self, stack: nn.Module, given: dict[str, Any], has_only_blocks: bool, are_bare: bool) -> None:
         self._stack, self._given, self.has_only_blocks = stack, given, has_only_blocks
         self.known: dict[Hashable, Any] = {}
         is_stock = has_only_blocks and str(type(stack).forward.__module__).startswith(_STOCK)
+        self.is_bare = is_stock and are_bare
         self.counts_positions = is_stock and given.get("position_ids") is None
         frame = callers.labelled_frame()
         caller = "" if frame is None else frame.f_globals.get("__name__", "")
@@ -157,9 +162,10 @@ _batches = WeakIdKeyDictionary()
 @contextmanager
 def running(stack: nn.Module, given: dict[str, Any]) -> Iterator[Call]:
     lists = [child for child in stack._modules.values() if isinstance(child, nn.ModuleList)]
-    layers = [_block_of(layer) for one in lists for layer in one._modules.values() if layer is not None]
+    listed = [layer for one in lists for layer in one._modules.values() if layer is not None]
+    layers = list(map(_block_of, listed))
     owing, outer = [], _local.call
-    call = _local.call = Call(stack, given, bool(layers) and all(layers))
+    call = _local.call = Call(stack, given, bool(layers) and all(layers), all(map(_is_bare, listed)))
     try:
         for layer in layers:
             if layer is not None and layer.training and _can_owe(layer):
@@ -180,14 +186,17 @@ def counts_positions() -> bool:
     return call is not None and call.counts_positions
 
 
-def once(key: Hashable, make: Callable[..., Any], *args: Any) -> Any:
-    """For what all layers of the stack that is running would work out alike."""
-    known = _local.call.known if _local.call else {}
-    return known[key] if key in known else known.setdefault(key, make(*args))
+def shared(key: Hashable, make: Callable[..., Any], *args: Any) -> Any:
+    """For what the running stack's layers would all work out alike, unless other code runs between them."""
+    if (call := _local.call) is None or not call.is_bare:
+        return make(*args)
+    key = key, torch.is_grad_enabled(), torch._C._len_torch_dispatch_stack()  # which a layer's checkpoint may change
+    return call.known.get(key) or call.known.setdefault(key, make(*args))
 
 
 def causal_batch(x: Tensor) -> Batch:
-    return once(shape := (*x.shape[:2], x.device), Batch, *shape)  # type: ignore[no-any-return]
+    known, key = _local.call.known if _local.call else {}, (len(x), x.shape[1], x.device)
+    return known.get(key) or known.setdefault(key, Batch(*key))  # type: ignore[no-any-return]
 
 
 def _batch(mask: Tensor, rows: int, for_kernels: bool, has_sinks: bool) -> tuple[Batch | None, str]:

@@ -130,7 +130,7 @@ CASES = [
     attention_case(2, 2, 1, 9, 9, 16, causal=True, window=10, softcap=2.0),
     attention_case(1, 2, 1, 150, 150, 16, window=70, sinks=True),
     attention_case(3, 4, 2, 4, 9, 16, causal=True, window=3, padding="holes", sinks=True, softcap=0.5),
-    attention_case(2, 2, 1, 1, 9, 16, causal=True, window=4, sinks=True),
+    attention_case(2, 12, 2, 1, 9, 16, causal=True, window=4, sinks=True),
     attention_case(1, 2, 1, 12, 12, 16, causal=True, window=3, cu_seqlens=(1, 1, 2, 11), sinks=True),
     attention_case(2, 2, 1, 7, 9, 16, mask="float", window=5, sinks=True, softcap=1.0),
     attention_case(8, 32, 8, 2048, 2048, 128, use="gpu", causal=True),

@@ -104,13 +104,13 @@ class Pattern:
     def _intervals(self) -> Intervals:
         (batch, _, key_count), real, order = self.shape, self.real[1], None
         starts, edges = torch.arange(batch, device=self.device)[:, None] * key_count, [*self.runs()]
-        if real is not None:
-            earlier = F.pad(real.cumsum(1), (1, 0))
-            edges = [earlier.gather(1, edge.expand(batch, -1)) for edge in edges]
-            if self.adjacent:
-                starts = starts + real.to(torch.uint8).argmax(1, keepdim=True)
-            else:
-                order = (starts + (~real).to(torch.uint8).argsort(dim=1, stable=True)).flatten()
+        if real is not None and self.adjacent:
+            begin = real.to(torch.uint8).argmax(1, keepdim=True)
+            edges = [edge.clamp(begin, begin + real.sum(1, keepdim=True)) for edge in edges]
+        elif real is not None:
+            places, order = torch.arange(key_count, device=self.device).where(real, key_count).sort(stable=True)
+            edges = [torch.searchsorted(places, edge.expand(batch, -1).contiguous()) for edge in edges]
+            order = (starts + order).flatten()
         first, last = ((starts + edge).flatten() for edge in edges)
         return Intervals(bounds.from_runs(first, last, batch * key_count)[0], order)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from math import prod
-from typing import Any, cast
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -50,7 +50,9 @@ class _Call:
         self.order: Any = batch and batch.order
         self.places: Any = batch and batch.places
         self.graphs = replays and replays.of(program.form, program.placement, x.device)
-        self.replays, self.loan = replays, cast(Loan | None, None)
+        self.replays = replays
+        self.loan: Loan | None = None
+        self.lent: Tensors = {}
         self.sizes: Hashable = None
         """All that the shapes and dtypes of either pass's inputs follow from."""
 
@@ -58,8 +60,8 @@ class _Call:
         self.sizes = keeps, *[(tensor.shape, tensor.dtype) for tensor in inputs.values()]
         if keeps == "all" and self.order is None:
             if borrowed := self.replays.borrow(self.sizes, run, inputs, passes.RESULTS):
-                kept, self.loan = borrowed
-                return kept
+                results, self.lent, self.loan = borrowed
+                return results  # type: ignore[no-any-return]
         elif keeps != "nothing":
             self.replays.unsettle()
         return self.graphs.run(self.sizes, run, inputs)  # type: ignore[no-any-return]
@@ -75,9 +77,8 @@ class _Call:
 
     def backward(self, dy: Tensor, dcached: Any, kept: Tensors, wanted: dict[int, int]) -> Tensors:
         more = {name: grad for name, grad in zip(("dkeys", "dvalues"), dcached, strict=False) if grad is not None}
-        lent, copied = (kept, {}) if self.loan else ({}, kept)
-        inputs = copied | self.given | more | {"dy": self._flat(dy)}
-        run = partial(_run, passes.backward, self.parts, wanted, lent)
+        inputs = kept | self.given | more | {"dy": self._flat(dy)}
+        run = partial(_run, passes.backward, self.parts, wanted, self.lent)
         if self.graphs and self.graphs.fit(self.tensors):
             key = self.sizes, "backward", self.loan and self.loan.rank, *more, *wanted.values()
             found = self.graphs.run(key, run, inputs)
@@ -91,9 +92,9 @@ class _Call:
         return x.view(-1, x.shape[-1]) if self.order is None else take(x, self.order)
 
     def _padded(self, x: Tensor) -> Tensor:
-        """No view, since autograd lets no caller write to one that a function returns."""
+        """Of a new tensor. It is no view, since autograd lets no caller write to one that a function returns."""
         rows = self.shape[:-1]
-        return x.view(*rows, x.shape[1]).detach() if self.order is None else take(x, self.places, rows)
+        return x.resize_(*rows, x.shape[1]) if self.order is None else take(x, self.places, rows)
 
 
 class FusedBlock(torch.autograd.Function):
@@ -114,7 +115,7 @@ class FusedBlock(torch.autograd.Function):
         saved, (call, names, identities, dtype), needs = ctx.saved_tensors, ctx.call, ctx.needs_input_grad[3:]
         if not keeps_graph():
             del ctx.call  # or a loss that is kept would keep the weights
-        dy = saved[0].new_zeros(call.shape, dtype=dtype) if dy is None else dy
+        dy = call.tensors[0].new_zeros(call.shape, dtype=dtype) if dy is None else dy
         wanted = {key: place for place, key in enumerate(identities) if needs[place]}
         found = call.backward(dy, dcached, dict(zip(names, saved, strict=False)), wanted)
         return None, None, found["dx"], *map(found.get, range(len(needs)))

@@ -1,6 +1,6 @@
 """The products of projections that read one matrix. Their results lie side by side in another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ from fusewright.ops.projection.tape import Gradients, Tape
 
 _LEAST_ROWS, _MOST_BYTES = 1024, 2**24
 """Where copying the weights together costs less than the launches and the part-filled waves that it saves."""
+_LIGHT_ROWS, _LIGHT_BYTES = 2048, 2**26
+"""With fewer rows, expanded weights past this size would be most of a step's own memory."""
 
 
 class Products:
@@ -48,6 +50,21 @@ class Products:
             weight.write(rows)
         return [stacked]
 
+    def _each(self, x: Tensor, tape: Tape, joined: Tensor, lends: bool) -> Iterator[tuple[Tensor, Tensor]]:
+        """Each matrix with its columns of `joined`. It holds only until the next is asked for."""
+        weights, inputs = [projection.weight for projection in self.projections], self.projections[0].weight.shape[1]
+        is_large = x.shape[0] < _LIGHT_ROWS and self.width * inputs * x.itemsize > _LIGHT_BYTES
+        if is_large and not any([type(one) is Dense and one.matrix.dtype is self.dtype for one in weights]):
+            room = x.new_empty((max(self.widths), inputs))
+            for weight, part in zip(weights, self._split(joined, 1), strict=True):
+                weight.write(matrix := room[: weight.shape[0]])
+                yield matrix, part
+            return
+        matrices = self.matrices(x, tape)
+        if lends:
+            tape.lend(self.name, "matrices", matrices)
+        yield from zip(matrices, self._split(joined, 1) if len(matrices) > 1 else (joined,), strict=True)
+
     def _split(self, joined: Tensor, axis: int) -> Sequence[Tensor]:
         return (joined,) if len(self.widths) == 1 else joined.split_with_sizes(self.widths, axis)
 
@@ -61,8 +78,6 @@ class Products:
 
     def forward(self, x: Tensor, tape: Tape, onto: Tensor | None = None) -> Tensor:
         """`onto` gets the result added to it. It takes no adapters, whose small share it would round away."""
-        matrices = self.matrices(x, tape)
-        tape.lend(self.name, "matrices", matrices)
         out, begun = onto if onto is not None else x.new_empty((x.shape[0], self.width)), onto is not None
         if self.adapters:
             self.lower(x, tape)
@@ -73,12 +88,12 @@ class Products:
                 for projection, part in zip(self.projections, self._split(out, 1), strict=True):
                     if projection.lora is None:
                         part.zero_()
-        if self.has_bias:
-            bias = self._bias(x)
-            if not begun and len(matrices) == 1:
-                return torch.addmm(bias, x, matrices[0].t(), out=out)
-            out, begun = out.add_(bias) if begun else out.copy_(bias), True
-        for matrix, part in zip(matrices, self._split(out, 1) if len(matrices) > 1 else (out,), strict=True):
+        bias = self._bias(x) if self.has_bias else None
+        for matrix, part in self._each(x, tape, out, lends=True):
+            if bias is not None:
+                if not begun and part is out:
+                    return torch.addmm(bias, x, matrix.t(), out=out)
+                out, begun, bias = out.add_(bias) if begun else out.copy_(bias), True, None
             part.addmm_(x, matrix.t(), beta=begun)
         return out
 
@@ -93,8 +108,7 @@ class Products:
             dlow = tape.entries[adapters.name, "dlow"] = adapters.dlow(grad)
             share = adapters.grad_input(dlow, tape.entries.get((adapters.name, "seeds")))
             dx = share if dx is None else dx.add_(share)
-        matrices = self.matrices(grad, tape)
-        for matrix, part in zip(matrices, self._split(grad, 1) if len(matrices) > 1 else (grad,), strict=True):
+        for matrix, part in self._each(grad, tape, grad, lends=False):
             dx = torch.mm(part, matrix) if dx is None else dx.addmm_(part, matrix)
         return dx  # type: ignore[no-any-return]
 
