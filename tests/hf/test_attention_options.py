@@ -5,6 +5,7 @@ import sys
 
 import pytest
 import torch
+from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
 import fusewright as fw
 from fusewright.hf.attention import functions
@@ -90,6 +91,18 @@ def test_the_soft_cap_that_sdpa_would_drop(how, device, request):
         request.getfixturevalue("triton_backend")
     same_step(stock, patched, batch)
     assert ("whole flat" in paths(patched)) == (how == "blocks")
+
+
+def test_compiled_code_calls_a_function_that_has_taken_the_name_of_sdpa(monkeypatch):
+    _, patched = twins("gemma2", "cpu", "sdpa")
+    monkeypatch.setitem(
+        ALL_ATTENTION_FUNCTIONS._global_mapping, "sdpa", lambda _, q, *args, **kwargs: (q.transpose(1, 2), None)
+    )
+    wanted = step(patched, batch := layout("full"))
+    torch.compiler.reset()
+    for layer in patched.model.layers:
+        layer.compile(backend="aot_eager", fullgraph=True)
+    torch.testing.assert_close(patched(**batch).loss.item(), float(wanted["loss"]))
 
 
 @pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss"])

@@ -114,8 +114,30 @@ def test_a_fixed_shape_lends_its_activations(device, recorded):
             (model(**batches[1]).loss + losses[0] + 2 * losses[1]).backward()
             results.append({"loss": sum(losses).detach(), **{name: p.grad for name, p in model.named_parameters()}})
         assert_same_step(*results)
-    same_step(stock, patched, short(device))
+
+
+@pytest.mark.parametrize("how", ["padded", "offloaded", "by modules"])
+def test_another_kind_of_step_gets_the_memory_back(device, how):
+    (_, patched), batch = models(device), short(device, "full", 128 if GPU else 16)
+    settle(patched, batch)
+    if how == "by modules":
+        layers_of(patched)[0].input_layernorm.register_forward_hook(lambda *args: None)
+    with torch.autograd.graph.save_on_cpu() if how == "offloaded" else nullcontext():
+        step(patched, short(device) if how == "padded" else batch)
     assert not layers_of(patched)[0].forward.__self__.replays._lender
+
+
+def test_layers_lend_again_after_an_earlier_one_is_recorded_anew(device):
+    layers, x, lent = [replay.Replays(), replay.Replays()], torch.ones(4, device=device), []
+    for number in range(24):
+        loans = []
+        for layer, form in zip(layers, (number > 3, True), strict=True):
+            layer.of(form, replay.Placement.of([x]), device)
+            loans.append(
+                layer.borrow("key", lambda given: {"y": given["x"] + 1, "kept": given["x"] * 2}, {"x": x}, ["y"])
+            )
+        lent.append(all(loans))
+    assert lent[1:4] == [True] * 3 and not lent[12] and lent[-1]
 
 
 @pytest.mark.gpu

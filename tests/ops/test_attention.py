@@ -125,6 +125,17 @@ def test_the_torch_backend_holds_no_whole_matrix_and_has_second_derivatives(monk
     torch.testing.assert_close(*found)
 
 
+def test_tiles_compile_and_refuse_a_mask_that_has_changed(monkeypatch):
+    monkeypatch.setattr(reference, "MOST_SCORES", 1)
+    case, draw = attention_case(1, 2, 1, 40, 40, 8, mask="bool", sinks=True), Draw(torch.device("cpu"), torch.float32)
+    torch.compiler.reset()
+    check(case, draw, function=torch.compile(fw.attention, backend="aot_eager", fullgraph=True))
+    y = fw.attention(**(inputs := case.inputs(draw)))
+    inputs["mask"].fill_(True)
+    with pytest.raises(RuntimeError, match="inplace"):
+        y.sum().backward()
+
+
 def test_the_kernels_dropout_against_the_mask_that_was_drawn(triton_backend, device):
     draw, options = Draw(device, torch.float32), {"causal": True, "softcap": 2.0, "dropout": 0.3}
     inputs = attention_case(2, 2, 1, 16, 16, 16, sinks=True).inputs(draw)

@@ -136,6 +136,11 @@ class FusedForward:
             if isinstance(verdict, str):
                 self.record = {OWN_CODE: verdict}
 
+    def goes_without_graphs(self) -> None:
+        """A training step that does needs the memory of the activations that they own."""
+        if self.replays and torch.is_grad_enabled():
+            self.replays.unsettle()
+
     def install(self, slot: str) -> None:
         state = self.module.__dict__
         self.hub_kernel = hub.kernel_in(self.module, state.get(slot))

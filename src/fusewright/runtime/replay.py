@@ -140,6 +140,7 @@ class Replays:
         """The calls that a form needs before it is recorded. It grows where recording has been in vain."""
         self.last: Graphs | None = None
         self._lender: _Graph | None = None
+        self._loan: Callable[[], Loan | None] = lambda: None
         self._steady: Any = None
         """The graphs and the key of the last calls that might borrow."""
         self._streak, self._least_streak = 0, 2
@@ -162,9 +163,12 @@ class Replays:
             if self._lender is None and self._streak >= self._least_streak:
                 self._lender = _recorded(function, inputs, known.device, copied)
                 self._least_streak *= 1 + 3 * (self._lender is None)
-            if self._lender is None or (loan := self._lender.lend()) is None:
+            if self._lender is None or self._loan():
                 return None
-            known.has_replayed = True
+            if (loan := self._lender.lend()) is None:  # it was recorded before a layer that now runs first
+                self.unsettle()
+                return None
+            known.has_replayed, self._loan = True, ref(loan)
             return self._lender.replay(inputs), self._lender.owned, loan
 
     def of(self, form: Hashable, placement: Placement, device: torch.device) -> Graphs | None:

@@ -58,7 +58,9 @@ class _TracedInterface(_Interface):
 
     def get_interface(self, name: str, default: Callable[..., Any]) -> Callable[..., Any]:  # type: ignore[override]
         function = self._stock.get_interface(name, default)
-        return partial(as_defined, self._definition, function) if name == "sdpa" else function  # type: ignore[arg-type]
+        if self._definition is not None and getattr(function, "__module__", None) == _SDPA:
+            return partial(as_defined, self._definition, function)
+        return function  # type: ignore[no-any-return]
 
 
 @cache

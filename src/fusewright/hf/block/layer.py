@@ -176,14 +176,14 @@ class BlockRecipe(Recipe):
     def _run(self, code: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         checkpoint = stack.take_owed()
         if isinstance(planned := _planned(self.block, layer, args, kwargs), str):
-            note(BY_MODULES, planned)
+            _note_modules(layer, planned)
             return _checkpointed(checkpoint, partial(code, layer, **kwargs), *args)
         call, (_, _, batch, why, found) = planned
         if not isinstance(found, str):
             if not isinstance(found := _with_triton().run(self.block, layer, call, batch, found, checkpoint), str):
                 _note_padding(batch, why)
                 return found
-        note(BY_MODULES, found)
+        _note_modules(layer, found)
         if batch is not None and batch.left_out and _has_row_tables(call):
             note(UNPADDED)
             return _unpadded(code, layer, call, batch, checkpoint)
@@ -196,6 +196,11 @@ class BlockRecipe(Recipe):
         if is_owed or (uncompiled.stays_out(self.block, module, args) and may_break_graph()):
             return uncompiled.run(self, module, *args, **kwargs)
         return stock_forward(module, *args, **kwargs)
+
+
+def _note_modules(layer: nn.Module, why: str) -> None:
+    note(BY_MODULES, why)
+    patch_of(layer).goes_without_graphs()
 
 
 def _note_padding(batch: Batch | None, why: str) -> None:

@@ -4,7 +4,6 @@ import threading
 from collections import Counter
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from fusewright.hf.logits_source import saved_tensor_hooks
@@ -43,25 +42,28 @@ class LayerReplays(Replays):
             note(LAUNCHED, "a size is recorded once the layer has run before, if a quarter of the GPU's memory is free")
 
 
-def choose(
-    layer: nn.Module, program: Program, x: Tensor, batch: Batch, recomputes: bool
-) -> tuple[LayerReplays | None, Batch]:
-    """The layer's graphs if the step is small, and the batch that the kernels get."""
+def _size(fused: Any, program: Program, x: Tensor, batch: Batch, recomputes: bool) -> int | None:
     most = MOST_WORK * (1 + (recomputes or program.has_adapters))
-    fused: Any = patch_of(layer)
     if batch.count > MOST_TOKENS or batch.count * program.weights > most:
-        if fused.replays and torch.is_grad_enabled():
-            fused.replays.unsettle()
-        return None, batch
+        return None
     if reason := _refusal("graphs" in fused.kinds, x):
         note(LAUNCHED, reason)
-        return None, batch
+        return None
     replays = fused.replays = fused.replays or LayerReplays()
     least, attention = batch.round_size, program.parts[0].branch
     if (size := replays.size_for(least, least if attention.on_cudnn else 2 * least)) is None:  # type: ignore[union-attr]
         note(LAUNCHED, "batches of this size have been rare")
-        return None, batch
-    return replays, batch.filled_to(size)
+    return size
+
+
+def choose(
+    layer: nn.Module, program: Program, x: Tensor, batch: Batch, recomputes: bool
+) -> tuple[LayerReplays | None, Batch]:
+    """The layer's graphs if the step is small, and the batch that the kernels get."""
+    if (size := _size(fused := patch_of(layer), program, x, batch, recomputes)) is not None:
+        return fused.replays, batch.filled_to(size)
+    fused.goes_without_graphs()
+    return None, batch
 
 
 def _refusal(is_allowed: bool, x: Tensor) -> str | None:

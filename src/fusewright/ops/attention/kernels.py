@@ -23,9 +23,8 @@ def _tokens(x: Tensor) -> Tensor:
 
 
 def _call(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, sinks: Any, bounds: Tensor, seeds: Any) -> Call:
-    return Call(
-        options, bounds.contiguous(), *map(_tokens, (q, k, v)), None if sinks is None else sinks.contiguous(), seeds
-    )
+    sinks = None if sinks is None else sinks.contiguous()
+    return Call(options, bounds.contiguous(), _tokens(q), _tokens(k), _tokens(v), sinks, seeds)
 
 
 def _forward(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, *others: Any, dry: bool) -> tuple[Any, Any]:

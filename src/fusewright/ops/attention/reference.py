@@ -17,8 +17,10 @@ MOST_SCORES, _LEAST_QUERIES = 2**23, 16
 
 
 def _tile(
-    options: AttentionOptions, pattern: Pattern, spans: tuple[Span, Span], q: Tensor, k: Tensor, v: Tensor, sinks: Any
-) -> Tensor:
+    options: AttentionOptions, pattern: Pattern, spans: tuple[Span, Span], q: Tensor, k: Tensor, v: Tensor, sinks: Any,
+    watched: Any = None,
+) -> Tensor:  # fmt: skip
+    """`watched` is the pattern's mask, so that a checkpoint refuses one that has been written to."""
     (batch, heads, queries, size), (_, shared, keys, _), wide = q.shape, k.shape, compute_dtype(q.dtype)
     mask, blind = pattern.part(wide, *spans)
     grouped = batch, shared, heads // shared * queries
@@ -41,13 +43,13 @@ def attention(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor,
     (batch, heads, queries, _), keys = q.shape, k.shape[2]
     if batch * heads * queries * keys <= MOST_SCORES or queries <= _LEAST_QUERIES or under_transform():
         return _tile(options, pattern, ((0, queries), (0, keys)), q, k, v, sinks)
-    step, tiles = max(_LEAST_QUERIES, MOST_SCORES // (batch * heads * keys)), list[Tensor]()
-    wide = compute_dtype(q.dtype)
+    step, wide = max(_LEAST_QUERIES, MOST_SCORES // (batch * heads * keys)), compute_dtype(q.dtype)
+    tiles: list[Tensor] = []
     k, v = k.to(wide), v.to(wide)  # so that the tiles' gradients are summed before they are rounded
     sinks = None if sinks is None else sinks.to(wide)
     for some, (first, last) in zip(q.split(step, 2), pattern.spans(step), strict=True):
         top = len(tiles) * step
         run = partial(_tile, options, pattern, ((top, top + some.shape[2]), (first, last)))
-        tensors = some, k[:, :, first:last], v[:, :, first:last], sinks
+        tensors = some, k[:, :, first:last], v[:, :, first:last], sinks, pattern.mask
         tiles.append(checkpoint(run, *tensors, use_reentrant=False) if torch.is_grad_enabled() else run(*tensors))
     return torch.cat(tiles, 2)
