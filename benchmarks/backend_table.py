@@ -23,16 +23,16 @@ NATIVE_TARGETS = tuple(f"sm_{architecture}" for architecture in DEFAULT_ARCHITEC
 """What tests/extensions/test_wheels.py compiles every CUDA extension for."""
 
 _TRITON_ON_H100 = """
-    add_rms_norm attention_residual causal_conv1d chunk_gated_delta_rule chunk_kda clamped_swiglu cross_entropy
-    embedding fused_recurrent_gated_delta_rule fused_recurrent_kda gated_mlp geglu group_norm int8_attention
-    int8_cache_append int8_layer_norm int8_linear int8_quantize int8_rms_norm int8_rope int8_swiglu int8_ternary_matmul
-    jsd kl_div layer_norm linear_cross_entropy linear_jsd linear_log_probs mrope norm_rope rms_norm rope
-    routed_experts situ_glu swiglu
+    add_rms_norm attention attention_residual causal_conv1d chunk_gated_delta_rule chunk_kda clamped_swiglu
+    cross_entropy embedding fused_recurrent_gated_delta_rule fused_recurrent_kda gated_mlp geglu group_norm
+    int8_attention int8_cache_append int8_layer_norm int8_linear int8_quantize int8_rms_norm int8_rope int8_swiglu
+    int8_ternary_matmul jsd kl_div layer_norm linear_cross_entropy linear_jsd linear_log_probs mrope norm_rope rms_norm
+    rope routed_experts situ_glu swiglu
 """.split()
 RAN_ON_H100 = {
     "native": ["chunk_gated_delta_rule", "chunk_kda", "gated_mlp", "int8_linear"],
     "triton": _TRITON_ON_H100,
-    "torch": [*_TRITON_ON_H100, "attention"],
+    "torch": _TRITON_ON_H100,
     "sdpa": ["attention"],
 }
 """Add an op once its tests have passed there."""

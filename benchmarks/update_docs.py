@@ -56,10 +56,23 @@ def _everyday_blocks() -> dict[str, str]:
         f"{used['device']}, PyTorch {used['torch']}, transformers {used['transformers']}, Unsloth {used['unsloth']}, "
         f"Liger {used['liger-kernel']}."
     )
-    short = table._replace(header=table.header[:-3] + table.header[-1:], rows=[r[:-3] + r[-1:] for r in table.rows])
+    names = ["case", "fusewright", "PyTorch", "Liger", "Unsloth", "over the best rival"]
+    columns = [table.header.index(name) for name in names]
+    rows = [[row[column] for column in columns] for row in table.rows if row[0].startswith("8B")]
+    short = table._replace(title=f"One {used['device']}: ms a step / peak MiB", header=names, rows=rows)
+    trl, steps, kernels, small = map(load, ("everyday-trl", "attention-steps", "attention-kernels", "train_short"))
+    times = trl["rows"][0]["results"]
+    gains = [line[-1] for line in tables(steps)[0].rows]
     return {
         "everyday": f"{setup} {table.markdown()}",
-        "everyday_headline": short._replace(title=f"One {used['device']}: ms a step / peak MiB").markdown(),
+        "everyday_headline": short.markdown(),
+        "everyday_trl": f"In TRL's `SFTTrainer` at its defaults, a step of the first row took "
+        f"{times['fusewright']['wall_ms']:.0f} ms patched and {times['pytorch']['wall_ms']:.0f} ms stock.",
+        "train_short": f"{small['environment']['device']}. {tables(small)[0].markdown()}",
+        "attention_kernels": f"{kernels['environment']['device']}. {tables(kernels)[0].markdown()}",
+        "attention_steps": tables(steps)[0]._replace(title="Whole steps: wall ms / peak MiB").markdown(),
+        "attention_headline": f"With [our attention kernel](docs/benchmarks.md#attention), Gemma 3 trains {gains[0]} "
+        f"as fast as under `torch.compile`, and\ngpt-oss {gains[1]} as fast as stock.",
         "everyday_cpu": f"{cpu['environment']['device']}, two cores, float32. {tables(cpu)[0].markdown()}",
     }
 
@@ -127,7 +140,7 @@ def _whole_run_blocks() -> dict[str, str]:
         return " to ".join(dict.fromkeys(f"{ratio:.1f}" for ratio in (min(ratios), max(ratios))))
 
     found["others_headline"] = textwrap.fill(
-        f"A Qwen3 mixture of experts [trains](docs/benchmarks.md#attention-experts-and-multimodal-ops) "
+        f"A Qwen3 mixture of experts [trains](docs/benchmarks.md#experts-and-multimodal-ops) "
         f"{span('train-experts', 'train', 'liger')} times as fast as under Liger. "
         f"[DPO](docs/benchmarks.md#alignment-and-distillation) is {span('alignment', 'linear_dpo', 'liger')} times as "
         f"fast as Liger's, and distillation {span('alignment', 'linear_jsd', 'liger')} times.",

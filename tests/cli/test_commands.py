@@ -24,7 +24,7 @@ def test_doctor_gives_each_ops_backend_and_reasons(tmp_path):
     assert found["problems"] == [] and found["versions"]["torch"] == torch.__version__
     first, cpu = found["devices"][0], found["devices"][-1]
     assert cpu["ops"].keys() == OPS
-    with_kernels = [op for op in OPS if "triton" in dispatch.OPS[op].names]
+    with_kernels = [op for op in OPS if "triton" in dispatch.OPS[op].names and op != "attention"]  # it has SDPA too
     assert all(cpu["ops"][op]["backend"] == "torch" and cpu["ops"][op]["reasons"]["triton"] for op in with_kernels)
     assert {first["ops"][op]["backend"] for op in with_kernels} == {"triton" if torch.cuda.is_available() else "torch"}
     assert all(op in invoke("doctor") for op in OPS)

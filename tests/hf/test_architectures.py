@@ -3,6 +3,7 @@
 import pytest
 
 import fusewright as fw
+from fusewright.hf.attention import seam
 from tests.support.models import assert_same_step, make_batch, step, tiny, watch_logits
 
 OVERRIDES = {"granite": {"logits_scaling": 8.0}, "gemma2": {"final_logit_softcapping": 0.5}}  # the defaults hide them
@@ -16,7 +17,7 @@ EXPECTED = {
     "cohere": {"rope, interleaved", "swiglu", "layer_norm"},
     "glm": {"rope, interleaved", "swiglu, one gate-up projection", "rms_norm, cast before weight"},
     "phi": {"rope, half-split", "layer_norm, for large GPU inputs"},
-    "gpt2": {"layer_norm, for large GPU inputs", "attention, for padded and packed batches on a GPU"},
+    "gpt2": {"layer_norm, for large GPU inputs", seam.FUSED},
 }
 
 
@@ -33,7 +34,7 @@ def compare(model, device):
 def test_common_architectures_are_fused_whole(model_type, backend, device):
     report, counts = compare(tiny(model_type, device, num_hidden_layers=2, **OVERRIDES.get(model_type, {})), device)
     layers = [report.patched.pop(f"model.layers.{index}", "") for index in range(2)]
-    is_block = model_type not in ("gpt2", "phi", "cohere", "gemma2")  # no rotation, parallel branches or a soft cap
+    is_block = model_type not in ("gpt2", "phi", "cohere")  # no rotation, or parallel branches
     assert [layer.startswith("a block") for layer in layers] == [is_block] * 2
     assert report.patched.pop("transformer" if model_type == "gpt2" else "model").startswith("looks for packed")
     has_other_tables = model_type in ("gpt2", "gemma3_text", "cohere")

@@ -333,12 +333,14 @@ def test_cuda_graph_replays_on_a_new_mask(case, device):
         (40, {"mask": "bool"}, "sdpa"),
         (40, {"mask": "bool", "sinks": True}, "torch"),
         (1, {"padding": "left"}, "sdpa"),
+        (1024, {"padding": "right", "real": 0.9}, "sdpa"),
+        (1000, {"padding": "right", "real": 0.9}, "triton"),
         *((40, {name: value}, "triton") for name, value in {"padding": "right", "window": 8, "softcap": 9.0}.items()),
     ],
 )
 def test_the_choice_follows_the_call(queries, options, wanted):
     pytest.importorskip("triton")
-    case = attention_case(4, 2, 2, queries, 40, 16, causal=True, **options)
+    case = attention_case(4, 2, 2, queries, max(queries, 40), 16, causal=True, **options)
     with mock.patch.object(choice, "triton_refusal", return_value=None):
         inputs = case.inputs(Draw(torch.device("cpu"), torch.bfloat16))
         assert fw.explain(fw.attention, **inputs, **case.options).backend == wanted

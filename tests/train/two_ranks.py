@@ -2,7 +2,7 @@
 
 import json
 import sys
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from importlib import import_module
 from pathlib import Path
 from unittest import mock
@@ -14,6 +14,8 @@ from fusewright.train.ranks import joined
 from tests.train.support import interrupted, train
 
 if __name__ == "__main__":
+    with suppress(ImportError):
+        import bitsandbytes  # noqa: F401  # on some CPUs it logs a warning, on every rank
     command, outputs = import_module("fusewright.cli.train"), []
     with joined(torch.device("cpu")) as ranks, mock.patch.object(command, "joined", lambda _: nullcontext(ranks)):
         for run in json.loads(Path(sys.argv[1]).read_text()):

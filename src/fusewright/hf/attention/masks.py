@@ -47,7 +47,7 @@ def _runs(mask: Tensor, batch: int) -> Runs | None:
     (first, last, count), (_, _, queries, keys) = _extents(seen[:, 0]), seen.shape
     blind, starts = count == 0, keys * torch.arange(len(seen), device=seen.device)[:, None]
     first = first.masked_fill(blind, 0)
-    are_ordered = bounds.from_runs((starts + first).flatten(), (starts + first + count).flatten(), len(seen) * keys)[1]
+    are_ordered = bounds.are_ordered((starts + first).flatten(), (starts + first + count).flatten(), len(seen) * keys)
     are_runs = (blind | (last + 1 - first == count)).all() & are_ordered
     end = (blind * torch.arange(1, queries + 1, device=seen.device)).max()
     is_right, end = torch.stack([are_runs.long(), end]).tolist()

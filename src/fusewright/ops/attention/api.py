@@ -116,12 +116,28 @@ def attention(
         )
     if pattern.mask is not None and pattern.mask.shape[1] != 1 and pattern.mask.shape[1] != q.shape[1]:
         raise ValueError(f"mask has {pattern.mask.shape[1]} heads; it must have 1, or q's {q.shape[1]}")
-    public = (q, k, v, causal, padding_mask, query_padding_mask, mask, cu_seqlens, key_cu_seqlens, plan, dropout, scale)
+    public = (
+        q,
+        k,
+        v,
+        causal,
+        padding_mask,
+        query_padding_mask,
+        mask,
+        cu_seqlens,
+        key_cu_seqlens,
+        plan,
+        dropout,
+        scale,
+        window,
+        sinks,
+        softcap,
+    )
     factor = q.shape[3] ** -0.5 if scale is None else float(scale)
     if factor <= 0:  # the fused kernels scale their -inf too
         q, factor = (-q, -factor) if factor else (0 * q, 1.0)
     args = (AttentionOptions(factor, float(dropout), float(softcap or 0)), pattern.within(window), q, k, v, sinks)
-    if ATTENTION.guests and (result := ATTENTION.offer((*public, window, sinks, softcap), *args)) is not None:
+    if ATTENTION.guests and (result := ATTENTION.offer(public, *args)) is not None:
         return result  # type: ignore[no-any-return]
     with without_autocast(q):
         return ATTENTION(*args)  # type: ignore[no-any-return]

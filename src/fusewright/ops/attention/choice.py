@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.ops.attention import cudnn_faults
 from fusewright.ops.attention.dense import needs_no_mask
 from fusewright.ops.attention.options import LARGEST_HEAD, AttentionOptions
 from fusewright.ops.attention.pattern import Pattern
@@ -12,7 +13,7 @@ from fusewright.runtime.dispatch import forced_backend, trace_constant, under_tr
 from fusewright.runtime.triton_support import triton_refusal
 
 _HALVES = (torch.bfloat16, torch.float16)
-_LEAST_QUERIES = 16
+_LEAST_QUERIES, _NEARLY_WHOLE = 16, 0.85
 _WIDEST_MASK = 4
 """In windows. In a longer row, tiles that skip the rest of it beat a fused kernel that does not."""
 
@@ -49,8 +50,9 @@ def triton(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v:
     if q.shape[2] < min(_LEAST_QUERIES, k.shape[2]):
         return "for a few queries, copying a cache into its layout costs more than it saves"
     is_usual = is_plain(options, pattern, q, k, v, sinks) and q.shape[3] == v.shape[3]
-    if is_usual and not pattern.is_ragged and needs_no_mask(pattern) and not _is_deterministic():
-        return "SDPA is faster on whole rows"
+    is_whole = not pattern.is_ragged or (pattern.share >= _NEARLY_WHOLE and cudnn_faults.is_round(q.shape[2]))
+    if is_usual and is_whole and needs_no_mask(pattern) and not _is_deterministic():
+        return "SDPA is faster on whole rows, and on nearly whole ones"
     return None
 
 

@@ -17,6 +17,11 @@ def may_reach_cudnn(q: Tensor) -> bool:
     return q.is_cuda and (q.element_size() == 2 or autocast_dtype(q) is not None)
 
 
+def is_round(length: int) -> bool:
+    """cuDNN is faster on long, full rows, but plans each new shape for a tenth of a second. So it gets only these."""
+    return length >= 1024 and length % 512 == 0
+
+
 def with_own_plans(dropout: float) -> float:
     """The same rate in other bits. The cache's key holds those bits, so no other caller's plan has this key."""
     return dropout * (1 - 2**-20) if dropout else -0.0

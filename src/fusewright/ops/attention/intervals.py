@@ -13,9 +13,6 @@ from fusewright.runtime import settings
 from fusewright.runtime.device import read_facts
 from fusewright.runtime.launch import Launch, ceil_div, next_power_of_2
 
-_CUDNN_STEP, _CUDNN_LEAST = 512, 1024
-"""cuDNN is faster on long, full rows, but plans each new shape for a tenth of a second. So it gets only round ones."""
-
 
 class Tile(NamedTuple):
     queries: int
@@ -83,7 +80,7 @@ class CausalRows(NamedTuple):
     length: int
 
     def suit_cudnn(self, size: int, dtype: torch.dtype, device: torch.device) -> bool:
-        if self.length < _CUDNN_LEAST or self.length % _CUDNN_STEP or size not in (64, 128) or dtype.itemsize != 2:
+        if not cudnn_faults.is_round(self.length) or size not in (64, 128) or dtype.itemsize != 2:
             return False
         if device.type != "cuda" or not torch.backends.cuda.cudnn_sdp_enabled():
             return False

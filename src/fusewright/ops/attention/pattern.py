@@ -7,7 +7,6 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fusewright.ops import packing
 from fusewright.ops.attention import bounds
 from fusewright.runtime.device import may_wait
 
@@ -35,12 +34,15 @@ class Pattern:
         self.real: tuple[Tensor | None, Tensor | None] = None, None
         """Of the queries and the keys."""
         self.packed: tuple[Tensor, Tensor] | None = None
+        """The queries' and the keys' boundaries, safe to index with."""
         self.given: tuple[Tensor, Tensor] | None = None
         """Each query's run of keys, where it has been read from a whole mask."""
         self.adjacent = False
         """Whether each row's real keys are known to lie side by side."""
         self.trailing = False
         """Whether all padding is known to follow the real tokens."""
+        self.share = 0.0
+        """Of the keys, those that are known to be real."""
         self._kept: dict[Any, Any] = {}
 
     @property
@@ -53,10 +55,14 @@ class Pattern:
         if keys is None or not (all(self.shape) and may_wait(keys)):
             return
         begins = (keys & ~F.pad(keys, (1, 0))[:, :-1]).sum(1)
-        facts = [(begins <= 1).all(), (keys[:, 1:] <= keys[:, :-1]).all(), keys.all()]
-        self.adjacent, trailing, is_full = torch.stack(facts).tolist()
-        self.trailing = trailing and queries is None
-        if is_full:
+        facts = [(begins <= 1).all(), (keys[:, 1:] <= keys[:, :-1]).all(), keys.sum()]
+        adjacent, trailing, count = torch.stack(facts).tolist()
+        self.adjacent, self.trailing, self.share = (
+            bool(adjacent),
+            bool(trailing) and queries is None,
+            count / keys.numel(),
+        )
+        if count == keys.numel():
             self.real = queries, None
 
     def within(self, window: int | None) -> "Pattern":
@@ -83,11 +89,14 @@ class Pattern:
     def _runs(self) -> tuple[Tensor, Tensor]:
         _, query_count, key_count = self.shape
         query = torch.arange(query_count, device=self.device)[None]
-        first, last, own = torch.zeros_like(query), torch.full_like(query, key_count), query + (key_count - query_count)
-        if self.packed is not None:
-            queries, keys = packing.locate(self.packed[0], query_count), packing.tamed(self.packed[1], key_count)
-            first, last = keys[queries.sequence][None], (keys[queries.sequence + 1] * queries.real)[None]
-            own = query + (keys - queries.bounds)[queries.sequence + 1]
+        if self.packed is None:
+            first, last = torch.zeros_like(query), torch.full_like(query, key_count)
+            own = query + (key_count - query_count)
+        else:  # the tokens before the first sequence and after the last get no keys
+            queries, keys = self.packed
+            passed = torch.searchsorted(queries, query[0], right=True)[None]
+            first, last = F.pad(keys, (1, 0))[passed], F.pad(keys[1:], (1, 1))[passed]
+            own = query if queries is keys else query + F.pad(keys - queries, (0, 1))[passed]
         if self.window is not None:
             first, last = first.maximum(own - (self.window - 1)), last.minimum(own + self.window)
         if self.causal:
@@ -102,17 +111,10 @@ class Pattern:
         return self.given or self._keep("runs", self._runs)  # type: ignore[no-any-return]
 
     def _intervals(self) -> Intervals:
-        (batch, _, key_count), real, order = self.shape, self.real[1], None
-        starts, edges = torch.arange(batch, device=self.device)[:, None] * key_count, [*self.runs()]
-        if real is not None and self.adjacent:
-            begin = real.to(torch.uint8).argmax(1, keepdim=True)
-            edges = [edge.clamp(begin, begin + real.sum(1, keepdim=True)) for edge in edges]
-        elif real is not None:
-            places, order = torch.arange(key_count, device=self.device).where(real, key_count).sort(stable=True)
-            edges = [torch.searchsorted(places, edge.expand(batch, -1).contiguous()) for edge in edges]
-            order = (starts + order).flatten()
-        first, last = ((starts + edge).flatten() for edge in edges)
-        return Intervals(bounds.from_runs(first, last, batch * key_count)[0], order)
+        (batch, _, keys), real = self.shape, self.real[1]
+        make = bounds.unseen_of_rows if torch.compiler.is_compiling() else bounds.of_rows
+        found, order = make(*self.runs(), real, batch, keys, self.adjacent)
+        return Intervals(found, None if real is None or self.adjacent else order)
 
     def intervals(self) -> Intervals:
         return self._keep("intervals", self._intervals)  # type: ignore[no-any-return]

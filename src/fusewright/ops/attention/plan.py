@@ -84,7 +84,6 @@ def prepare_attention(
         raise ValueError("cu_seqlens is given with a padding mask; tokens outside its boundaries are the padding")
     if key_cu_seqlens is None and queries != keys:
         raise ValueError(f"there are {queries} queries and {keys} keys; pass key_cu_seqlens too")
-    both = cu_seqlens, cu_seqlens if key_cu_seqlens is None else key_cu_seqlens
     counts = [packing.count_sequences(cu_seqlens, "q", torch.empty(batch, queries, 0, device=device))] * 2
     if key_cu_seqlens is not None:
         counts[1] = packing.count_sequences(
@@ -92,7 +91,8 @@ def prepare_attention(
         )
     if counts[0] != counts[1]:
         raise ValueError(f"cu_seqlens has {counts[0]} sequences, but key_cu_seqlens has {counts[1]}")
-    pattern.packed = both[0].clone(), both[1].clone()
+    tamed = packing.tamed(cu_seqlens, queries)
+    pattern.packed = tamed, tamed if key_cu_seqlens is None else packing.tamed(key_cu_seqlens, keys)
     return AttentionPlan(pattern)
 
 

@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.attention.bounds import from_runs
+from fusewright.ops.attention.bounds import are_ordered, from_runs
 
 _LEAST_STEP = 128
 """The rows of a product's tile, so that rounding up to it costs the products little."""
@@ -135,5 +135,5 @@ def _bounds(
     end += sees
     if (end - begin != count[order]).any():
         return None
-    bounds, are_right = from_runs(torch.from_numpy(begin), torch.from_numpy(end), len(order))
-    return bounds.numpy().reshape(2, -1, 2) if are_right else None
+    runs = torch.from_numpy(begin), torch.from_numpy(end), len(order)
+    return from_runs(*runs).numpy().reshape(2, -1, 2) if are_ordered(*runs) else None
