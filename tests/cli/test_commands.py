@@ -1,5 +1,6 @@
 import json
 from dataclasses import replace
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
@@ -28,6 +29,10 @@ def test_doctor_gives_each_ops_backend_and_reasons(tmp_path):
     assert all(cpu["ops"][op]["backend"] == "torch" and cpu["ops"][op]["reasons"]["triton"] for op in with_kernels)
     assert {first["ops"][op]["backend"] for op in with_kernels} == {"triton" if torch.cuda.is_available() else "torch"}
     assert all(op in invoke("doctor") for op in OPS)
+
+
+def test_version():
+    assert invoke("--version") == f"fusewright {version('fusewright')}\n"
 
 
 def test_doctor_survives_broken_pieces():

@@ -2,9 +2,11 @@
 
 import os
 import sys
+from typing import Annotated
 
 import typer
 
+from fusewright import __version__
 from fusewright.cli.bench import bench
 from fusewright.cli.build import build
 from fusewright.cli.demo import demo
@@ -23,6 +25,21 @@ app = typer.Typer(
 )
 for command in (demo, train, quantize, generate, perplexity, bench, doctor, build):
     app.command()(command)
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        typer.echo(f"fusewright {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Show the version and exit.", callback=_show_version)
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

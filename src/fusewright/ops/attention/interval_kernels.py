@@ -40,7 +40,7 @@ def _load(
 
 
 @triton.jit
-def _runs(bounds: tl.tensor, token: tl.tensor, end: tl.tensor, STEP: tl.constexpr, SPLIT: tl.constexpr) -> tl.tensor:
+def _runs(bounds: tl.tensor, token: tl.tensor, end: tl.tensor, STEP: tl.constexpr) -> tl.tensor:
     """Each token's run; the run that holds them all; and, in steps from its start, the part that all of them hold."""
     first, last = (
         tl.load(bounds + 2 * token, token < end, other=0),
@@ -48,10 +48,8 @@ def _runs(bounds: tl.tensor, token: tl.tensor, end: tl.tensor, STEP: tl.constexp
     )
     stop = tl.max(tl.where(last > first, last, 0))
     begin = tl.min(tl.where(last > first, first, stop))
-    clear, inner = 0, 0
-    if SPLIT:
-        clear = tl.cdiv(tl.max(first) - begin, STEP)
-        inner = tl.maximum(tl.maximum(tl.min(last) - begin, 0) // STEP - tl.maximum(clear, 0), 0)
+    clear = tl.cdiv(tl.max(first) - begin, STEP)
+    inner = tl.maximum(tl.maximum(tl.min(last) - begin, 0) // STEP - tl.maximum(clear, 0), 0)
     return first, last, begin, stop, clear, inner
 
 
@@ -94,7 +92,7 @@ def interval_attention(
     scale: tl.float32, cap: tl.float32, kept: tl.float32,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     V_SIZE: tl.constexpr, V_BLOCK: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
-    CAP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, SPLIT: tl.constexpr, NUM_STAGES: tl.constexpr,
+    CAP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """Two products for each tile. Later tiles, which see more, start first.
 
@@ -103,12 +101,12 @@ def interval_attention(
     head, count = tl.program_id(0) % HEADS, queries.to(tl.int32)
     top = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * ROWS
     query = top + tl.arange(0, ROWS)
-    first, last, begin, end, clear, inner = _runs(BOUNDS, query, count, COLS, SPLIT)
+    first, last, begin, end, clear, inner = _runs(BOUNDS, query, count, COLS)
     inward, factor = _factors(scale, cap, CAP)
     q = _load(Q + head * SIZE, top, count, Q_STRIDE, ROWS, SIZE, BLOCK)
     highest, total = tl.full([ROWS], -3e38, tl.float32), tl.zeros([ROWS], tl.float32)
     out = tl.zeros([ROWS, V_BLOCK], tl.float32)
-    for EDGE in tl.static_range(1 - SPLIT, 2):
+    for EDGE in tl.static_range(2):
         for step in range(0, tl.cdiv(end - begin, COLS) - inner if EDGE else inner):
             start = _start(step, begin, clear, inner, COLS, EDGE)
             k = _load(K + head // GROUP * SIZE, start, end, K_STRIDE, COLS, SIZE, BLOCK, EDGE)
@@ -143,7 +141,7 @@ def interval_attention_queries(
     scale: tl.float32, cap: tl.float32, kept: tl.float32,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     V_SIZE: tl.constexpr, V_BLOCK: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
-    CAP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, SPLIT: tl.constexpr, NUM_STAGES: tl.constexpr,
+    CAP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradient of q, from three products for each tile.
 
@@ -152,7 +150,7 @@ def interval_attention_queries(
     head, count = tl.program_id(0) % HEADS, queries.to(tl.int32)
     top = (tl.num_programs(0) - 1 - tl.program_id(0)) // HEADS * ROWS
     query = top + tl.arange(0, ROWS)
-    first, last, begin, end, clear, inner = _runs(BOUNDS, query, count, COLS, SPLIT)
+    first, last, begin, end, clear, inner = _runs(BOUNDS, query, count, COLS)
     inward, factor = _factors(scale, cap, CAP)
     q = _load(Q + head * SIZE, top, count, Q_STRIDE, ROWS, SIZE, BLOCK)
     grad = _load(GRAD + head * V_SIZE, top, count, HEADS * V_SIZE, ROWS, V_SIZE, V_BLOCK)
@@ -164,7 +162,7 @@ def interval_attention_queries(
         sink = tl.load(SINKS + head).to(tl.float32) * _LOG2_E
         tl.store(DSINKS + tl.program_id(0), -tl.sum(tl.exp2(sink - lse) * delta))
     dq = tl.zeros([ROWS, BLOCK], tl.float32)
-    for EDGE in tl.static_range(1 - SPLIT, 2):
+    for EDGE in tl.static_range(2):
         for step in range(0, tl.cdiv(end - begin, COLS) - inner if EDGE else inner):
             start = _start(step, begin, clear, inner, COLS, EDGE)
             k = _load(K + head // GROUP * SIZE, start, end, K_STRIDE, COLS, SIZE, BLOCK, EDGE)
@@ -194,7 +192,7 @@ def interval_attention_keys(
     scale: tl.float32, cap: tl.float32, kept: tl.float32,
     HEADS: tl.constexpr, GROUP: tl.constexpr, SIZE: tl.constexpr, BLOCK: tl.constexpr,
     V_SIZE: tl.constexpr, V_BLOCK: tl.constexpr, Q_STRIDE: tl.constexpr, K_STRIDE: tl.constexpr, V_STRIDE: tl.constexpr,
-    CAP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, SPLIT: tl.constexpr, NUM_STAGES: tl.constexpr,
+    CAP: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, NUM_STAGES: tl.constexpr,
 ) -> None:  # fmt: skip
     """The gradients of COLS keys and values, from four products for each tile of each head in their group.
 
@@ -203,12 +201,12 @@ def interval_attention_keys(
     SHARED: tl.constexpr = HEADS // GROUP
     own, count, left = tl.program_id(0) % SHARED, keys.to(tl.int32), tl.program_id(0) // SHARED * COLS
     key = left + tl.arange(0, COLS)
-    first, last, begin, end, clear, inner = _runs(BOUNDS + 2 * queries, key, count, ROWS, SPLIT)
+    first, last, begin, end, clear, inner = _runs(BOUNDS + 2 * queries, key, count, ROWS)
     inward, factor = _factors(scale, cap, CAP)
     k = _load(K + own * SIZE, left, count, K_STRIDE, COLS, SIZE, BLOCK)
     v = _load(V + own * V_SIZE, left, count, V_STRIDE, COLS, V_SIZE, V_BLOCK)
     dk, dv = tl.zeros([COLS, BLOCK], tl.float32), tl.zeros([COLS, V_BLOCK], tl.float32)
-    for EDGE in tl.static_range(1 - SPLIT, 2):
+    for EDGE in tl.static_range(2):
         for step in range(0, (tl.cdiv(end - begin, ROWS) - inner if EDGE else inner) * GROUP):
             head, top = own * GROUP + step % GROUP, _start(step // GROUP, begin, clear, inner, ROWS, EDGE)
             query = top + tl.arange(0, ROWS)

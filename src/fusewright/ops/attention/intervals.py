@@ -19,8 +19,6 @@ class Tile(NamedTuple):
     keys: int
     warps: int
     stages: int
-    splits: bool = True
-    """Whether the tiles that need no mask get a loop of their own."""
 
 
 HOPPER = {
@@ -62,9 +60,7 @@ def _plan(
     passes = kernels.interval_attention, kernels.interval_attention_queries, kernels.interval_attention_keys
     launches = [
         (
-            kernel.configure(
-                tile.warps, **shape, ROWS=tile.queries, COLS=tile.keys, SPLIT=int(tile.splits), NUM_STAGES=tile.stages
-            ),
+            kernel.configure(tile.warps, **shape, ROWS=tile.queries, COLS=tile.keys, NUM_STAGES=tile.stages),
             tile,
         )
         for kernel, tile in zip(passes, _tiles(max(blocks), itemsize, device), strict=True)
