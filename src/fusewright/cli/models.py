@@ -12,6 +12,7 @@ import typer
 from rich.console import Console
 from torch import Tensor
 
+from fusewright.cli.adapter_folder import AdapterFolder, adapter_folder
 from fusewright.data.documents import Document
 from fusewright.data.tokens import token_windows
 from fusewright.models import register
@@ -27,7 +28,12 @@ from fusewright.runtime.errors import first_line
 from fusewright.train import four_bit
 from fusewright.train.shapes import training_dtype
 
-ModelArgument = Annotated[str, typer.Argument(metavar="MODEL", help="A causal language model: a folder or a hub name.")]
+ModelArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="MODEL", help="A causal language model, as a folder or a hub name, or a PEFT adapter's folder."
+    ),
+]
 DataOption = Annotated[Path, typer.Option(help="Plain text, JSON Lines, JSON, CSV or Parquet.", show_default=False)]
 ColumnOption = Annotated[str | None, typer.Option(help="The column that holds the text. By default it is found.")]
 TokensOption = Annotated[
@@ -55,6 +61,18 @@ def stored_config(name: str) -> dict[str, Any]:
     return read_json(locate(name, weights=False) / CONFIG)
 
 
+def base_config(adapter: AdapterFolder) -> dict[str, Any]:
+    try:
+        config = stored_config(adapter.base)
+    except OSError as error:
+        raise FileNotFoundError(
+            f"the adapter {adapter.path} needs its base model: {error}. Correct base_model_name_or_path in its config"
+        ) from error
+    if is_quantized(config):
+        raise ValueError(f"the base of {adapter.path}, {adapter.base}, is quantised; pass the merged model instead")
+    return config
+
+
 def is_quantized(config: dict[str, Any]) -> bool:
     return any(config.get(key) for key in KEYS)
 
@@ -77,6 +95,9 @@ def load_tokenizer(name: str) -> Any:
     from transformers import AutoTokenizer
 
     prepare_transformers()
+    if adapter := adapter_folder(name):
+        base_config(adapter)
+        name = adapter.holder_of("tokenizer_config.json")
     if (Path(name) / READY).exists() or not (Path(name) / "tokenizer_config.json").is_file():
         stored_config(name)  # it finishes a cut-off save, and explains a wrong name
     try:
@@ -112,8 +133,12 @@ def _check_reads_text(name: str, model: Any) -> None:
 
 
 def load_model(name: str, device: torch.device, dtype_name: str | None, whole: bool = False) -> Any:
-    """Float or int8. `whole` keeps the parts that text never reaches, such as a vision tower."""
+    """Float or int8, or with an adapter merged in. `whole` keeps the parts that text never reaches."""
     prepare_transformers()
+    if adapter := adapter_folder(name):
+        base_config(adapter)
+        adapter.merge_into(model := load_model(adapter.base, device, dtype_name, whole=True))
+        return model
     config = stored_config(name)
     dtype = getattr(torch, dtype_name) if dtype_name else stored_dtype(config)
     if not dtype_name and (device.type == "cpu" or dtype is torch.bfloat16):

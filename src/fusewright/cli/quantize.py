@@ -11,6 +11,7 @@ from rich.progress import Progress, TaskID
 from torch import Tensor
 
 from fusewright.cli import models
+from fusewright.cli.adapter_folder import adapter_folder
 from fusewright.cli.common import DeviceOption, choose_device, make_console
 from fusewright.cli.perplexity import measured
 from fusewright.data.documents import Document, read_documents
@@ -83,9 +84,13 @@ def quantize(
         check_destination(out)
         documents = read_documents(data, column)
         held_out = read_documents(eval_data, column) if eval_data else None
-        if models.is_quantized(config := models.stored_config(model)):
+        adapter = adapter_folder(model)
+        source, config = (
+            (adapter.base, models.base_config(adapter)) if adapter else (model, models.stored_config(model))
+        )
+        if models.is_quantized(config):
             raise ValueError(f"{model} is quantised already; start from its float checkpoint")
-        check_folder(out, tokenizer := models.load_tokenizer(model), model)
+        check_folder(out, tokenizer := models.load_tokenizer(model), source)
         console.print(f"Loading {model}")
         loaded = models.load_model(model, chosen, dtype, whole=True)
         saved_dtype = (None if dtype else models.stored_dtype(config)) or loaded.dtype
@@ -112,7 +117,7 @@ def quantize(
                 loaded.to(saved_dtype)
             with warnings.catch_warnings(record=True) as caveats:
                 warnings.filterwarnings("always", "vLLM")
-                loaded.save_pretrained(out, tokenizer=tokenizer, processor_from=model, int8_experts=int8_experts)
+                loaded.save_pretrained(out, tokenizer=tokenizer, processor_from=source, int8_experts=int8_experts)
             show("Saving", 1, 1)
             del loaded
             gc.collect()

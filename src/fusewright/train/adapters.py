@@ -66,22 +66,26 @@ class Adapters:
             model.set_submodule(self.head, _PlainHead(model.get_submodule(self.head)))
 
     def save_and_merge(self, folder: Path, seed: int, park: Park | None = None) -> None:
-        """Much of an update is under half a step of a bfloat16 weight, so rounding to the nearest would drop it."""
-        from peft.tuners.lora import LoraLayer
-
         if self.head:
             self.model.set_submodule(self.head, self.model.get_submodule(self.head).adapted)
         self.peft.save_pretrained(folder, save_embedding_layers=False)
-        torch.manual_seed(seed)
-        for layer in self.model.modules():
-            if isinstance(layer, LoraLayer):
-                dtypes = {weight: weight.dtype for weight in layer.get_base_layer().parameters()}
-                for weight in dtypes:  # a copy, since a mapped page that is written to stays in memory
-                    weight.data = weight.data.to(torch.float32, copy=True)
-                layer.merge()
-                for weight, dtype in dtypes.items():
-                    merged = weight.data if dtype is torch.float32 else _rounded_at_random(weight.data, dtype)
-                    weight.data = park(merged) if park else merged
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "All adapters are already merged")  # the tokens' rows are not
-            self.peft.merge_and_unload()
+        merge(self.peft, seed, park)
+
+
+def merge(adapted: Any, seed: int, park: Park | None = None) -> None:
+    """In place. Much of an update is under half a step of a bfloat16 weight, so rounding to the nearest drops it."""
+    from peft.tuners.lora import LoraLayer
+
+    torch.manual_seed(seed)
+    for layer in adapted.modules():
+        if isinstance(layer, LoraLayer):
+            dtypes = {weight: weight.dtype for weight in layer.get_base_layer().parameters()}
+            for weight in dtypes:  # a copy, since a mapped page that is written to stays in memory
+                weight.data = weight.data.to(torch.float32, copy=True)
+            layer.merge()
+            for weight, dtype in dtypes.items():
+                merged = weight.data if dtype is torch.float32 else _rounded_at_random(weight.data, dtype)
+                weight.data = park(merged) if park else merged
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "All adapters are already merged")  # the tokens' rows are not
+        adapted.merge_and_unload()

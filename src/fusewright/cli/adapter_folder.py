@@ -1,0 +1,48 @@
+"""A PEFT adapter's folder, where a command takes a model."""
+
+import warnings
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from fusewright.quant.checkpoint.layout import CONFIG, RUN_RECORD
+from fusewright.quant.checkpoint.shards import read_json
+from fusewright.runtime.errors import first_line
+from fusewright.train.adapters import merge
+
+_SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+
+
+class AdapterFolder(NamedTuple):
+    path: Path
+    base: str
+
+    def holder_of(self, file: str) -> str:
+        """The adapter's own folder, or the run that wrote it, which may have added a stop token. Else the base."""
+        run = self.path.resolve().parent
+        folders = [self.path, *([run] if (run / RUN_RECORD).is_file() else [])]
+        return next((str(folder) for folder in folders if (folder / file).is_file()), self.base)
+
+    def merge_into(self, model: Any) -> None:
+        from peft import PeftModel
+        from transformers import GenerationConfig
+
+        try:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "fan_in_fan_out")
+                warnings.filterwarnings("error", "Found missing adapter keys")  # those would stay as they were drawn
+                merge(PeftModel.from_pretrained(model, self.path, torch_device="cpu"), seed=0)
+        except Exception as error:  # PEFT has no common base for its failures
+            raise ValueError(f"cannot merge the adapter {self.path} into {self.base}: {first_line(error)}") from error
+        if (holder := self.holder_of("generation_config.json")) != self.base:
+            model.generation_config = GenerationConfig.from_pretrained(holder)
+
+
+def adapter_folder(name: str) -> AdapterFolder | None:
+    path = Path(name).expanduser()
+    if (path / CONFIG).exists() or not (path / _SETTINGS).is_file():
+        return None
+    if not (path / _WEIGHTS).is_file():
+        raise FileNotFoundError(f"{path} has no {_WEIGHTS}; pickles are not read, so save the adapter as safetensors")
+    if not (isinstance(base := read_json(path / _SETTINGS).get("base_model_name_or_path"), str) and base):
+        raise ValueError(f"{path / _SETTINGS} names no base model; write it in as base_model_name_or_path")
+    return AdapterFolder(path, base)
