@@ -18,7 +18,7 @@ from fusewright.bench import results
 from fusewright.data.documents import read_documents
 from fusewright.data.tokens import token_windows
 from fusewright.quant.cache.api import cache_argument
-from fusewright.quant.perplexity import perplexity
+from fusewright.quant.perplexity import Window, perplexity
 from fusewright.testing.environment import versions
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
@@ -45,7 +45,7 @@ def measure(name: str, calibration_file: str, test_file: str, device: torch.devi
     tokenizer = AutoTokenizer.from_pretrained(name)
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_safetensors=True).to(device)
     batches = token_windows(read_documents(calibration_file), tokenizer, CALIBRATION_WINDOWS, TOKENS)
-    windows = token_windows(read_documents(test_file), tokenizer, TEST_WINDOWS, TOKENS)
+    windows = list(map(Window, token_windows(read_documents(test_file), tokenizer, TEST_WINDOWS, TOKENS)))
     found = {"float": perplexity(stock, windows)}
     for label, options in SETTINGS.items():
         fw.quantize(model := copy.deepcopy(stock), batches, **options)

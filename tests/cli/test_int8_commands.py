@@ -7,6 +7,7 @@ from unittest import mock
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 import fusewright as fw
@@ -16,6 +17,7 @@ from fusewright.data.tokens import token_windows
 from fusewright.train import shapes
 from tests.support.quantised import floats, text
 from tests.support.words import make_tokenizer, words
+from tests.train.support import chat, save_chat_model, write_records
 
 IDS = text(shape=(400,)).tolist()
 
@@ -67,6 +69,26 @@ def test_quantize_reports_the_saved_models_perplexity_on_held_out_text(tmp_path,
     for folder, model in (("float", stock), ("out", saved)):
         output = invoke(f"perplexity {folder} --data a.txt --tokens 20 --windows 99")
         assert float(output.split()[1]) == pytest.approx(loss_of(model, windows), rel=1e-5) and "20 windows" in output
+
+
+def test_sft_scores_answers_only(tmp_path):
+    save_chat_model("chat", vocab_size=264, num_hidden_layers=1)
+    pairs = [("Why?" * n, "So." * (7 - n)) for n in range(1, 6)]
+    write_records(tmp_path / "a.jsonl", [{"question": q, "answer": a} for q, a in [("Why?" * 50, "a"), *pairs]])
+    model, tokenizer = (auto.from_pretrained("chat") for auto in (AutoModelForCausalLM, AutoTokenizer))
+    losses = []
+    for question, answer in pairs:
+        ids = tokenizer.apply_chat_template(chat(question, answer), return_tensors="pt")["input_ids"]
+        each = torch.nn.functional.cross_entropy(model(ids).logits[0, :-1], ids[0, 1:], reduction="none")
+        losses.append(each[-len(answer) - 1 :].detach())  # with the token that ends the turn
+    options = "--data a.jsonl --sft --tokens 99 --device cpu"
+    result = CliRunner().invoke(app, f"perplexity chat {options}".split(), catch_exceptions=False)
+    assert float(result.stdout.split()[1]) == pytest.approx(torch.cat(losses).mean().exp().item(), rel=1e-4)
+    assert "65 answer tokens of a.jsonl in 5 records" in result.stdout and "dropped 1 record" in result.stderr
+    output = invoke(f"quantize chat {options} --out out")
+    assert float(re.search(r"Perplexity (\S+) in float", output)[1]) == pytest.approx(
+        losses[4].mean().exp().item(), rel=1e-4
+    )
 
 
 def test_a_16_bit_checkpoint_stays_16_bit_and_a_short_file_is_shared_out(tmp_path):

@@ -7,7 +7,7 @@ from torch.utils._pytree import tree_leaves
 
 import fusewright as fw
 from fusewright.quant.fitting import Statistics, fit
-from fusewright.quant.perplexity import perplexity
+from fusewright.quant.perplexity import Window, perplexity
 from tests.support.quantised import floats, text
 
 
@@ -32,7 +32,7 @@ def test_quantize_save_and_score(family, level, dtype, tmp_path):
     with NoFloat64() as mode:
         report = fw.quantize(model, text(), level=level)
         model.save_pretrained(tmp_path, int8_experts=level is None)
-        perplexity(fw.load_quantized(tmp_path), [text()])
+        perplexity(fw.load_quantized(tmp_path), [Window(text())])
     assert report.smoothed and not report.rolled_back and not mode.found
 
 

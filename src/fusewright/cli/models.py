@@ -3,18 +3,14 @@
 import atexit
 import shutil
 import tempfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
 import typer
 from rich.console import Console
-from torch import Tensor
 
 from fusewright.cli.adapter_folder import AdapterFolder, adapter_folder
-from fusewright.data.documents import Document
-from fusewright.data.tokens import token_windows
 from fusewright.models import register
 from fusewright.nn.int8 import Int8Linear
 from fusewright.ops.int8.extensions import BY_DEVICE
@@ -36,6 +32,7 @@ ModelArgument = Annotated[
 ]
 DataOption = Annotated[Path, typer.Option(help="Plain text, JSON Lines, JSON, CSV or Parquet.", show_default=False)]
 ColumnOption = Annotated[str | None, typer.Option(help="The column that holds the text. By default it is found.")]
+SftOption = Annotated[bool, typer.Option("--sft", help="Read records as train --sft does, and score only answers.")]
 TokensOption = Annotated[
     int | None, typer.Option(min=2, help="Tokens a window. By default 512, or the model's limit if that is less.")
 ]
@@ -189,18 +186,3 @@ def window_length(model: Any, tokens: int | None) -> int:
     length = tokens or min(512, longest_input(model) or 512)
     check_length(model, "a window", length)
     return length
-
-
-def windows_of(path: Path, documents: Sequence[Document], tokenizer: Any, count: int, length: int) -> list[Tensor]:
-    try:
-        windows = token_windows(documents, tokenizer, count, length)
-    except ValueError as error:
-        raise ValueError(f"{path}: {error}") from error
-    if not windows:
-        raise ValueError(f"{path} holds less than two tokens; pass a longer text")
-    return windows
-
-
-def describe(windows: Sequence[Tensor], path: Path) -> str:
-    count = len(windows)
-    return f"{sum(ids.numel() for ids in windows):,} tokens of {path.name} in {count} window{'s' * (count != 1)}"

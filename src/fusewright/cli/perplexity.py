@@ -6,15 +6,15 @@ from typing import Annotated, Any
 
 import typer
 from rich.progress import Progress
-from torch import Tensor
 
 from fusewright.cli import models
 from fusewright.cli.common import DeviceOption, choose_device, make_console
-from fusewright.data.documents import read_documents
+from fusewright.cli.sample import Sample
+from fusewright.quant.perplexity import Window
 from fusewright.quant.perplexity import perplexity as measure
 
 
-def measured(progress: Progress, label: str, model: Any, windows: Sequence[Tensor]) -> float:
+def measured(progress: Progress, label: str, model: Any, windows: Sequence[Window]) -> float:
     return measure(model, windows, partial(progress.advance, progress.add_task(label, total=len(windows))))
 
 
@@ -22,6 +22,7 @@ def perplexity(
     model: models.ModelArgument,
     data: models.DataOption,
     column: models.ColumnOption = None,
+    sft: models.SftOption = False,
     windows: Annotated[int, typer.Option(min=1, help="How many windows to score, from the file's start.")] = 16,
     tokens: models.TokensOption = None,
     dtype: models.DtypeOption = None,
@@ -29,10 +30,12 @@ def perplexity(
 ) -> None:
     """Measure how well a float or int8 model predicts a file's text. Lower is better."""
     console, chosen = make_console(stderr=True), choose_device(device)
-    documents, tokenizer = read_documents(data, column), models.load_tokenizer(model)
+    sample, tokenizer = Sample(data, column, sft), models.load_tokenizer(model)
     loaded = models.load_model(model, chosen, dtype)
     models.advise_build(console, loaded)
-    scored = models.windows_of(data, documents, tokenizer, windows, models.window_length(loaded, tokens))
+    scored = sample.windows(tokenizer, windows, models.window_length(loaded, tokens))
+    for line in sample.notes():
+        console.print(line, soft_wrap=True)
     with Progress(console=console, transient=True) as progress:
         found = measured(progress, "Scoring", loaded, scored)
-    print(f"Perplexity {found:.3f} on {models.describe(scored, data)}")
+    print(f"Perplexity {found:.3f} on {sample.describe(scored)}")

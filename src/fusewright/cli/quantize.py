@@ -2,23 +2,22 @@
 
 import gc
 import warnings
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import typer
 from rich.progress import Progress, TaskID
-from torch import Tensor
 
 from fusewright.cli import models
 from fusewright.cli.adapter_folder import adapter_folder
 from fusewright.cli.common import DeviceOption, choose_device, make_console
 from fusewright.cli.perplexity import measured
-from fusewright.data.documents import Document, read_documents
+from fusewright.cli.sample import Sample
 from fusewright.quant.api import quantize as convert
 from fusewright.quant.checkpoint.destination import check_destination, claimed
 from fusewright.quant.checkpoint.save import check_float_model, check_folder
 from fusewright.quant.checkpoint.shards import is_utf_8
+from fusewright.quant.perplexity import Window
 
 _LEAST_TOKENS = 32
 
@@ -35,14 +34,18 @@ def _alpha(text: str) -> Any:
 
 
 def _split(
-    data: Path, documents: Sequence[Document], tokenizer: Any, calibrating: int, scoring: int, length: int
-) -> tuple[list[Tensor], list[Tensor]]:
+    sample: Sample, tokenizer: Any, calibrating: int, scoring: int, length: int
+) -> tuple[list[Window], list[Window]]:
     """The windows that calibrate, and the ones after them. Of a short file, up to a quarter is held out."""
-    windows = models.windows_of(data, documents, tokenizer, calibrating + scoring, length)
-    if scoring and len(windows) < min(4, calibrating + scoring):
-        if (total := sum(ids.numel() for ids in windows)) < _LEAST_TOKENS:
-            raise ValueError(f"{data} holds {total} tokens, too few to calibrate on and score; pass a longer text")
-        windows = models.windows_of(data, documents, tokenizer, 4, max(total // 4, 2))
+    windows = sample.windows(tokenizer, calibrating + scoring, length)
+    if scoring and sample.sft and len(windows) < 2:
+        raise ValueError(f"{sample.path} holds one usable record, too few to calibrate on and score; pass more")
+    if scoring and not sample.sft and len(windows) < min(4, calibrating + scoring):
+        if (total := sum(window.ids.numel() for window in windows)) < _LEAST_TOKENS:
+            raise ValueError(
+                f"{sample.path} holds {total} tokens, too few to calibrate on and score; pass a longer text"
+            )
+        windows = sample.windows(tokenizer, 4, max(total // 4, 2))
     kept = min(calibrating, len(windows) - min(scoring, max(len(windows) // 4, 1)))
     return windows[:kept], windows[kept : kept + scoring]
 
@@ -52,6 +55,7 @@ def quantize(
     data: models.DataOption,
     out: Annotated[Path, typer.Option(help="The folder for the checkpoint.", show_default=False)],
     column: models.ColumnOption = None,
+    sft: models.SftOption = False,
     alpha: Annotated[str, typer.Option(help="How far to smooth: from 0 to 1, auto or none.")] = "auto",
     level: Annotated[
         Literal["O1", "O2", "O3"] | None,
@@ -82,8 +86,8 @@ def quantize(
         raise ValueError(f"--out {str(out)!r} is not UTF-8, so no tokenizer can be saved there; choose another name")
     with claimed(out := out.expanduser()):
         check_destination(out)
-        documents = read_documents(data, column)
-        held_out = read_documents(eval_data, column) if eval_data else None
+        sample = Sample(data, column, sft)
+        held_out = Sample(eval_data, column, sft) if eval_data else None
         adapter = adapter_folder(model)
         source, config = (
             (adapter.base, models.base_config(adapter)) if adapter else (model, models.stored_config(model))
@@ -96,10 +100,12 @@ def quantize(
         saved_dtype = (None if dtype else models.stored_dtype(config)) or loaded.dtype
         check_float_model(loaded, out, saved_dtype, int8_experts)
         length, count = models.window_length(loaded, tokens), windows or (32 if chosen.type == "cpu" else 512)
-        batches, scored = _split(data, documents, tokenizer, count, 0 if held_out else eval_windows, length)
-        if eval_data and held_out and eval_windows:
-            scored = models.windows_of(eval_data, held_out, tokenizer, eval_windows, length)
-        console.print(f"Calibrating on {models.describe(batches, data)}")
+        batches, scored = _split(sample, tokenizer, count, 0 if held_out else eval_windows, length)
+        if held_out and eval_windows:
+            scored = held_out.windows(tokenizer, eval_windows, length)
+        for line in sample.notes() + (held_out.notes() if held_out else []):
+            console.print(line, soft_wrap=True)
+        console.print(f"Calibrating on {sample.describe(batches, scoring=False)}")
 
         with Progress(console=console) as progress:
             before = measured(progress, "Scoring the float model", loaded, scored) if scored else None
@@ -111,7 +117,7 @@ def quantize(
                 progress.update(tasks[stage], completed=done)
 
             options = {"alpha": smoothing, "level": level, "per_channel": per_channel, "ignore": ignore or ()}
-            report = convert(loaded, batches, progress=show, **options)
+            report = convert(loaded, [window.ids for window in batches], progress=show, **options)
             show("Saving", 0, 1)
             if saved_dtype is not loaded.dtype:
                 loaded.to(saved_dtype)
@@ -130,7 +136,7 @@ def quantize(
     if before is not None:
         console.print(
             f"Perplexity {before:.3f} in float and {after:.3f} in int8 ({after / before - 1:+.2%}), "
-            f"on {models.describe(scored, eval_data or data)}"
+            f"on {(held_out or sample).describe(scored)}"
         )
     console.print(f"Wrote {out}")
     for caveat in caveats:

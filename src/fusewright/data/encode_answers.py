@@ -20,7 +20,18 @@ UNSETTLED = 64
 
 
 def encode_answers(examples: Iterable[Example], markers: Markers, length: int, spool: Spool, tally: Tally) -> None:
-    """A tokenizer needs about a hundred times its text's size, so it gets no more of a record than fills a row."""
+    for ids, trained in answer_tokens(examples, markers, length, tally):
+        spool.extend(ids, trained)
+        spool.end_document()
+
+
+def answer_tokens(
+    examples: Iterable[Example], markers: Markers, length: int, tally: Tally
+) -> Iterator[tuple[list[int], np.ndarray]]:
+    """Each record's tokens, and which are its answers.
+
+    A tokenizer needs about a hundred times its text's size, so it gets no more of a record than fills a row.
+    """
     _check_template(markers)
     usual, stops = 8 * (length + UNSETTLED), set[int]()
     for batch in batches(_write(examples, Writer(markers), tally), lambda item: len(item[1].text)):
@@ -43,8 +54,7 @@ def encode_answers(examples: Iterable[Example], markers: Markers, length: int, s
             elif written.shortened:
                 tally.note("cut", "the chat template leaves out part of an answer, such as its reasoning", where)
             stops.update(ids[end - 1] for start, end in spans if start < end <= length)
-            spool.extend(ids[:length], trained)
-            spool.end_document()
+            yield ids[:length], trained
     tally.stop_tokens = sorted(stops & markers.ids)
 
 
