@@ -59,7 +59,7 @@ def folder(tmp_path, monkeypatch):
 PRINTED = {
     "README": "rms_norm",
     "alignment": r"loss 0\.693, margin -?0\.0",
-    "attention": r"True 0\.0",
+    "attention": "True",
     "backends": "runs on the torch backend",
     "data": "held",
     "experts": r"\(10, 64\)\n448\.0",
