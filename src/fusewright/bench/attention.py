@@ -83,7 +83,7 @@ def _flex(row: Row, device: torch.device) -> Attend:
 def _case(row: Row) -> Any:
     options = dict(row.options)
     if options.pop("packed", False):
-        options["cu_seqlens"] = tuple(accumulate(next(packed_lengths(400, row.tokens)), initial=0))
+        options["cu_seqlens"] = tuple(accumulate(packed_lengths(400, row.tokens), initial=0))
     return attention_case(row.batch, row.heads, row.key_heads, row.tokens, row.tokens, row.size, causal=True, **options)
 
 

@@ -60,14 +60,12 @@ def _length(median: int, generator: random.Random) -> int:
     return max(8, min(int(median * generator.lognormvariate(0, 0.7)), _LONGEST))
 
 
-def packed_lengths(median: int, tokens: int) -> Iterator[list[int]]:
-    """The records of each row. The last is cut."""
-    generator = random.Random(0)
-    while True:
-        lengths = list[int]()
-        while (room := tokens - sum(lengths)) > 0:
-            lengths.append(min(_length(median, generator), room))
-        yield lengths
+def packed_lengths(median: int, tokens: int) -> list[int]:
+    """The records of one row. The last is cut."""
+    generator, lengths = random.Random(0), list[int]()
+    while (room := tokens - sum(lengths)) > 0:
+        lengths.append(min(_length(median, generator), room))
+    return lengths
 
 
 def batches(work: Workload, vocabulary: int) -> Iterator[dict[str, Tensor]]:

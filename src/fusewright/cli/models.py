@@ -1,4 +1,4 @@
-"""What the commands that take a model share: loading it, and cutting a file into its windows."""
+"""What the commands that take a model share: their options, and loading it."""
 
 import atexit
 import shutil

@@ -23,8 +23,8 @@ from fusewright.runtime.dispatch import Backend, Op
 ATTENTION = Op(
     "attention",
     Backend("triton", 30, "fusewright.ops.attention.kernels:attention", choice.triton, choice.has_kernels),
-    Backend("npu", 25, "fusewright.ops.attention.dense:npu", choice.npu, choice.is_plain),
-    Backend("sdpa", 20, "fusewright.ops.attention.dense:sdpa", choice.sdpa, choice.is_plain),
+    Backend("npu", 25, "fusewright.ops.attention.dense:npu", choice.npu, choice.needs_only_a_mask),
+    Backend("sdpa", 20, "fusewright.ops.attention.dense:sdpa", choice.sdpa, choice.needs_only_a_mask),
     Backend("torch", 0, "fusewright.ops.attention.reference:attention"),
 )
 

@@ -49,20 +49,19 @@ def triton(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v:
         return reason
     if q.shape[2] < min(_LEAST_QUERIES, k.shape[2]):
         return "for a few queries, copying a cache into its layout costs more than it saves"
-    is_usual = is_plain(options, pattern, q, k, v, sinks) and q.shape[3] == v.shape[3]
+    is_usual = needs_only_a_mask(options, pattern, q, k, v, sinks) and q.shape[3] == v.shape[3]
     is_whole = not pattern.is_ragged or (pattern.share >= _NEARLY_WHOLE and cudnn_faults.is_round(q.shape[2]))
     if is_usual and is_whole and needs_no_mask(pattern) and not _is_deterministic():
         return "SDPA is faster on whole rows, and on nearly whole ones"
     return None
 
 
-def is_plain(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> bool:
-    """Whether a mask says it all."""
+def needs_only_a_mask(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> bool:
     return sinks is None and not options.softcap
 
 
 def _mask_lacks(*call: Any) -> str | None:
-    return None if is_plain(*call) else "it has no sinks and no soft cap"
+    return None if needs_only_a_mask(*call) else "it has no sinks and no soft cap"
 
 
 def npu(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:

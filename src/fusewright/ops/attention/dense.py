@@ -28,10 +28,10 @@ def _zeroed(y: Tensor, blind: Tensor | None) -> Tensor:
     return y if blind is None else torch.where(blind, 0, y)
 
 
-def sdpa(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: None = None) -> Tensor:
+def sdpa(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: None) -> Tensor:
     given = pattern.mask
     if given is not None and given.element_size() > 2 and q.element_size() == 2:  # the kernels want one dtype
-        return sdpa(options, pattern, q.float(), k.float(), v.float()).to(q.dtype)
+        return sdpa(options, pattern, q.float(), k.float(), v.float(), sinks).to(q.dtype)
     if needs_no_mask(pattern):
         mask, blind = None, None if pattern.real[0] is None else ~pattern.real[0][:, None, :, None]
     else:
