@@ -17,6 +17,7 @@ from fusewright.hf.block.small_steps import LAUNCHED, REPLAYED
 from fusewright.runtime import graphs, replay
 from tests.support.blocks import in_four_bits, layers_of, layout, same_step, with_lora, with_twin
 from tests.support.models import assert_same_step, ran, step, tiny
+from tests.train.support import chat, save_chat_model, train, write_chats
 
 pytestmark = pytest.mark.usefixtures("triton_backend", "unread_logits")
 GPU = torch.cuda.is_available()
@@ -269,6 +270,18 @@ def test_where_no_graph_is_used(obstacle, device, monkeypatch, recorded):
         steps()
     assert_same_step(found[1], step(stock, batch))
     assert not recorded and (LAUNCHED in ran(patched)) == (obstacle != "large")
+
+
+@pytest.mark.parametrize("options", [[], ["--lora", "--gradient-checkpointing"]], ids=str)
+def test_the_train_commands_batches_are_replayed(options, tmp_path, monkeypatch):
+    replayed, run = [], replay.Graphs.run
+    monkeypatch.setattr(
+        replay.Graphs, "run", lambda self, *args: (run(self, *args), replayed.append(self.has_replayed))[0]
+    )
+    base, data = save_chat_model(tmp_path / "base", num_hidden_layers=1), tmp_path / "data.jsonl"
+    write_chats(data, chat("a?", "b"), chat("c?", "dede"))
+    train("--model", base, "--data", data, "--sft", "--tokens", 64, "--steps", 4, "--out", tmp_path / "run", *options)
+    assert replayed[:2] == [False] * 2 and replayed[-2:] == [True] * 2
 
 
 def test_unpatch_frees_the_graphs(device, recorded):
