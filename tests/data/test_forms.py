@@ -100,6 +100,7 @@ LAYOUTS = {  # the record, the prompt, the answer
         "q",
         "a b c d",
     ),
+    "what the question does not name": ({"messages": CHAT, "x": 3, "lamp": True}, "q", "a"),
     "WildChat": (
         {
             "conversation": [
@@ -200,6 +201,9 @@ def test_numbered_answers_are_counted_as_the_other_records_show(prepare, shown):
             ({"messages": CHAT, name: "French"}, f"'{name}' may bear")
             for name in ("instruction", "reasoning", "options")
         ),
+        ({"messages": [CHAT[0] | {"content": "Double x."}, CHAT[1]], "x": 3}, "'x' may bear"),
+        ({"question": "Is the lamp on?", "lamp": True, "answer": "Yes"}, "'lamp' may bear"),
+        ({"messages": [CHAT[0] | {"content": "Is the lamp on?", "lamp": False}, CHAT[1]]}, "leaves out 'lamp'"),
         ({"question": "Add 5.", "x": -5, "answer": 0}, "'x' may bear"),
         ({"question": "Which of 2, 7, 8 make it?", "target": 9, "answer": "2, 7"}, "'target' may bear"),
         ({"question": "Who won?", "year": 2018, "answer": "France"}, "'year' may bear"),

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from numbers import Number
 from typing import Any
 
@@ -82,6 +82,15 @@ class _Part:
         text = " ".join(map(str, _leaves(self._values())))
         return _digits(text) | _digits(text.replace(",", "").replace("-", " "))
 
+    @cached_property
+    def _names(self) -> set[str]:
+        return set(re.findall(r"\w+", " ".join(strings_in(self._values())).casefold()))
+
+    def refers_to(self, name: str, value: Any) -> bool:
+        """Whether it names a flag, or a number that it does not hold."""
+        is_flag, numbers = isinstance(setting(value), bool) and not names.is_a_measure(name), _numbers(name, value)
+        return (is_flag or self.lacks([], numbers)) and name in self._names
+
     def _holds(self, text: str) -> bool:
         self._searches += text not in self.texts
         return text in self.texts or (self._searches <= MOST_SEARCHES and text in self._whole)
@@ -117,7 +126,7 @@ def beside_a_pair(fields: dict[str, Any], asked: Any, answer: Any) -> str | None
             return said.under(name).lacks(_prose(value))
         if name in _ASIDES or names.is_about_the_record(name) or names.is_an_id(name, value):
             return False
-        return said.under(name).lacks(_words(value), _numbers(name, value))
+        return said.under(name).lacks(_words(value), _numbers(name, value)) or said.asked.refers_to(name, value)
 
     return next((name for name, value in fields.items() if bears(name, value)), None)
 
@@ -125,7 +134,7 @@ def beside_a_pair(fields: dict[str, Any], asked: Any, answer: Any) -> str | None
 def beside_a_chat(
     fields: dict[str, Any], asked: Any, answer: Any, chat: Callable[[], list[Message]], is_answered: bool
 ) -> str | None:
-    """A chat is usually whole, so under a name that is not known only a sentence counts."""
+    """A chat is usually whole, so under a name that is not known only a sentence counts, or what its text names."""
     said = _said_in(chat, asked, answer)
 
     def bears(name: str, value: Any) -> bool:
@@ -137,7 +146,8 @@ def beside_a_chat(
             or (name in _NESTED_ASIDES and type(value) is not str)
         ):
             return False
-        return said.under(name).lacks([text for text in _prose(value) if _plain(text) not in said.all.texts])
+        texts = [text for text in _prose(value) if _plain(text) not in said.all.texts]
+        return said.under(name).lacks(texts) or said.asked.refers_to(name, value)
 
     return next((name for name, value in fields.items() if bears(name, value)), None)
 
@@ -148,12 +158,12 @@ def in_messages(chat: list[Message]) -> Iterator[tuple[int, str]]:
     for index, message in enumerate(chat):
         place = ("country", "state") if "country" in message else ()  # as WildChat gives each user's
         keys = sorted(message.keys() - _OF_A_MESSAGE - {*place})
-        named = set(re.findall(r"\w+", message["content"].casefold())) if keys else set()
+        own = _Part(partial(message.get, "content"))
         for name in keys:
             if names.is_about_the_record(name) and not names.may_be_a_tag(name):
                 continue
             asks, value = name in _ASKS or name in names.SYSTEM or names.is_asked_for(name), message[name]
             texts, is_answer = _words(value) if asks else _prose(value), message["role"] == "assistant"
-            numbers = _numbers(name, value) if name in named and not is_answer else None
-            if (said.all if is_answer and name not in names.CONTEXTS else said.under(name)).lacks(texts, numbers):
+            part = said.all if is_answer and name not in names.CONTEXTS else said.under(name)
+            if part.lacks(texts) or (not is_answer and own.refers_to(name, value)):
                 yield index, name

@@ -58,7 +58,7 @@ _MEASURE = re.compile(
     r"(.*_)?(no|nr|row|line|page|rank|turns?|round|epoch|instance|created|updated|identifier|counter|len|words|chars|"
     r"views|likes|(up|down)votes|stars|confidence|prob|similarity|perplexity|ppl|loss|latency|priority|"
     r"helpfulness|correctness|coherence|verbosity|toxicity|toxic|verified|flagged|approved|reviewed|accepted|correct|"
-    r"embeddings?|mask|offsets?|top_[pk])|answer_(start|end)s?|(start|end)_positions?"
+    r"redacted|embeddings?|mask|offsets?|top_[pk])|answer_(start|end)s?|(start|end)_positions?"
 )
 _OF_AN_ANSWER = re.compile(r"answer|output|respon|solution|completion|^(final_)?result$|^(correct|final|expected)$")
 _NOT_IDS = ("paid", "bid", "valid", "grid")
