@@ -30,7 +30,7 @@ _TRITON_ON_H100 = """
     rope routed_experts situ_glu swiglu
 """.split()
 RAN_ON_H100 = {
-    "native": ["chunk_gated_delta_rule", "chunk_kda", "gated_mlp", "int8_linear"],
+    "native": ["attention", "chunk_gated_delta_rule", "chunk_kda", "gated_mlp", "int8_linear"],
     "triton": _TRITON_ON_H100,
     "torch": _TRITON_ON_H100,
     "sdpa": ["attention"],
@@ -42,6 +42,7 @@ _DEVICES = {
     "fusewright.ops.int8.native:rows": ("x86-64",),
     "fusewright.ops.kda.native:delta_rule": ("sm_90",),
     "fusewright.ops.block.mlp:in_native": ("sm_90",),
+    "fusewright.ops.attention.kernels:in_native": ("sm_90",),
     "triton": (*_NVIDIA, "gfx942", "XPU"),
     "torch": COLUMNS,
     "sdpa": COLUMNS,

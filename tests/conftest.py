@@ -54,6 +54,14 @@ def triton_backend():
 
 
 @pytest.fixture
+def native_attention(triton_backend, device):
+    if fw.device_facts(device).capability != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    with fw.use_backend("native"):
+        yield
+
+
+@pytest.fixture
 def unread_logits(monkeypatch):
     """Padding is left out from the first call, and not only once a step has left its logits unread."""
     monkeypatch.setattr("fusewright.hf.logits_readers.Readers.are_absent", True)

@@ -17,6 +17,7 @@ from tests.support.models import assert_same_step, ran, step, tiny
 pytestmark = pytest.mark.usefixtures("unread_logits")
 OPTIONS = {"gemma2": {"attn_logit_softcapping": 0.05}, "gpt_oss": {}, "gemma3_text": {}, "granite_swa": {}}
 KERNEL, PLAIN = "attention, in a Triton kernel", "attention, in plain PyTorch"
+NATIVE = "attention, in a native kernel"
 
 
 @pytest.fixture(autouse=True)
@@ -169,6 +170,6 @@ def test_bfloat16_is_as_close_to_float32_as_the_eager_code(model_type, size, dev
     wanted, rounded = step(stock, batch), step(copy.deepcopy(stock).bfloat16(), batch)
     for _ in range(3):
         found = step(patched.bfloat16(), batch)
-    assert KERNEL in ran(patched) and "modules" not in paths(patched)[0]
+    assert (KERNEL in ran(patched) or NATIVE in ran(patched)) and "modules" not in paths(patched)[0]
     for name, exact in wanted.items():
         assert relative_error(found[name], exact) < 2 * relative_error(rounded[name], exact) + 0.02, name

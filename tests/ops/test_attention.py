@@ -30,10 +30,10 @@ EVERYTHING = attention_case(2, 4, 2, 40, 40, 16, causal=True, padding="left", wi
 GPU = torch.cuda.is_available()
 
 
-@pytest.fixture(params=["triton", "sdpa", "torch", "torch in tiles"])
+@pytest.fixture(params=["native", "triton", "sdpa", "torch", "torch in tiles"])
 def draw(request, device, monkeypatch):
-    if request.param == "triton":
-        request.getfixturevalue("triton_backend")
+    if needed := {"native": "native_attention", "triton": "triton_backend"}.get(request.param):
+        request.getfixturevalue(needed)
     if request.param == "torch in tiles":
         monkeypatch.setattr(reference, "MOST_SCORES", 1)
         monkeypatch.setattr(reference, "_LEAST_QUERIES", 4)
@@ -44,7 +44,8 @@ def draw(request, device, monkeypatch):
 @pytest.mark.parametrize("case", TESTED, ids=str)
 def test_against_float64(case, draw):
     check(case, draw)
-    lacks = {"triton": ["mask="], "sdpa": ["sinks", "softcap"], "torch": []}[forced_backend()]
+    lacking = {"native": ["mask=", "softcap", "v="], "triton": ["mask="], "sdpa": ["sinks", "softcap"], "torch": []}
+    lacks = lacking[forced_backend()]
     found = fw.explain(case.function, **case.inputs(draw), **case.options).backend
     assert (found == forced_backend()) != any(word in str(case) for word in lacks)
 
@@ -161,7 +162,7 @@ def test_the_bits_repeat_in_deterministic_mode(device, options):
     torch.use_deterministic_algorithms(True)
     try:
         torch.testing.assert_close(evaluate(*call), evaluate(*call), rtol=0, atol=0)
-        assert fw.explain(fw.attention, **call[1], **case.options).backend == "triton"
+        assert fw.explain(fw.attention, **call[1], **case.options).backend in ("native", "triton")
     finally:
         torch.use_deterministic_algorithms(False)
 

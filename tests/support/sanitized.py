@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 import fusewright as fw
+from fusewright.ops.attention.cases import attention_case
 from fusewright.ops.case import Draw
 from fusewright.ops.cases import CASES as ALL_CASES
 from fusewright.ops.int8 import tuning
@@ -82,9 +83,18 @@ def delta():
     run(delta_case(fw.chunk_gated_delta_rule, 70, 2, 2, 128, use_qk_l2norm_in_kernel=True), torch.bfloat16)
 
 
+def documents():
+    bounds = {"causal": True, "cu_seqlens": (3, 3, 4, 140, 331), "sinks": True}
+    run(attention_case(1, 8, 2, 333, 333, 40, **bounds), torch.bfloat16)
+    run(attention_case(1, 3, 1, 333, 333, 96, v=72, **bounds), torch.float16)
+    for size in (64, 128):  # more items than blocks
+        run(attention_case(1, 140, 140, 70, 67, size, window=9), torch.bfloat16)
+
+
 if __name__ == "__main__":
     torch.set_num_threads(1)
     family, backend = sys.argv[1:]
     with fw.use_backend(backend):
-        {"delta": delta, "others": others, "int8": int8_native if backend == "native" else int8_triton}[family]()
+        int8 = int8_native if backend == "native" else int8_triton
+        {"attention": documents, "delta": delta, "others": others, "int8": int8}[family]()
     print("every result is right")

@@ -4,6 +4,7 @@ import importlib.metadata
 import warnings
 
 from fusewright.extensions import Extension
+from fusewright.ops.attention import extensions as attention
 from fusewright.ops.block import extensions as block
 from fusewright.ops.int8 import extensions as int8
 from fusewright.ops.kda import extensions as kda
@@ -13,6 +14,7 @@ BUILT_IN = {
     int8.CUDA: "int8_linear on an NVIDIA GPU gains kernels for decoding, and on Hopper for large batches",
     kda.CUDA: "chunk_kda on a Hopper GPU gains faster kernels for bfloat16 heads of 128",
     block.CUDA: "a patched model's gated MLPs on a Hopper GPU gain products with the activation inside",
+    attention.CUDA: "attention on a Hopper GPU gains faster kernels for heads of up to 128",
 }
 """With what building each one gains."""
 

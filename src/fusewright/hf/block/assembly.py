@@ -12,6 +12,7 @@ from fusewright.hf.mlps import MlpRecipe
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.recipe import is_plain, recipe_of
 from fusewright.ops.activation.reference import GluOptions
+from fusewright.ops.attention import choice
 from fusewright.ops.attention.intervals import CausalRows
 from fusewright.ops.attention.options import LARGEST_HEAD
 from fusewright.ops.block.api import LEAST_NATIVE_ROWS, native_refusal
@@ -91,6 +92,8 @@ class Setting(NamedTuple):
     autocasts: bool
     turn: Turn | None
     on_cudnn: CausalRows | None
+    not_native: str | None
+    """Why attention is not in the native kernels."""
     caches: bool
     is_long: bool
     """Enough for the native products."""
@@ -109,9 +112,11 @@ def setting_of(block: Block, x: Tensor, tables: Any, batch: Batch, caches: bool)
         return "its rotary tables have an unusual shape, or need a gradient"
     rows = CausalRows(batch.rows, batch.length)
     is_usual = batch.is_causal and not (form.sinks or form.options.softcap)
-    on_cudnn = rows if is_usual and rows.suit_cudnn(form.size, dtype, x.device) else None
+    why, on_cudnn = choice.native_refusal(form.options, (form.size, form.size), dtype, x), None
+    if is_usual and rows.suit_cudnn(form.size, dtype, x.device) and choice.prefers_cudnn(batch.length, not why):
+        why, on_cudnn = why or "cuDNN is faster on whole rows of this length", rows
     kind, is_long = (x.dtype, x.device, x.shape[2]), batch.count >= LEAST_NATIVE_ROWS
-    return Setting(kind, dtype, cast is not None, turn, on_cudnn, caches, is_long, backend)
+    return Setting(kind, dtype, cast is not None, turn, on_cudnn, why, caches, is_long, backend)
 
 
 def program(block: Block, setting: Setting, layer: nn.Module, x: Tensor) -> tuple[Program | None, str]:
@@ -145,8 +150,8 @@ def _attention(block: Block, setting: Setting, layer: nn.Module, x: Tensor) -> P
         is_plain(sinks) and (sinks.shape, sinks.stride(), sinks.device) == ((form.heads,), (1,), x.device)
     ):
         return "its sinks are sharded, or lie elsewhere"
-    branch = Attention(projections, setting.dtype, rotation, form.options, sinks, setting.caches, setting.on_cudnn)
-    return _part(branch, half, children, x)
+    ways = setting.caches, setting.on_cudnn, not setting.not_native
+    return _part(Attention(projections, setting.dtype, rotation, form.options, sinks, *ways), half, children, x)
 
 
 def _feed_forward(half: Half, setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:

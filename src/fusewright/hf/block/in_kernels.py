@@ -14,6 +14,7 @@ from fusewright.hf.recipe import patch_of
 from fusewright.ops.block import node
 from fusewright.ops.block.batch import Batch
 from fusewright.runtime.decisions import note
+from fusewright.runtime.dispatch import path_of
 
 __all__ = ["run", "setting_of"]
 
@@ -60,7 +61,8 @@ def run(
         return _by_modules(block.feed_forward, layer, batch, fused(x, False))
 
     note(HALF if reason else WHOLE, reason)
-    note("attention, in cuDNN" if setting.on_cudnn else "attention, in a Triton kernel")
+    why = setting.not_native and f"not a native kernel, since {setting.not_native}"
+    note(path_of("attention", "cuDNN" if setting.on_cudnn else "triton" if why else "native"), why)
     if reason:
         return in_halves(x) if checkpoint is None else checkpoint(in_halves, x)
     if checkpoint is not None:

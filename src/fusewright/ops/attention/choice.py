@@ -5,10 +5,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fusewright.ops.attention import cudnn_faults
+from fusewright.extensions.backends import extension_refusal
+from fusewright.ops.attention import cudnn_faults, extensions
 from fusewright.ops.attention.dense import needs_no_mask
 from fusewright.ops.attention.options import LARGEST_HEAD, AttentionOptions
 from fusewright.ops.attention.pattern import Pattern
+from fusewright.runtime.device import is_hopper
 from fusewright.runtime.dispatch import forced_backend, trace_constant, under_transform
 from fusewright.runtime.triton_support import triton_refusal
 
@@ -16,6 +18,11 @@ _HALVES = (torch.bfloat16, torch.float16)
 _LEAST_QUERIES, _NEARLY_WHOLE = 16, 0.85
 _WIDEST_MASK = 4
 """In windows. In a longer row, tiles that skip the rest of it beat a fused kernel that does not."""
+_LONGEST_NATIVE = 4096
+"""On longer whole rows cuDNN gains, with five products in its backward pass to our seven."""
+_MOST_NATIVE_TOKENS = 2**27
+"""Times the heads that share a tile, they are counted in 32 bits."""
+_extension_refusal = extension_refusal(extensions.CUDA, "native")
 
 
 @trace_constant
@@ -43,17 +50,60 @@ def has_kernels(*call: Any) -> bool:
     return _kernels_lack(*call) is None
 
 
-def triton(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:
-    reason = device_refusal(q) or triton_refusal(k, v, sinks) or _kernels_lack(options, pattern, q, k, v, sinks)
-    if reason or forced_backend() == "triton":
+def _native_lacks(options: AttentionOptions, sizes: tuple[int, int], dtype: torch.dtype, like: Tensor) -> str | None:
+    if dtype not in _HALVES or not (like.is_cuda and is_hopper(like.device)):
+        return "it takes bfloat16 and float16 on a Hopper GPU (sm_90)"
+    if options.softcap or options.dropout or max(sizes) > 128 or sizes[0] % 8 or sizes[1] % 8:
+        return "it takes no soft cap, no dropout, and heads of up to 128 in steps of 8"
+    return None
+
+
+def native_refusal(options: AttentionOptions, sizes: tuple[int, int], dtype: torch.dtype, like: Tensor) -> str | None:
+    """For heads of these sizes, on the device of `like`."""
+    if reason := _native_lacks(options, sizes, dtype, like):
         return reason
+    if forced_backend() == "triton" or (max(sizes) <= 32 and forced_backend() != "native"):
+        return "the triton backend is forced" if forced_backend() == "triton" else "it pays on heads of more than 32"
+    return _extension_refusal(like)
+
+
+def prefers_cudnn(length: int, to_native: bool) -> bool:
+    """On whole rows."""
+    is_slower = to_native and (length <= _LONGEST_NATIVE or forced_backend() == "native")
+    return not is_slower and not _is_deterministic()
+
+
+def has_native(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> bool:
+    return not _native_lacks(options, (q.shape[3], v.shape[3]), q.dtype, q) and has_kernels(
+        options, pattern, q, k, v, sinks
+    )
+
+
+def _slower(
+    name: str, options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any
+) -> str | None:
+    if forced_backend() == name:
+        return None
     if q.shape[2] < min(_LEAST_QUERIES, k.shape[2]):
         return "for a few queries, copying a cache into its layout costs more than it saves"
     is_usual = needs_only_a_mask(options, pattern, q, k, v, sinks) and q.shape[3] == v.shape[3]
     is_whole = not pattern.is_ragged or (pattern.share >= _NEARLY_WHOLE and cudnn_faults.is_round(q.shape[2]))
-    if is_usual and is_whole and needs_no_mask(pattern) and not _is_deterministic():
-        return "SDPA is faster on whole rows, and on nearly whole ones"
+    if is_usual and is_whole and needs_no_mask(pattern) and prefers_cudnn(k.shape[2], name == "native"):
+        return "SDPA is faster on whole rows of this length, and on nearly whole ones"
     return None
+
+
+def native(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:
+    call, sizes = (options, pattern, q, k, v, sinks), (q.shape[3], v.shape[3])
+    reason = _native_lacks(options, sizes, q.dtype, q) or triton_refusal(q, k, v, sinks) or _kernels_lack(*call)
+    if not reason and q.shape[0] * max(q.shape[2], k.shape[2]) > _MOST_NATIVE_TOKENS:
+        return f"it takes up to {_MOST_NATIVE_TOKENS} tokens"
+    return reason or _slower("native", *call) or native_refusal(options, sizes, q.dtype, q)
+
+
+def triton(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:
+    call = options, pattern, q, k, v, sinks
+    return device_refusal(q) or triton_refusal(k, v, sinks) or _kernels_lack(*call) or _slower("triton", *call)
 
 
 def needs_only_a_mask(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> bool:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewright.ops.attention import cudnn_faults
+from fusewright.ops.attention import cudnn_faults, extensions
 from fusewright.ops.attention import interval_kernels as kernels
 from fusewright.ops.attention.options import AttentionOptions
 from fusewright.runtime import settings
@@ -80,7 +80,7 @@ class CausalRows(NamedTuple):
             return False
         if device.type != "cuda" or not torch.backends.cuda.cudnn_sdp_enabled():
             return False
-        return read_facts(device).capability == (9, 0) and not torch.are_deterministic_algorithms_enabled()
+        return read_facts(device).capability == (9, 0)
 
     def of(self, x: Tensor) -> Tensor:
         return x.view(self.rows, self.length, *x.shape[1:]).transpose(1, 2)
@@ -101,31 +101,40 @@ class Call(NamedTuple):
     sinks: Tensor | None = None
     seeds: Tensor | None = None
     """Two integers, for dropout."""
+    is_native: bool = False
+    """Then each token of each tensor starts on 16 bytes."""
 
     def _planned(self) -> tuple[_Plan, tuple[Any, ...]]:
         """With the arguments that all kernels end in."""
-        (scale, dropout, softcap), _, q, k, v, _, seeds = self
+        (scale, dropout, softcap), _, q, k, v, _, seeds, _ = self
         heads, strides = (q.shape[1], k.shape[1]), (q.stride(0), k.stride(0), v.stride(0))
         plan = _plan(heads, (q.shape[2], v.shape[2]), strides, bool(softcap), q.itemsize, q.device)
         return plan, (seeds, q.shape[0], k.shape[0], int(dropout * 2**32), scale, softcap or 1.0, 1 - dropout)
 
+    def _for_native(self) -> tuple[Any, ...]:
+        return self.q, self.k, self.v, self.seen, None if self.sinks is None else self.sinks.float(), self.options.scale
+
     def forward(self) -> tuple[Tensor, Tensor]:
         """The result, and each query's log-sum-exp."""
-        options, seen, q, k, v, sinks, _ = self
+        options, seen, q, k, v, sinks, _, is_native = self
         if isinstance(seen, CausalRows):
             out, lse, *_ = torch.ops.aten._scaled_dot_product_cudnn_attention.default(
                 *map(seen.of, (q, k, v)), None, True, cudnn_faults.with_own_plans(0.0), True, scale=options.scale
             )
             return _flat(out), lse
-        (tokens, heads, _), (plan, rest) = q.shape, self._planned()
+        tokens, heads, _ = q.shape
         out, lse = q.new_empty((tokens, heads, v.shape[2])), q.new_empty((heads, tokens), dtype=torch.float32)
+        if is_native:
+            extensions.CUDA.load().forward.default(*self._for_native(), out, lse)
+            return out, lse
+        plan, rest = self._planned()
         launch, tile = plan.launches[0]
         launch(ceil_div(tokens, tile.queries) * heads, out, lse, q, k, v, seen, sinks, *rest)
         return out, lse
 
     def backward(self, out: Tensor, lse: Tensor, grad: Tensor) -> list[Any]:
         """The gradients of q, k, v and the sinks. They are contiguous, and `grad` must be."""
-        options, seen, q, k, v, sinks, _ = self
+        options, seen, q, k, v, sinks, _, _ = self
         if isinstance(seen, CausalRows):
             unused: Any = q.new_empty((), dtype=torch.int64)
             grads = torch.ops.aten._scaled_dot_product_cudnn_attention_backward.default(
@@ -133,12 +142,22 @@ class Call(NamedTuple):
                 seen.length, seen.length, cudnn_faults.with_own_plans(0.0), True, scale=options.scale,
             )  # fmt: skip
             return [*map(_flat, grads), None]
-        plan, rest = self._planned()
+        found = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape)
+        shares = (self._backward_natively if self.is_native else self._backward_in_triton)(out, lse, grad, *found)
+        return [*found, None if sinks is None else shares.sum(0).to(sinks.dtype)]
+
+    def _backward_natively(self, out: Tensor, lse: Tensor, *grads: Tensor) -> Any:
+        """It gives shares of the sinks' gradient, as rows to add up."""
+        shares = None if self.sinks is None else torch.empty_like(lse)
+        extensions.CUDA.load().backward.default(*self._for_native(), out, lse, *grads, shares)
+        return None if shares is None else shares.t()
+
+    def _backward_in_triton(self, out: Tensor, lse: Tensor, grad: Tensor, dq: Tensor, dk: Tensor, dv: Tensor) -> Any:
+        (_, seen, q, k, v, sinks, _, _), (plan, rest) = self, self._planned()
         _, (of_queries, query_tile), (of_keys, key_tile) = plan.launches
-        dq, dk, dv, delta = q.new_empty(q.shape), k.new_empty(k.shape), v.new_empty(v.shape), torch.empty_like(lse)
-        tiles = ceil_div(q.shape[0], query_tile.queries)
-        dsinks = None if sinks is None else lse.new_empty((tiles, q.shape[1]))
-        of_queries(tiles * q.shape[1], dq, delta, dsinks, grad, out, lse, q, k, v, seen, sinks, *rest)
+        tiles, delta = ceil_div(q.shape[0], query_tile.queries), torch.empty_like(lse)
+        shares = None if sinks is None else lse.new_empty((tiles, q.shape[1]))
+        of_queries(tiles * q.shape[1], dq, delta, shares, grad, out, lse, q, k, v, seen, sinks, *rest)
         for sums in ((dk, None), (None, dv)) if plan.sums_apart else ((dk, dv),):
             of_keys(ceil_div(k.shape[0], key_tile.keys) * k.shape[1], delta, *sums, grad, lse, q, k, v, seen, *rest)
-        return [dq, dk, dv, None if dsinks is None else dsinks.sum(0).to(sinks.dtype)]  # type: ignore[union-attr]
+        return shares

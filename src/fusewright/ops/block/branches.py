@@ -60,19 +60,23 @@ class Attention(Branch):
     sinks: Tensor | None
     caches: bool
     on_cudnn: intervals.CausalRows | None
+    is_native: bool
 
     @property
     def fields(self) -> list[Any]:
         *form, norms = self.rotation
-        return [*super().fields, *form, *chain(*norms), self.options, self.sinks, self.caches, self.on_cudnn]
+        own = self.options, self.sinks, self.caches, self.on_cudnn, self.is_native
+        return [*super().fields, *form, *chain(*norms), *own]
 
-    def _given(self, tape: Tape) -> tuple[Any, Any]:
-        return (tape.entries.get("cos"), tape.entries.get("sin")), self.on_cudnn or tape.entries["bounds"]
+    def _call(self, heads: Any, tape: Tape) -> intervals.Call:
+        q, k, v = heads
+        seen = self.on_cudnn or tape.entries["bounds"]
+        return intervals.Call(self.options, seen, q, k, v, self.sinks, None, self.is_native)
 
     def forward(self, x: Tensor, tape: Tape, is_read: bool) -> Tensor:
-        tables, seen = self._given(tape)
-        q, k, v = heads = self.rotation.forward(joined := self.first.forward(x, tape), tables)
-        out, lse = intervals.Call(self.options, seen, q, k, v, self.sinks).forward()
+        tables: Any = tape.entries.get("cos"), tape.entries.get("sin")
+        _, k, v = heads = self.rotation.forward(joined := self.first.forward(x, tape), tables)
+        out, lse = self._call(heads, tape).forward()
         tape.keep(self.name, "joined", joined)
         tape.keep(self.name, "out", out)
         tape.keep(self.name, "lse", lse)
@@ -82,16 +86,17 @@ class Attention(Branch):
         return out.flatten(1)
 
     def backward(self, grad: Tensor, tape: Tape, grads: Gradients) -> Tensor:
-        (tables, seen), rotation = self._given(tape), self.rotation
+        tables: Any = tape.entries.get("cos"), tape.entries.get("sin")
         joined, out, lse = (tape.take(self.name, name) for name in ("joined", "out", "lse"))
+        rotation = self.rotation
         dout = self.last.grad_input(grad, tape).view(out.shape)
         self.last.grad_weight(grad, out.flatten(1), tape, grads)
-        q, k, v = tape.borrow(self.name, "heads") or (
+        heads = tape.borrow(self.name, "heads") or (
             rotation.split(joined) if rotation.works_in_place else rotation.forward(joined, tables)
         )
-        dq, dk, dv, dsinks = intervals.Call(self.options, seen, q, k, v, self.sinks).backward(out, lse, dout)
+        dq, dk, dv, dsinks = self._call(heads, tape).backward(out, lse, dout)
         grads.add(self.sinks, dsinks)
-        del q, k, v, out, dout
+        del heads, out, dout
         for total, name in ((dk, "dkeys"), (dv, "dvalues")):
             if name in tape.entries:
                 total.add_(tape.entries[name])

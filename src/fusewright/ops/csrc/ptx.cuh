@@ -57,6 +57,16 @@ FUSEWRIGHT_DEVICE void wait_for_previous_kernel() {
 #endif
 }
 
+// A place in a pipeline, and the phase of its barriers.
+template <int kStages>
+struct Ring {
+  int stage = 0, parity = 0;
+  FUSEWRIGHT_DEVICE void advance() {
+    stage = stage == kStages - 1 ? 0 : stage + 1;
+    parity ^= stage == 0;
+  }
+};
+
 #if defined(__CUDA_ARCH_FEAT_SM90_ALL)
 #define FUSEWRIGHT_HOPPER
 
@@ -123,7 +133,15 @@ FUSEWRIGHT_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, i
                : "memory");
 }
 
-// The same, to the same place and barrier in both blocks of a pair.
+FUSEWRIGHT_DEVICE void copy_tile(void* to, const CUtensorMap& map, int column, int row, int slab, uint64_t* barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(
+          shared_address(to)),
+      "l"(&map), "r"(column), "r"(row), "r"(slab), "r"(shared_address(barrier))
+      : "memory");
+}
+
+// A matrix's tile, to the same place and barrier in both blocks of a pair.
 FUSEWRIGHT_DEVICE void copy_tile_to_pair(void* to, const CUtensorMap& map, int column, int row, uint64_t* barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster "

@@ -32,6 +32,16 @@ FUSEWRIGHT_DEVICE uint32_t pack(float low, float high) {
   return pair;
 }
 
+template <Narrow kType>
+FUSEWRIGHT_DEVICE float2 unpack(uint32_t pair) {
+  float2 x = {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  if constexpr (kType == Narrow::kFloat16)
+    asm("{\n.reg .b16 a, b;\nmov.b32 {a, b}, %2;\ncvt.f32.f16 %0, a;\ncvt.f32.f16 %1, b;\n}"
+        : "=f"(x.x), "=f"(x.y)
+        : "r"(pair));
+  return x;
+}
+
 // Sixteen bytes, if wanted. A branch in place of the predicate would keep what leads up to several stores apart.
 #define FUSEWRIGHT_STORE(name, instruction)                                                                       \
   FUSEWRIGHT_DEVICE void name(void* to, const uint32_t (&r)[4], bool wanted) {                                    \
@@ -63,14 +73,14 @@ FUSEWRIGHT_DEVICE uint32_t transpose(uint32_t matrix) {
 }
 
 #define FUSEWRIGHT_SUMS4(s) "+f"((s)[0]), "+f"((s)[1]), "+f"((s)[2]), "+f"((s)[3])
-#define FUSEWRIGHT_BY_TYPE(before, after, ...)                                        \
-  if constexpr (kType == Narrow::kFloat16) asm(before "f16.f16" after : __VA_ARGS__); \
-  else asm(before "bf16.bf16" after : __VA_ARGS__)
+#define FUSEWRIGHT_BY_TYPE(how, before, after, ...)                                   \
+  if constexpr (kType == Narrow::kFloat16) how(before "f16.f16" after : __VA_ARGS__); \
+  else how(before "bf16.bf16" after : __VA_ARGS__)
 
 // sums[16, 8] += a[16, 16] * b[8, 16]^T, across a warp.
 template <Narrow kType>
 FUSEWRIGHT_DEVICE void mma16(float* sums, const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-  FUSEWRIGHT_BY_TYPE("mma.sync.aligned.m16n8k16.row.col.f32.",
+  FUSEWRIGHT_BY_TYPE(asm, "mma.sync.aligned.m16n8k16.row.col.f32.",
                      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};",
                      FUSEWRIGHT_SUMS4(sums) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
@@ -78,34 +88,57 @@ FUSEWRIGHT_DEVICE void mma16(float* sums, const uint32_t (&a)[4], uint32_t b0, u
 // sums[16, 8] += a[16, 8] * b[8, 8]^T.
 template <Narrow kType>
 FUSEWRIGHT_DEVICE void mma8(float* sums, uint32_t a0, uint32_t a1, uint32_t b) {
-  FUSEWRIGHT_BY_TYPE("mma.sync.aligned.m16n8k8.row.col.f32.",
+  FUSEWRIGHT_BY_TYPE(asm, "mma.sync.aligned.m16n8k8.row.col.f32.",
                      ".f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};", FUSEWRIGHT_SUMS4(sums) : "r"(a0),
                      "r"(a1), "r"(b));
 }
 
 #define FUSEWRIGHT_SUMS8(s) FUSEWRIGHT_SUMS4(s), FUSEWRIGHT_SUMS4((s) + 4)
 #define FUSEWRIGHT_SUMS32(s) \
-  FUSEWRIGHT_SUMS8(s[0].v), FUSEWRIGHT_SUMS8(s[1].v), FUSEWRIGHT_SUMS8(s[2].v), FUSEWRIGHT_SUMS8(s[3].v)
-#define FUSEWRIGHT_WGMMA                                                                      \
-  "wgmma.mma_async.sync.aligned.m64n64k16.f32.bf16.bf16 {" FUSEWRIGHT_TEN() FUSEWRIGHT_TEN(1) \
-      FUSEWRIGHT_TEN(2) "%30, %31}, "
+  FUSEWRIGHT_SUMS8(s), FUSEWRIGHT_SUMS8((s) + 8), FUSEWRIGHT_SUMS8((s) + 16), FUSEWRIGHT_SUMS8((s) + 24)
+#define FUSEWRIGHT_SUMS64(s) FUSEWRIGHT_SUMS32(s), FUSEWRIGHT_SUMS32((s) + 32)
+#define FUSEWRIGHT_THIRTY FUSEWRIGHT_TEN() FUSEWRIGHT_TEN(1) FUSEWRIGHT_TEN(2)
 
 // Starts sums[64, 64] = a[64, 16] * b[64, 16]^T + (kAdd ? sums : 0), across four warps. b is in swizzled rows of 128
 // bytes, and `b` is its address over 16. With kFlipped those rows are b's columns. Each descriptor is put together
 // beside its one use, since ptxas has been seen to lose half of one that several wgmmas share.
-template <bool kFlipped, bool kAdd, typename Block>
-FUSEWRIGHT_DEVICE void wgmma(Block* sums, const uint32_t (&a)[4], uint32_t b) {
-  asm volatile("{\n.reg .b64 b;\nmov.b64 b, {%36, 0x40000040};\n" FUSEWRIGHT_WGMMA
-               "{%32, %33, %34, %35}, b, %37, 1, 1, %38;\n}"
-               : FUSEWRIGHT_SUMS32(sums)
-               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(int{kAdd}), "n"(int{kFlipped}));
+template <Narrow kType, bool kFlipped, bool kAdd>
+FUSEWRIGHT_DEVICE void wgmma(float (&sums)[32], const uint32_t (&a)[4], uint32_t b) {
+  FUSEWRIGHT_BY_TYPE(asm volatile,
+                     "{\n.reg .b64 b;\nmov.b64 b, {%36, 0x40000040};\nwgmma.mma_async.sync.aligned.m64n64k16.f32.",
+                     " {" FUSEWRIGHT_THIRTY "%30, %31}, {%32, %33, %34, %35}, b, %37, 1, 1, %38;\n}",
+                     FUSEWRIGHT_SUMS32(sums) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b), "n"(int{kAdd}),
+                     "n"(int{kFlipped}));
 }
 
-#define FUSEWRIGHT_SUMS16(s) FUSEWRIGHT_SUMS8(s), FUSEWRIGHT_SUMS8((s) + 8)
-#define FUSEWRIGHT_SUMS64(s) \
-  FUSEWRIGHT_SUMS16(s), FUSEWRIGHT_SUMS16((s) + 16), FUSEWRIGHT_SUMS16((s) + 32), FUSEWRIGHT_SUMS16((s) + 48)
+// The same, with a in shared memory too.
+template <Narrow kType, bool kFlipped, bool kAdd>
+FUSEWRIGHT_DEVICE void wgmma(float (&sums)[32], uint32_t a, uint32_t b) {
+  FUSEWRIGHT_BY_TYPE(asm volatile,
+                     "{\n.reg .b64 a, b;\nmov.b64 a, {%32, 0x40000040};\nmov.b64 b, {%33, 0x40000040};\n"
+                     "wgmma.mma_async.sync.aligned.m64n64k16.f32.",
+                     " {" FUSEWRIGHT_THIRTY "%30, %31}, a, b, %34, 1, 1, 0, %35;\n}", FUSEWRIGHT_SUMS32(sums) : "r"(a),
+                     "r"(b), "n"(int{kAdd}), "n"(int{kFlipped}));
+}
 
-// The same for sums[64, 256], with a in shared memory too. With kFlipped, each 64 columns of b are a box of 64 rows.
+// With kFlipped, each 64 columns of a wider b are a box of 64 rows.
+template <bool kFlipped>
+FUSEWRIGHT_DEVICE uint32_t in_boxes(uint32_t b) {
+  return b + (kFlipped ? 64 * 128 / 16 << 16 : 0);
+}
+
+// For sums[64, 128], with a in registers.
+template <Narrow kType, bool kFlipped, bool kAdd>
+FUSEWRIGHT_DEVICE void wgmma(float (&sums)[64], const uint32_t (&a)[4], uint32_t b) {
+  FUSEWRIGHT_BY_TYPE(asm volatile,
+                     "{\n.reg .b64 b;\nmov.b64 b, {%68, 0x40000040};\nwgmma.mma_async.sync.aligned.m64n128k16.f32.",
+                     " {" FUSEWRIGHT_THIRTY FUSEWRIGHT_TEN(3) FUSEWRIGHT_TEN(4) FUSEWRIGHT_TEN(5)
+                     "%60, %61, %62, %63}, {%64, %65, %66, %67}, b, %69, 1, 1, %70;\n}",
+                     FUSEWRIGHT_SUMS64(sums) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(in_boxes<kFlipped>(b)),
+                     "n"(int{kAdd}), "n"(int{kFlipped}));
+}
+
+// For sums[64, 256] from bfloat16, with a in shared memory.
 template <bool kFlipped>
 FUSEWRIGHT_DEVICE void wide_wgmma(float (&sums)[128], uint32_t a, uint32_t b, bool add) {
   asm volatile(
@@ -113,7 +146,7 @@ FUSEWRIGHT_DEVICE void wide_wgmma(float (&sums)[128], uint32_t a, uint32_t b, bo
       "mov.b64 a, {%128, 0x40000040};\nmov.b64 b, {%129, 0x40000040};\n"
       "wgmma.mma_async.sync.aligned.m64n256k16.f32.bf16.bf16 " FUSEWRIGHT_128 ", a, b, add, 1, 1, 0, %131;\n}"
       : FUSEWRIGHT_SUMS64(sums), FUSEWRIGHT_SUMS64(sums + 64)
-      : "r"(a), "r"(b + (kFlipped ? 64 * 128 / 16 << 16 : 0)), "r"(static_cast<int>(add)), "n"(int{kFlipped}));
+      : "r"(a), "r"(in_boxes<kFlipped>(b)), "r"(static_cast<int>(add)), "n"(int{kFlipped}));
 }
 
 template <int kPending>

@@ -25,13 +25,7 @@ struct Grid {
   int blocks(int multiprocessors) const { return std::min(tiles, multiprocessors / cluster) * cluster; }
 };
 
-struct Ring {
-  int stage = 0, parity = 0;
-  FUSEWRIGHT_DEVICE void advance() {
-    stage = (stage + 1) % kStages;
-    parity ^= stage == 0;
-  }
-};
+using Ring = ptx::Ring<kStages>;
 
 FUSEWRIGHT_DEVICE int first_tile(const Grid& grid) { return blockIdx.x / grid.cluster; }
 FUSEWRIGHT_DEVICE int next_tile(int tile, const Grid& grid) { return tile + gridDim.x / grid.cluster; }

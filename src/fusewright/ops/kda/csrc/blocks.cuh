@@ -167,10 +167,11 @@ FUSEWRIGHT_DEVICE void store(const Packed& block, Tile* tile, int down, int acro
 template <bool kFlipped, bool kAdd, int kDepth>
 FUSEWRIGHT_DEVICE void start_product(Block* sums, const Packed (&a)[kDepth], const Tile* b, int step = 1) {
   const uint32_t first = (ptx::shared_address(b) & 0x3ffff) / 16;
-  ptx::wgmma<kFlipped, kAdd>(sums, a[0].r, first);
+  auto& all = *reinterpret_cast<float(*)[32]>(sums);
+  ptx::wgmma<ptx::Narrow::kBFloat16, kFlipped, kAdd>(all, a[0].r, first);
   FUSEWRIGHT_EACH(i, kDepth) {
     const int bytes = kFlipped ? 2048 * i : i / 4 * step * sizeof(Tile) + i % 4 * 32;
-    if (i) ptx::wgmma<kFlipped, true>(sums, a[i].r, first + bytes / 16);
+    if (i) ptx::wgmma<ptx::Narrow::kBFloat16, kFlipped, true>(all, a[i].r, first + bytes / 16);
   }
 }
 
