@@ -62,6 +62,26 @@ def native_attention(triton_backend, device):
 
 
 @pytest.fixture
+def fp8_kernels(triton_backend, device, monkeypatch):
+    """Triton's interpreter misrounds to FP8, so PyTorch converts for it, saturating as the hardware does."""
+    if GPU:
+        if not fw.device_facts(device).fp8:
+            pytest.skip("needs a GPU with FP8")
+        return
+    import triton.language as tl
+    from triton.runtime import interpreter
+
+    def convert(data, source, target, mode, stock=interpreter._convert_float):
+        if source == tl.float8e4nv:
+            return torch.tensor(data).view(torch.float8_e4m3fn).float().numpy()
+        if target == tl.float8e4nv:
+            return torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+        return stock(data, source, target, mode)
+
+    monkeypatch.setattr(interpreter, "_convert_float", convert)
+
+
+@pytest.fixture
 def unread_logits(monkeypatch):
     """Padding is left out from the first call, and not only once a step has left its logits unread."""
     monkeypatch.setattr("fusewright.hf.logits_readers.Readers.are_absent", True)

@@ -20,6 +20,7 @@ from fusewright.ops.cross_entropy.api import CrossEntropyOutput, cross_entropy, 
 from fusewright.ops.distill.api import jsd, kl_div
 from fusewright.ops.distill.linear import linear_jsd, linear_kl_div
 from fusewright.ops.embedding.api import embedding
+from fusewright.ops.fp8.api import fp8_linear
 from fusewright.ops.group_norm.api import group_norm
 from fusewright.ops.int8.api import int8_linear, int8_ternary_matmul, pack_ternary, unpack_ternary
 from fusewright.ops.int8.attention.api import int8_attention
@@ -86,6 +87,7 @@ __all__ = [
     "embedding",
     "explain",
     "extensions",
+    "fp8_linear",
     "fused_recurrent_gated_delta_rule",
     "fused_recurrent_kda",
     "geglu",

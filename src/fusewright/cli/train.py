@@ -3,7 +3,7 @@
 import signal
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import torch
 import typer
@@ -11,6 +11,7 @@ import typer
 from fusewright.cli import models
 from fusewright.cli.common import DeviceOption, choose_device, make_console
 from fusewright.models.presets import PRESETS
+from fusewright.ops.fp8.choice import device_lacks
 from fusewright.runtime.device import default_device, visible_devices
 from fusewright.runtime.signals import Terminated, handling, stop
 from fusewright.train.four_bit import check_installed, check_trainable
@@ -44,6 +45,9 @@ def train(
     lora: Annotated[bool, _option("Model", "Train adapters in place of the weights.", "--lora")] = False,
     lora_rank: Annotated[int | None, _option("Model", "By default 16.", min=1)] = None,
     four_bit: Annotated[bool, _option("Model", "With --lora, hold the frozen weights in 4 bits.", "--4bit")] = False,
+    precision: Annotated[
+        Literal["bf16", "fp8"], _option("Model", "fp8 is faster for a wide model, from sm_89. By default bf16.")
+    ] = "bf16",
     tokenizer: Annotated[
         str | None, _option("Model", "A folder, a hub name or 'bytes'. By default the preset's or the model's.")
     ] = None,
@@ -81,6 +85,8 @@ def train(
     for path in (data, eval_data):
         if path and not path.exists():
             raise FileNotFoundError(f"{path} does not exist; pass a data file")
+    if precision == "fp8" and (reason := device_lacks(chosen)):
+        raise ValueError(f"{reason}; leave out --precision fp8")
     if four_bit:
         check_installed()
     if model:

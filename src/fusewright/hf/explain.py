@@ -13,6 +13,7 @@ from fusewright.hf import hub, probe
 from fusewright.hf.block.projections import weights_of
 from fusewright.hf.fused_forward import installed
 from fusewright.hf.patch import survey
+from fusewright.hf.precision import Fp8Recipe
 from fusewright.hf.recipe import OWN_CODE
 from fusewright.hf.report import without_numbers
 from fusewright.runtime import dispatch
@@ -101,6 +102,8 @@ def _explain_model(model: nn.Module) -> ModelExplanation:
         for name in (fused.recipe.absorbed(fused.record or {}) if fused.recipe else ())
     }
     for path, module in modules.items():
+        if path in patches and type(patches[path].recipe) is Fp8Recipe and patches[path].record is None:
+            continue  # a block or an MLP has multiplied by its weight, and says how
         if path in patches and absorbed.intersection((path, path.rpartition(".")[0])):
             ran[path] = {_ABSORBED: ""}
         elif path in plan:

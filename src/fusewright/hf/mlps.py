@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fusewright.hf import probe
-from fusewright.hf.block.projections import ONE_BY_ONE, projections_of, refusal
+from fusewright.hf.block.projections import ONE_BY_ONE, mlp_of
 from fusewright.hf.recipe import UNUSUAL, Declined, Recipe, is_plain, is_replaced, must_be_called, unfused
 from fusewright.ops.activation import reference
 from fusewright.ops.activation.api import geglu, swiglu
@@ -51,7 +51,7 @@ class MlpRecipe(Recipe):
             return unfused(UNUSUAL, module, *args, **kwargs)
         if not self.fits(children):
             return unfused("its activation has a hook, or has been replaced", module, x)
-        found = refusal(x, module.training) or projections_of(map(children.get, self.projections), x)
+        found = mlp_of(map(children.get, self.projections), x, module.training)
         if found and not isinstance(found, str):
             y = gated_mlp(x, found, self.activation)
             return y if found[-1].weight.matrix is not None else y.to(x.dtype)  # as bitsandbytes does under autocast

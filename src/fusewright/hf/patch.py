@@ -1,14 +1,19 @@
 """`patch` and `unpatch`."""
 
+from typing import Literal
+
 from torch import nn
 
 from fusewright.hf import compiled_loss, sharded, trl_head
 from fusewright.hf.fused_forward import FusedForward, installed
 from fusewright.hf.heads import find_heads
-from fusewright.hf.recipe import Recipe, free_slot
+from fusewright.hf.precision import Fp8Recipe, is_linear, to_mark
+from fusewright.hf.recipe import FP8, Recipe, free_slot
 from fusewright.hf.recognise import Recogniser
 from fusewright.hf.report import PatchReport
 from fusewright.runtime.errors import PatchError
+
+_REPLACED = "other code has already replaced this instance's forward"
 
 
 def check_model(model: object) -> None:
@@ -34,7 +39,7 @@ def survey(model: nn.Module, kinds: frozenset[str]) -> tuple[PatchReport, dict[s
                 if slot:  # with `fused`, other code has put the stock forward back
                     plan[path] = module, verdict, slot
             elif verdict is not None and not verdict.is_minor:
-                report.skipped[path] = "other code has already replaced this instance's forward"
+                report.skipped[path] = _REPLACED
     return report, plan
 
 
@@ -51,6 +56,7 @@ def patch(
     delta: bool = True,
     loss: bool = True,
     graphs: bool = True,
+    precision: Literal["bf16", "fp8"] | None = None,
 ) -> PatchReport:
     """Makes this one model use fused ops, wherever a module is found to compute what one of them does.
 
@@ -62,16 +68,30 @@ def patch(
         norms, mlps, rope, attention, experts, embeddings, delta, loss: False leaves that kind of module out. `delta` is
             KDA and gated-delta layers.
         graphs: False never replays a small step's layers from CUDA graphs.
+        precision: "fp8" trains with the layers' large products in FP8, and "bf16" returns to the model's own dtype.
+            By default it stays as it is.
     """
     check_model(model)
     options = {"norms": norms, "mlps": mlps, "rope": rope, "delta": delta, "loss": loss}
     options |= {"attention": attention, "experts": experts, "embeddings": embeddings, "graphs": graphs}
     kinds = frozenset(kind for kind, wanted in options.items() if wanted)
+    marked = to_mark(model, precision)
     report, plan = survey(model, kinds)
+    for path, module in marked.items():
+        if is_linear(module) and (slot := free_slot(module)):
+            report.patched[path], plan[path] = str(Fp8Recipe()), (module, Fp8Recipe(), slot)
+        elif is_linear(module) and not installed(module):
+            report.skipped[path] = _REPLACED
     if strict and report.skipped:
         raise PatchError(f"strict=True, and nothing was changed, because\n{PatchReport({}, report.skipped).table()}")
     for module, recipe, slot in plan.values():
         (installed(module) or FusedForward(module, recipe, kinds)).install(slot)
+    for module in marked.values():
+        module.__dict__[FP8] = True
+    for path, module in model.named_modules() if precision == "bf16" else ():
+        if module.__dict__.pop(FP8, None) and is_linear(module) and (fused := installed(module)):
+            fused.remove(module)
+            del report.patched[path]
     if loss:
         trl_head.follow()
     return report
@@ -82,5 +102,6 @@ def unpatch(model: nn.Module) -> None:
     check_model(model)
     for module in model.modules():
         compiled_loss.restore(module)
+        module.__dict__.pop(FP8, None)
         if fused := installed(module):
             fused.remove(module)

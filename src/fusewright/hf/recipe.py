@@ -19,6 +19,8 @@ HANDLE = "_replicate_for_data_parallel"
 """The attribute through which a patched module's `FusedForward` is found."""
 REDUCE = "__reduce_ex__"
 """The attribute through which `copy.copy` reaches it."""
+FP8 = "_fusewright_fp8"
+"""The attribute that marks a module whose products are to run in FP8. Stored pickles hold it."""
 SLOTS = ("forward", "_old_forward")
 """Accelerate's device hooks take `forward`, and call what was there through `_old_forward`."""
 HOOK_STORES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
@@ -170,11 +172,21 @@ def is_replaced(module: nn.Module) -> bool:
 def is_wrapped(state: dict[str, Any]) -> Any:
     """Whether a module's `__dict__` has hooks, the compiler or another forward. A step asks this a thousand times."""
     hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
-    return hooks or state["_backward_pre_hooks"] or "forward" in state or state.get("_compiled_call_impl")
+    is_other = "forward" in state and not (FP8 in state and _has_our_forward(state))
+    return hooks or state["_backward_pre_hooks"] or is_other or state.get("_compiled_call_impl")
+
+
+def _has_our_forward(state: dict[str, Any]) -> bool:
+    return HANDLE in state and getattr(state["forward"], "__self__", None) is state[HANDLE].__self__
+
+
+def asks_for_fp8(module: nn.Module) -> bool:
+    """Training mode counts too: a reentrant checkpoint's first run, and DPO's reference, must round as the rest do."""
+    return FP8 in module.__dict__ and (module.training or torch.is_grad_enabled())
 
 
 def linear_parameters(module: Any) -> tuple[Any, Any] | None:
-    """The plain weight and bias, if calling the module is `F.linear` on them, global hooks aside."""
+    """The plain weight and bias, if calling the module is `F.linear` on them, global hooks and FP8 aside."""
     if type(module) is not nn.Linear or is_wrapped(state := module.__dict__):
         return None
     weight, bias = state["_parameters"].get("weight"), state["_parameters"].get("bias", 0)

@@ -7,11 +7,23 @@ from functools import partial
 
 from torch import nn
 
-from fusewright.hf import experts, heads, mlps, norms, probe, prologue, rotary, rotary_tables, sharded, stock_layers
+from fusewright.hf import (
+    experts,
+    heads,
+    mlps,
+    norms,
+    precision,
+    probe,
+    prologue,
+    rotary,
+    rotary_tables,
+    sharded,
+    stock_layers,
+)
 from fusewright.hf.attention import seam
 from fusewright.hf.block import layer as blocks
 from fusewright.hf.delta import backbone, gate, layer
-from fusewright.hf.recipe import Declined, Recipe, Waiting
+from fusewright.hf.recipe import FP8, Declined, Recipe, Waiting
 
 KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "embeddings", "delta", "loss", "graphs"})
 _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
@@ -46,6 +58,8 @@ class Recogniser:
             return None
         if is_head:
             return self._ask(heads.recognise, module, id(module)) if "loss" in self._kinds else None
+        if FP8 in module.__dict__ and precision.is_linear(module):
+            return precision.Fp8Recipe()
         if verdict := self._stack(module):
             return verdict
         if any(map(_lacks_weights, (module, *module.children()))):

@@ -13,10 +13,11 @@ from fusewright.hf import probe
 from fusewright.hf.fused_forward import installed
 from fusewright.hf.heads import find_heads
 from fusewright.hf.patch import check_model, patch, unpatch
+from fusewright.hf.recipe import FP8
 from fusewright.runtime.device import autocast_dtype
 
 _TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02}
-_FULL_PRECISION_TOLERANCE = 1e-3
+_FULL_PRECISION_TOLERANCE, _FP8_TOLERANCE = 1e-3, 0.5
 
 
 @dataclass(frozen=True, repr=False)
@@ -58,6 +59,7 @@ def _patched(model: nn.Module, wanted: bool) -> Iterator[None]:
     for fused in present:
         fused.recognise_again()
     recipes = [fused.recipe for fused in present]
+    marked = [module for module in model.modules() if not wanted and module.__dict__.pop(FP8, None)]
     try:
         if wanted and not present:
             patch(model)
@@ -65,6 +67,8 @@ def _patched(model: nn.Module, wanted: bool) -> Iterator[None]:
             fused.recipe = None
         yield
     finally:
+        for module in marked:
+            module.__dict__[FP8] = True
         for fused, recipe in zip(present, recipes, strict=True):
             fused.recipe = recipe
         if not present:
@@ -165,7 +169,8 @@ def verify(model: nn.Module, batch: Mapping[str, Any] | Tensor, *, tolerance: fl
         batch: the model's keyword arguments, token ids, or its one floating-point input. A language model without
             `labels` gets the real `input_ids`. If no loss comes back, the outputs are scored against random targets.
         tolerance: for gradients; the loss gets a tenth of it. By default 1e-3, or 0.02 where products run in float16
-            or TF32 and 0.1 in bfloat16, since the stock model's own rounding is then most of the difference.
+            or TF32 and 0.1 in bfloat16, since the stock model's own rounding is then most of the difference. With
+            `precision="fp8"` it is 0.5.
     """
     check_model(model)
     args: tuple[Tensor, ...] = ()
@@ -188,6 +193,8 @@ def verify(model: nn.Module, batch: Mapping[str, Any] | Tensor, *, tolerance: fl
         with _patched(model, True):
             patched_loss, patched = _step(model, loss_of, trained)
 
+    if any(FP8 in module.__dict__ for module in model.modules()):
+        tolerances.add(_FP8_TOLERANCE)
     norms = {name: float(grad.float().norm()) for name, grad in stock.items()}
     typical = (sum(norm**2 for norm in norms.values()) / max(len(norms), 1)) ** 0.5
     differences = {}

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusewright.hf.block.projections import projections_of, refusal
+from fusewright.hf.block.projections import mlp_of
 from fusewright.models.config import KdaHybridConfig
 from fusewright.nn.norm import RMSNorm
 from fusewright.ops.activation.api import situ_glu, swiglu
@@ -29,9 +29,8 @@ class GatedMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, down = layers = self.gate_proj, self.up_proj, self.down_proj
-        if not (torch.compiler.is_compiling() or refusal(x, self.training)):
-            if not isinstance(found := projections_of(layers, x), str):
-                return gated_mlp(x, found, self.activation)
+        if not (torch.compiler.is_compiling() or isinstance(found := mlp_of(layers, x, self.training), str)):
+            return gated_mlp(x, found, self.activation)
         return down((situ_glu if self.activation == "situ" else swiglu)(gate(x), up(x)))  # type: ignore[no-any-return]
 
 

@@ -12,8 +12,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from fusewright.hf.recipe import has_global_hooks, is_plain, linear_parameters
+from fusewright.hf.recipe import asks_for_fp8, has_global_hooks, is_plain, linear_parameters
 from fusewright.ops.common import add_product_, autocast_operands
+from fusewright.ops.fp8.choice import rounds
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import under_transform
 
@@ -67,8 +68,10 @@ def run_joined(children: Sequence[Any], x: Any, call: Callable[[], Any]) -> Any:
         return call()
     if not (torch.is_grad_enabled() and is_plain(x) and x.requires_grad and all(map(linear_parameters, children))):
         return call()
-    if x.dim() < 2 or under_transform() or has_global_hooks():
+    children = [child for child in children if not (asks_for_fp8(child) and rounds(x, *child.weight.shape))]
+    if len(children) < 2 or x.dim() < 2 or under_transform() or has_global_hooks():
         return call()
+    own = [child.__dict__.get("forward") for child in children]
     parameters = [tensor for child in children for tensor in (child.weight, child.bias)]
     try:
         # Popped one by one, so that nothing here keeps a result alive after the module has dropped it.
@@ -78,5 +81,6 @@ def run_joined(children: Sequence[Any], x: Any, call: Callable[[], Any]) -> Any:
             child.__dict__["forward"] = partial(_serve, x, state, [results.pop()], child)
         return call()
     finally:
-        for child in children:
+        for child, forward in zip(children, own, strict=True):
             child.__dict__.pop("forward", None)
+            child.__dict__.update({"forward": forward} if forward else {})

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 from fusewright.models.presets import PRESETS
 
@@ -23,6 +24,7 @@ class Recipe:
     lora: bool = False
     lora_rank: int | None = None
     four_bit: bool = False
+    precision: Literal["bf16", "fp8"] = "bf16"
     tokenizer: str | None = None
     sft: bool = False
     column: str | None = None

@@ -89,8 +89,8 @@ class Subject:
         self.adapters = self._add_to(self.model)
         if self.recipe.gradient_checkpointing:
             _enable_checkpointing(self.model)
-        if self.recipe.model:
-            patch(self.model)
+        if self.recipe.model or self.recipe.precision == "fp8":
+            patch(self.model, precision=self.recipe.precision)
         if self.recipe.fsdp:
             shard(self.model, self.ranks)
         else:

@@ -7,7 +7,7 @@ from torch import Tensor, nn
 
 from fusewright.hf.block import watchers
 from fusewright.hf.block.description import AttentionForm, Block, Half
-from fusewright.hf.block.projections import projections_of
+from fusewright.hf.block.projections import MLP, projections_of, settled
 from fusewright.hf.mlps import MlpRecipe
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.recipe import is_plain, recipe_of
@@ -97,10 +97,12 @@ class Setting(NamedTuple):
     caches: bool
     is_long: bool
     """Enough for the native products."""
+    fp8_tokens: int
+    """Rounded down to a power of two, or 0 if no product is to run in FP8."""
     backend: str | None
 
 
-def setting_of(block: Block, x: Tensor, tables: Any, batch: Batch, caches: bool) -> Setting | str:
+def setting_of(block: Block, x: Tensor, tables: Any, batch: Batch, caches: bool, in_fp8: bool) -> Setting | str:
     form, backend, cast = block.form, forced_backend(), autocast_dtype(x)
     dtype = cast or x.dtype
     if x.dtype not in (dtype, torch.float32) or (dtype is torch.float32 and backend != "triton"):
@@ -116,7 +118,8 @@ def setting_of(block: Block, x: Tensor, tables: Any, batch: Batch, caches: bool)
     if is_usual and rows.suit_cudnn(form.size, dtype, x.device) and choice.prefers_cudnn(batch.length, not why):
         why, on_cudnn = why or "cuDNN is faster on whole rows of this length", rows
     kind, is_long = (x.dtype, x.device, x.shape[2]), batch.count >= LEAST_NATIVE_ROWS
-    return Setting(kind, dtype, cast is not None, turn, on_cudnn, why, caches, is_long, backend)
+    fp8_tokens = 2 ** batch.count.bit_length() // 2 * in_fp8
+    return Setting(kind, dtype, cast is not None, turn, on_cudnn, why, caches, is_long, fp8_tokens, backend)
 
 
 def program(block: Block, setting: Setting, layer: nn.Module, x: Tensor) -> tuple[Program | None, str]:
@@ -150,6 +153,8 @@ def _attention(block: Block, setting: Setting, layer: nn.Module, x: Tensor) -> P
         is_plain(sinks) and (sinks.shape, sinks.stride(), sinks.device) == ((form.heads,), (1,), x.device)
     ):
         return "its sinks are sharded, or lie elsewhere"
+    first = settled(projections[:-1], "attention's input", x, setting.fp8_tokens)
+    projections = first + settled(projections[-1:], "attention's output", x, setting.fp8_tokens)
     ways = setting.caches, setting.on_cudnn, not setting.not_native
     return _part(Attention(projections, setting.dtype, rotation, form.options, sinks, *ways), half, children, x)
 
@@ -165,6 +170,7 @@ def _feed_forward(half: Half, setting: Setting, layer: nn.Module, x: Tensor) -> 
     inner = projections[-1].weight.shape[1]
     if not _has_shapes(projections, x.shape[2], 2 * inner, inner):
         return _SHAPES
+    projections = settled(projections, MLP, x, setting.fp8_tokens, is_mlp=True)
     reason = "the triton backend is forced" if setting.backend == "triton" else None
     reason = reason or native_refusal(x, projections, dtype, recipe.activation, LEAST_NATIVE_ROWS * setting.is_long)
     part = _part(Mlp(projections, dtype, GluOptions(recipe.activation), not reason), half, children, x)

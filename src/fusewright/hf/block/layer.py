@@ -27,7 +27,16 @@ from fusewright.hf.block.description import (
 )
 from fusewright.hf.block.projections import refusal
 from fusewright.hf.block.unpadded import FlatCache, FlatMask
-from fusewright.hf.recipe import UNUSUAL, Recipe, has_hooks, is_plain, may_break_graph, patch_of, stock_forward
+from fusewright.hf.recipe import (
+    UNUSUAL,
+    Recipe,
+    asks_for_fp8,
+    has_hooks,
+    is_plain,
+    may_break_graph,
+    patch_of,
+    stock_forward,
+)
 from fusewright.hf.rotary import RotaryRecipe
 from fusewright.ops.block.batch import Batch
 from fusewright.runtime.decisions import Record, note
@@ -88,7 +97,8 @@ def _plan(block: Block, layer: Any, x: Any, given: dict[str, Any], caches: bool)
     batch, why = (stack.causal_batch(x), "") if mask is None else stack.batch_of(mask, *wanted)
     if reason or batch is None:
         return _Plan(given, None, batch, why, reason or why)
-    return _Plan(given, None, batch, why, _with_triton().setting_of(block, x, given.get(TABLES), batch, caches))
+    setting = _with_triton().setting_of(block, x, given.get(TABLES), batch, caches, asks_for_fp8(layer))
+    return _Plan(given, None, batch, why, setting)
 
 
 def _planned(
@@ -104,7 +114,8 @@ def _planned(
     if reason := _changed(block, layer._modules) or (not is_plain(x) and UNUSUAL):
         return reason
     config = layer._modules[block.attention.inner].config  # type: ignore[union-attr]
-    key = block.kind, id(config), layer.training, x.shape, x.dtype, x.device, *given, *map(id, given.values())
+    mode = layer.training, asks_for_fp8(layer)
+    key = block.kind, id(config), mode, x.shape, x.dtype, x.device, *given, *map(id, given.values())
     plan = stack.shared(key, _plan, block, layer, x, given, cache_name is not None)
     return plan.refusal or (LayerCall(x, given, cache_name), plan)
 

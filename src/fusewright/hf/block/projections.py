@@ -8,11 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import probe
-from fusewright.hf.recipe import UNUSUAL, has_global_hooks, is_plain, is_wrapped, linear_parameters
+from fusewright.hf.recipe import FP8, UNUSUAL, has_global_hooks, is_plain, is_wrapped, linear_parameters
 from fusewright.ops.activation.api import GEGLU, SWIGLU
+from fusewright.ops.fp8 import choice as fp8
 from fusewright.ops.norm.api import LAYER_NORM, RMS_NORM
 from fusewright.ops.projection.description import Dense, FourBit, Lora, Projection, Weight
 from fusewright.ops.rope.api import ROPE
+from fusewright.runtime.decisions import note
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import forced_backend
 from fusewright.runtime.triton_support import triton_refusal
@@ -20,6 +22,7 @@ from fusewright.runtime.triton_support import triton_refusal
 LEAST_TOKENS = 256
 """In evaluation without gradients, as in generation, a shorter call is not worth compiling kernels for."""
 ONE_BY_ONE = "its linear layers, one by one"
+MLP = "the MLP"
 _WRAPPED = "a hook or a wrapper"
 _FOUR_BIT = ("bitsandbytes.nn.modules", "Linear4bit.forward")
 _LORAS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear4bit"))
@@ -128,14 +131,17 @@ def _adapter(layer: Any, dtype: torch.dtype, autocast: bool) -> Lora | str | Non
 
 
 def _projection(layer: Any, is_lora: bool, dtype: torch.dtype, autocast: bool) -> Projection | str:
-    if isinstance(base := _base(layer._modules["base_layer"] if is_lora else layer, dtype, autocast), str):
+    if isinstance(base := _base(inner := layer._modules["base_layer"] if is_lora else layer, dtype, autocast), str):
         return base
     lora = _adapter(layer, dtype, autocast) if is_lora else None
-    return lora if isinstance(lora, str) else Projection(*base, lora)
+    return lora if isinstance(lora, str) else Projection(*base, lora, FP8 in inner.__dict__)
 
 
 def projections_of(layers: Iterable[Any], x: Tensor) -> list[Projection] | str:
-    """What the layers compute from inputs of x's dtype and device, or why they have to be called."""
+    """What the layers compute from inputs of x's dtype and device, or why they have to be called.
+
+    Those that are marked for FP8 have yet to be `settled`.
+    """
     found, dtype, autocast, device = [], x.dtype, autocast_dtype(x) is not None, x.device
     if has_global_hooks():
         return "a hook watches every module"
@@ -144,12 +150,31 @@ def projections_of(layers: Iterable[Any], x: Tensor) -> list[Projection] | str:
             return "one of its linear layers has been removed"
         if isinstance(one := _projection(layer, _is_lora(type(layer)), dtype, autocast), str):  # type: ignore[arg-type]
             return f"a linear layer has {one}, which the fused products do not take"
-        weight, _, lora = one
+        weight, _, lora, _ = one
         stored: Any = weight.packed if isinstance(weight, FourBit) else weight.matrix
         if stored.device != device or (lora and not lora.down.device == lora.up.device == device):
             return "a linear layer's weights are on another device"
         found.append(one)
     return found
+
+
+def settled(group: list[Projection], name: str, x: Tensor, tokens: int, is_mlp: bool = False) -> list[Projection]:
+    """All in FP8 or none: projections that read one input, or an MLP's. `tokens` is 0 in evaluation."""
+    if not any([projection.in_fp8 for projection in group]):
+        return group
+    shapes = [projection.weight.shape for projection in group]
+    outputs, inputs = shapes[-1] if is_mlp else (sum([rows for rows, _ in shapes]), shapes[0][1])
+    reason = next(filter(None, [fp8.lacks(1, *shape) for shape in shapes]), None) if tokens else fp8.EVALUATING
+    reason = reason or fp8.refusal(x, tokens, outputs, inputs)
+    note(f"{name}: {fp8.NOT_IN_FP8 if reason else fp8.IN_FP8}", reason)
+    return [projection._replace(in_fp8=not reason) for projection in group]
+
+
+def mlp_of(layers: Iterable[Any], x: Tensor, training: bool) -> list[Projection] | str:
+    """For an MLP that runs by itself."""
+    found = refusal(x, training) or projections_of(layers, x)
+    tokens = x.shape[:-1].numel() if training or torch.is_grad_enabled() else 0
+    return found if isinstance(found, str) else settled(found, MLP, x, tokens, is_mlp=True)
 
 
 def _drops(dropout: Any) -> bool:

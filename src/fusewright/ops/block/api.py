@@ -25,7 +25,8 @@ def _triton_refusal(x: Tensor, projections: Sequence[Projection], *options: Any)
 
 
 def has_native(x: Tensor, projections: Sequence[Projection], dtype: torch.dtype, activation: str) -> bool:
-    return dtype is torch.bfloat16 and activation in extensions.ACTIVATIONS and x.is_cuda and is_hopper(x.device)
+    is_known = dtype is torch.bfloat16 and activation in extensions.ACTIVATIONS
+    return is_known and not projections[-1].in_fp8 and x.is_cuda and is_hopper(x.device)
 
 
 def native_refusal(
@@ -33,7 +34,7 @@ def native_refusal(
 ) -> str | None:
     """Why the activation does not run inside the products, for the `tokens` of x that count."""
     if not has_native(x, projections, dtype, activation):
-        return "it takes bfloat16 on a Hopper GPU (sm_90), with SiLU or GELU's tanh form"
+        return "it multiplies in bfloat16 on a Hopper GPU (sm_90), with SiLU or GELU's tanh form"
     if torch.compiler.is_compiling():
         return _triton_refusal(x, projections)
     if all([projection.lora is not None for projection in projections[-2:]]):

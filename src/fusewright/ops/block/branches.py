@@ -18,7 +18,10 @@ from fusewright.ops.attention import intervals
 from fusewright.ops.attention.options import AttentionOptions
 from fusewright.ops.block import gated_products
 from fusewright.ops.block.rotation import Rotation
+from fusewright.ops.fp8 import kernels as fp8
+from fusewright.ops.fp8.products import E4M3
 from fusewright.ops.projection.description import Projection
+from fusewright.ops.projection.fp8_products import Fp8Products
 from fusewright.ops.projection.products import Products
 from fusewright.ops.projection.tape import Gradients, Tape
 
@@ -34,17 +37,20 @@ class Branch:
     def fields(self) -> list[Any]:
         """All the tensors and settings that it computes with, flat. A CUDA graph is found by them."""
         found: list[Any] = [self.name, self.dtype]
-        for weight, bias, lora in self.projections:
-            found += type(weight), *weight, bias, *(lora or (None,))  # type: ignore[misc]
+        for weight, bias, lora, in_fp8 in self.projections:
+            found += type(weight), *weight, bias, in_fp8, *(lora or (None,))  # type: ignore[misc]
         return found
 
     @cached_property
     def first(self) -> Products:
-        return Products(f"{self.name} in", self.projections[:-1], self.dtype)
+        return self._products("in", self.projections[:-1])
 
     @cached_property
     def last(self) -> Products:
-        return Products(f"{self.name} out", self.projections[-1:], self.dtype)
+        return self._products("out", self.projections[-1:])
+
+    def _products(self, side: str, projections: Sequence[Projection]) -> Products:
+        return (Fp8Products if projections[0].in_fp8 else Products)(f"{self.name} {side}", projections, self.dtype)
 
 
 @dataclass
@@ -105,7 +111,7 @@ class Attention(Branch):
 
 @dataclass
 class Mlp(Branch):
-    """`down(activation(gate) * up)`. It keeps only gate and up."""
+    """`down(activation(gate) * up)`. It keeps only gate and up. All its products are in FP8, or none."""
 
     name = "mlp"
     options: GluOptions
@@ -116,8 +122,11 @@ class Mlp(Branch):
         return [*super().fields, self.options, self.is_native]
 
     def forward(self, x: Tensor, tape: Tape, is_read: bool) -> Any:
-        hidden: Tensor | None
-        if self.is_native and is_read and (found := gated_products.forward(self.options, self.first, x, tape)):
+        hidden: Any
+        if self.last.in_fp8:
+            parts = self.first.forward(x, tape)
+            hidden = fp8.gated(self.options.activation, parts, bool(self.last.adapters)) if is_read else None
+        elif self.is_native and is_read and (found := gated_products.forward(self.options, self.first, x, tape)):
             parts, hidden = found
         else:
             parts = self.first.forward(x, tape)
@@ -125,7 +134,9 @@ class Mlp(Branch):
         tape.keep(self.name, "parts", parts)
         return hidden
 
-    def backward(self, grad: Tensor, tape: Tape, grads: Gradients) -> Tensor:
+    def backward(self, grad: Tensor, tape: Tape, grads: Gradients) -> Any:
+        if self.last.in_fp8:
+            return self._backward_in_fp8(grad, tape, grads)
         parts = tape.take(self.name, "parts")
         hidden = parts.new_empty((parts.shape[0], parts.shape[1] // 2)) if self.last.reads_input(grads) else None
         dparts: Any = gated_products.backward(self.options, self.last, grad, parts, hidden, tape, self.is_native)
@@ -135,4 +146,16 @@ class Mlp(Branch):
             del dhidden
         del parts
         self.last.grad_weight(grad, hidden, tape, grads)
-        return dparts  # type: ignore[no-any-return]
+        return dparts
+
+    def _backward_in_fp8(self, grad: Tensor, tape: Tape, grads: Gradients) -> Any:
+        first, last, hidden, scales = self.first, self.last, None, None
+        parts, dhidden = tape.take(self.name, "parts"), last.grad_input(grad, tape)
+        if last.reads_input(grads):
+            hidden = torch.empty_like(dhidden, dtype=self.dtype if last.adapters else E4M3)
+            scales = None if last.adapters else tape.entries[last.name, "scales"]
+        with_floats = bool(first.adapters) or first.has_bias
+        dparts = fp8.gated_gradients(self.options.activation, parts, dhidden, with_floats, hidden, scales)
+        del parts, dhidden
+        last.grad_weight(grad, hidden, tape, grads)
+        return dparts

@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from fusewright.ops.norm import launchers
+from fusewright.ops.fp8.products import E4M3, Scaled
+from fusewright.ops.norm import launchers, tuning
 from fusewright.ops.norm.reference import NormOptions
 from fusewright.ops.projection.tape import Gradients
 
@@ -21,10 +22,19 @@ class Norm(NamedTuple):
     def options(self, dtype: torch.dtype) -> NormOptions:
         return NormOptions(self.eps, dtype, self.center, self.offset, self.cast_before_weight)
 
-    def forward(self, x: Tensor, dtype: torch.dtype, copy: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The result and its statistics. `copy` gets x, so that a product can add to it in place."""
-        (y,), (stats,) = launchers.forward(self.options(dtype), x, None, None, self.weight, self.bias, False, copy)
-        return y, stats
+    def forward(
+        self, x: Tensor, dtype: torch.dtype, copy: Tensor | None = None, rounds: bool = False
+    ) -> tuple[Any, Tensor]:
+        """The result and its statistics. `copy` gets x, so that a product can add to it in place.
+
+        If it `rounds`, the result is `Scaled`, unless a row is too wide for one program.
+        """
+        rounds = rounds and x.shape[1] <= tuning.forward_tile(x.shape[1]).block
+        options, scales = self.options(E4M3 if rounds else dtype), None
+        if rounds:
+            scales = x.new_empty(len(x), dtype=torch.float32)
+        (y,), (stats,) = launchers.forward(options, x, None, None, self.weight, self.bias, False, copy, scales)
+        return y if scales is None else Scaled(y, scales), stats
 
     def backward(
         self, x: Tensor, stats: Tensor, grad: Tensor, grads: Gradients, added: Tensor | None = None, again: bool = False

@@ -52,10 +52,10 @@ def _forward(part: Part, x: Any, tape: Tape, is_read: bool) -> Any:
     """A second pass, whose result nothing reads, stops once it has made what the backward pass needs."""
     branch, before, after, scale = part
     name, dtype, goes_on = branch.name, branch.dtype, is_read or after is not None
-    adds_inside = is_read and scale == 1 and before and not after and x.dtype is dtype and not branch.last.adapters
-    total = torch.empty_like(x) if adds_inside else None
+    is_plain_sum = is_read and scale == 1 and before and not after and x.dtype is dtype
+    total = torch.empty_like(x) if is_plain_sum and not (branch.last.adapters or branch.last.in_fp8) else None
     if before:
-        normed, stats = before.forward(x, dtype, total)
+        normed, stats = before.forward(x, dtype, total, rounds=branch.first.in_fp8 and not branch.first.adapters)
         tape.keep(name, "stats", stats)
     else:
         normed = x.to(dtype)
@@ -70,7 +70,7 @@ def _forward(part: Part, x: Any, tape: Tape, is_read: bool) -> Any:
         tape.keep(name, "result", y)
         y, stats = after.forward(y, x.dtype)
         tape.keep(name, "result's stats", stats)
-    if adds_inside or scale is None or not is_read:
+    if total is not None or scale is None or not is_read:
         return y
     return torch.add(x, y, alpha=scale, out=y if y.dtype is x.dtype else None)
 

@@ -12,6 +12,7 @@ cut into column blocks, and a kernel that runs first gathers the row sums, which
 import triton
 import triton.language as tl
 
+from fusewright.ops.fp8.kernel_math import peak_bits, store_scales
 from fusewright.ops.kernel_math import activate
 from fusewright.runtime.launch import Kernel
 
@@ -71,7 +72,7 @@ def norm_wide_stats(
 @triton.jit(do_not_specialize=["rows"])
 def norm_forward(
     X: tl.tensor, RESIDUAL: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor,
-    Y: tl.tensor, TOTAL: tl.tensor, STATS: tl.tensor,
+    Y: tl.tensor, TOTAL: tl.tensor, STATS: tl.tensor, SCALES: tl.tensor,
     rows: tl.tensor, x_stride: tl.tensor, other_stride: tl.tensor, eps: tl.float32, offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, CENTER: tl.constexpr, CAST_EARLY: tl.constexpr,
     ACTIVATION: tl.constexpr, GATE_BEFORE: tl.constexpr,
@@ -113,6 +114,9 @@ def norm_forward(
     if GATE is not None and not GATE_BEFORE:
         value, _ = activate(_load(GATE, other_stride, row, col, mask), ACTIVATION)
         y *= value
+    if SCALES is not None:
+        tl.static_assert(BLOCKS == 1)
+        y = (y * store_scales(SCALES + row, peak_bits(tl.where(mask, y, 0.0)), row < rows)).to(tl.float8e4nv)
     tl.store(Y + row * WIDTH + col, y, mask)
 
 

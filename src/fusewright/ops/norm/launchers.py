@@ -87,8 +87,9 @@ def forward(
     bias: Tensor | None,
     dry: bool,
     total: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Without a residual, a given `total` gets a copy of x."""
+    """Without a residual, a given `total` gets a copy of x. A result in FP8 takes `scales`, one for each row."""
     width = x.shape[-1]
     rows = x.numel() // width if width else 0
     y = dense_like(x, options.out_dtype)
@@ -112,7 +113,7 @@ def forward(
     if first:
         first(rows, x, residual, gate, total, stats, x_stride, other_stride, options.eps)
     main(
-        ceil_div(rows, tile_rows) * blocks, x, residual, gate, weight, bias, y, total, stats,
+        ceil_div(rows, tile_rows) * blocks, x, residual, gate, weight, bias, y, total, stats, scales,
         rows, x_stride, other_stride, options.eps, options.offset,
     )  # fmt: skip
     return outputs, [stats]

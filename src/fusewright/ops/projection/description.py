@@ -72,9 +72,11 @@ class Projection(NamedTuple):
     weight: Weight
     bias: Tensor | None = None
     lora: Lora | None = None
+    in_fp8: bool = False
+    """Whether the weight's three products round their operands to FP8."""
 
     def of(self, x: Tensor) -> Tensor:
-        """Its definition."""
+        """Its definition, but for FP8's rounding."""
         if (matrix := self.weight.matrix) is None:
             self.weight.write(matrix := x.new_empty(self.weight.shape))
         y = F.linear(x, matrix, self.bias)

@@ -20,7 +20,7 @@ class Tile(NamedTuple):
     stages: int
 
 
-NARROW, WIDEN, GRADIENT = Tile(64, 128, 4, 4), Tile(64, 64, 4, 1), Tile(128, 64, 4, 5)
+NARROW, WIDEN, ADD, GRADIENT = Tile(64, 128, 4, 4), Tile(64, 64, 4, 1), Tile(64, 128, 4, 1), Tile(128, 64, 4, 5)
 """For rank 16 in 16 bits, measured on an H200."""
 _PROGRAMS, _SUMMED = 512, 512
 """As many as fill a large GPU, and the elements that one program of the sum takes."""
@@ -35,16 +35,17 @@ class _Plan(NamedTuple):
 
 @cache
 def _plans(block: int, itemsize: int, device: torch.device) -> list[_Plan]:
-    def plan(kernel: Kernel, tile: Tile) -> _Plan:
+    def plan(kernel: Kernel, tile: Tile, **more: bool) -> _Plan:
         room = (read_facts(device).shared_memory or 0) * (itemsize == 2)
         stages = min(tile.stages, 5 if room > 200_000 else 2 if room > 2**16 else 1)
-        sizes = {"RANK": block, "ROWS": tile.rows, "COLS": tile.columns, "NUM_STAGES": stages}
+        sizes = {"RANK": block, "ROWS": tile.rows, "COLS": tile.columns, "NUM_STAGES": stages} | more
         return _Plan(
             (kernel.configure(tile.warps, UP=False, **sizes), kernel.configure(tile.warps, UP=True, **sizes)), *tile[:2]
         )
 
     narrow = NARROW._replace(columns=max(64, NARROW.columns * 32 // (block * itemsize)))
-    return [plan(kernels.lora_narrow, narrow), plan(kernels.lora_widen, WIDEN), plan(kernels.lora_gradient, GRADIENT)]
+    widen = plan(kernels.lora_widen, WIDEN, ADDS=False), plan(kernels.lora_widen, ADD, ADDS=True)
+    return [plan(kernels.lora_narrow, narrow), plan(kernels.lora_gradient, GRADIENT), *widen]
 
 
 def _three(tensors: list[Tensor]) -> list[Tensor]:
@@ -60,7 +61,7 @@ class Adapters:
         self.downs, self.ups = [lora.down for lora in loras], [lora.up for lora in loras]
         self.name, (self.scale, self.dropout) = name, loras[0][2:]
         block = 16 if rank <= 16 else 32 if rank <= 32 else 64
-        self._narrow, self._widen, self._gradient = _plans(block, dtype.itemsize, self.ups[0].device)
+        self._narrow, self._gradient, *self._widen = _plans(block, dtype.itemsize, self.ups[0].device)
         self._slots, self._block, self._width = count * ceil_div(rank, block), block, width
         self._outputs, spare = [up.shape[0] for up in self.ups], [0] * (3 - count)
         threshold = min(round(self.dropout * 2**32), 2**32 - 1)
@@ -90,15 +91,15 @@ class Adapters:
     def dlow(self, grad: Tensor) -> Tensor:
         return self._narrowed(grad, True, None)
 
-    def write_results(self, low: Tensor, out: Tensor) -> None:
+    def write_results(self, low: Tensor, out: Tensor, adds: bool = False) -> None:
         """Into their own columns."""
-        (rows, stride), plan = out.shape, self._widen
+        (rows, stride), plan = out.shape, self._widen[adds]
         programs = ceil_div(rows, plan.rows) * sum([ceil_div(width, plan.columns) for width in self._outputs])
         plan.launches[1](programs, low, out, *_three(self.ups), None, rows, stride, *self._of_ups)
 
-    def grad_input(self, dlow: Tensor, seeds: Tensor | None) -> Tensor:
-        rows, plan = dlow.shape[0], self._widen
-        dx = dlow.new_empty((rows, self._width))
+    def grad_input(self, dlow: Tensor, seeds: Tensor | None, onto: Tensor | None = None) -> Tensor:
+        rows, plan = dlow.shape[0], self._widen[onto is not None]
+        dx = dlow.new_empty((rows, self._width)) if onto is None else onto
         programs = ceil_div(rows, plan.rows) * ceil_div(self._width, plan.columns)
         plan.launches[0](programs, dlow, dx, *_three(self.downs), seeds, rows, self._width, *self._of_downs)
         return dx

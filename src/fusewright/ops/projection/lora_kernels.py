@@ -80,8 +80,9 @@ def lora_widen(
     start0: tl.tensor, start1: tl.tensor, start2: tl.tensor, width0: tl.tensor, width1: tl.tensor, width2: tl.tensor,
     threshold: tl.tensor, scale: tl.float32,
     UP: tl.constexpr, RANK: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr, NUM_STAGES: tl.constexpr,
+    ADDS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """wide = scale · dropout(low @ adapter.T), written once. With UP the members lie side by side; else they add up."""
+    """wide = scale · dropout(low @ adapter.T), or += if it ADDS. With UP members lie side by side; else they sum."""
     blocks, tile = tl.cdiv(rank, RANK).to(tl.int32), tl.program_id(0)
     tiles0, tiles1 = tl.cdiv(width0, COLS).to(tl.int32), tl.cdiv(width1, COLS).to(tl.int32)
     across = tiles0 + tiles1 + tl.cdiv(width2, COLS).to(tl.int32) if UP else tiles0
@@ -89,6 +90,9 @@ def lora_widen(
     first = (tile >= tiles0).to(tl.int32) + (tile >= tiles0 + tiles1).to(tl.int32)
     column = (tile - _of(first, 0, tiles0, tiles0 + tiles1)) * COLS + tl.arange(0, COLS)[None, :]
     width, thin = _of(first, width0, width1, width2).to(tl.int32), tl.arange(0, RANK)
+    wide = WIDE + _of(first, start0, start1, start2) + row * stride + column
+    if ADDS:
+        before = tl.load(wide, (row < rows) & (column < width))
     total = tl.zeros([ROWS, COLS], tl.float32)
     for step in range(0, blocks if UP else blocks * members.to(tl.int32)):
         member, block = first + step // blocks, step % blocks
@@ -101,8 +105,10 @@ def lora_widen(
         else:
             part = tl.dot(low, adapter_tile, input_precision="ieee")
             total += dropped(part, SEEDS + 2 * member, row, column, threshold)
-    wide = WIDE + _of(first, start0, start1, start2) + row * stride
-    tl.store(wide + column, total * scale, (row < rows) & (column < width))
+    total *= scale
+    if ADDS:
+        total += before.to(tl.float32)
+    tl.store(wide, total, (row < rows) & (column < width))
 
 
 @Kernel

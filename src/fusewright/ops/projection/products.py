@@ -20,12 +20,14 @@ class Products:
     """All matrices are contiguous, and of `dtype`. The adapters write first, so that the large products add to them
     in float32 and hide their read of the result."""
 
+    in_fp8 = False
+
     def __init__(self, name: str, projections: Sequence[Projection], dtype: torch.dtype) -> None:
         self.name, self.projections, self.dtype = name, projections, dtype
         self.widths = [projection.weight.shape[0] for projection in projections]
         alike: dict[tuple[Any, ...], tuple[list[Lora], list[int]]] = {}
         start = 0
-        for (_, _, lora), width in zip(projections, self.widths, strict=True):
+        for (_, _, lora, _), width in zip(projections, self.widths, strict=True):
             if lora is not None:
                 loras, starts = alike.setdefault((lora.down.shape[0], lora.down.dtype, *lora[2:]), ([], []))
                 loras.append(lora), starts.append(start)  # type: ignore[func-returns-value]
@@ -113,10 +115,21 @@ class Products:
         return dx  # type: ignore[no-any-return]
 
     def reads_input(self, grads: Gradients) -> bool:
-        return any([grads.wants(w.matrix) or (lora and grads.wants(lora.down)) for w, _, lora in self.projections])
+        return any([grads.wants(w.matrix) or (lora and grads.wants(lora.down)) for w, _, lora, _ in self.projections])
 
     def grad_weight(self, grad: Tensor, x: Any, tape: Tape, grads: Gradients) -> None:
         """After `grad_input`. `x` may be None unless `reads_input`."""
+        self._grad_others(grad, x, tape, grads)
+        weights: list[Any] = [projection.weight.matrix for projection in self.projections]
+        if all(wanted := list(map(grads.wants, weights))):
+            for weight, rows in zip(weights, self._split(_outer(grad, x, weights[0].dtype), 0), strict=True):
+                grads.add(weight, rows)
+        elif any(wanted):
+            for weight, part, is_wanted in zip(weights, self._split(grad, 1), wanted, strict=True):
+                grads.add(weight, _outer(part, x, weight.dtype) if is_wanted else None)
+
+    def _grad_others(self, grad: Tensor, x: Any, tape: Tape, grads: Gradients) -> None:
+        """The adapters' and the biases'."""
         for adapters in self.adapters:
             low, dlow = tape.take(adapters.name, "low"), tape.take(adapters.name, "dlow")
             if any(map(grads.wants, adapters.ups)):
@@ -126,13 +139,6 @@ class Products:
                 downs = adapters.grad_downs(x, dlow, tape.entries.get((adapters.name, "seeds")))
                 for down, found in zip(adapters.downs, downs, strict=True):
                     grads.add(down, found)
-        weights: list[Any] = [projection.weight.matrix for projection in self.projections]
-        if all(wanted := list(map(grads.wants, weights))):
-            for weight, rows in zip(weights, self._split(_outer(grad, x, weights[0].dtype), 0), strict=True):
-                grads.add(weight, rows)
-        elif any(wanted):
-            for weight, part, is_wanted in zip(weights, self._split(grad, 1), wanted, strict=True):
-                grads.add(weight, _outer(part, x, weight.dtype) if is_wanted else None)
         if self.has_bias and any([grads.wants(projection.bias) for projection in self.projections]):
             for projection, part in zip(
                 self.projections, self._split(grad.sum(0, dtype=torch.float32), 0), strict=True

@@ -1,0 +1,1 @@
+"""Products in FP8, forward and backward."""

@@ -1,0 +1,54 @@
+"""`fp8_linear`: validation, then dispatch."""
+
+import torch
+from torch import Tensor
+
+from fusewright.ops.common import check_companion, check_device, check_float, without_autocast
+from fusewright.ops.fp8 import choice
+from fusewright.runtime.device import autocast_dtype
+from fusewright.runtime.dispatch import Backend, Op
+
+
+def _triton_refusal(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> str | None:
+    return choice.refusal(x, x.shape[:-1].numel(), *weight.shape)
+
+
+def _has_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
+    return not choice.lacks(x.shape[:-1].numel(), *weight.shape)
+
+
+FP8_LINEAR = Op(
+    "fp8_linear",
+    Backend("triton", 20, "fusewright.ops.fp8.linear:in_triton", _triton_refusal, _has_kernels),
+    Backend("torch", 0, "fusewright.ops.fp8.linear:in_torch"),
+)
+
+
+def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`F.linear`, with the product and both of its gradients in FP8. It takes and gives floats, and follows autocast.
+
+    On a GPU, a product that would not gain by FP8 is `F.linear` itself. A CPU emulates the rounding.
+
+    Args:
+        x: `[..., inputs]`.
+        weight: `[outputs, inputs]`. Unless both are multiples of 16, this is `F.linear` on any device.
+        bias: `[outputs]`. It is not rounded to FP8.
+    """
+    check_float("x", x)
+    check_float("weight", weight)
+    check_device("weight", weight, "x", x)
+    if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"weight has shape {tuple(weight.shape)}; for x of shape {tuple(x.shape)} "
+            f"it must be [outputs, {x.shape[-1]}]"
+        )
+    check_companion("bias", bias, weight.shape[:1], "weight", weight)
+    dtype = None if x.dtype is torch.float64 else autocast_dtype(x)
+    for name, tensor in (("weight", weight), ("bias", bias)):
+        if dtype is None and tensor is not None and tensor.dtype is not x.dtype:
+            raise TypeError(f"{name} is {tensor.dtype} but x is {x.dtype}; cast one of them, or use autocast")
+    args = x, weight, bias, dtype or x.dtype
+    if FP8_LINEAR.guests and (result := FP8_LINEAR.offer((x, weight, bias), *args)) is not None:
+        return result  # type: ignore[no-any-return]
+    with without_autocast(x):
+        return FP8_LINEAR(*args)  # type: ignore[no-any-return]

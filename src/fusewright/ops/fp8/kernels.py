@@ -1,0 +1,177 @@
+"""The triton backend of FP8 products: the kernels that make their operands. The products are PyTorch's."""
+
+from functools import lru_cache
+from typing import Any
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.ops.fp8 import reference
+from fusewright.ops.fp8.kernel_math import peak_bits, power_of_two, store_scales
+from fusewright.ops.fp8.products import Scaled, Steps
+from fusewright.ops.kernel_math import glu
+from fusewright.runtime.device import is_hopper
+from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, next_power_of_2
+
+_WIDEST, _TILE = 16384, 128
+_DEEPEST_ROUGH = 2**15
+"""Hopper's running sum has fewer bits than float32. At 2^14 terms that adds a tenth of E4M3's own error."""
+
+
+@triton.jit
+def _made(
+    X: tl.tensor, GRAD: tl.tensor, row: tl.tensor, col: tl.tensor, mask: tl.tensor, stride: tl.tensor,
+    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """A tile of the result, the one WIDTH further if there is one, the gated value, and each row's peak."""
+    first = tl.load(X + row * stride + col, mask, 0.0).to(tl.float32)
+    second, gated = first, first
+    if ACTIVATION != "":
+        up = tl.load(X + row * stride + WIDTH + col, mask, 0.0).to(tl.float32)
+        gated, by_gate, by_up = glu(first, up, ACTIVATION)
+        first = gated
+    sizes = first
+    if GRAD is not None:
+        grad = tl.load(GRAD + row * WIDTH + col, mask, 0.0).to(tl.float32)
+        first, second = grad * by_gate, grad * by_up
+        sizes = tl.maximum(tl.abs(first), tl.abs(second), propagate_nan=tl.PropagateNan.ALL)
+    return first, second, gated, sizes
+
+
+@Kernel
+@triton.jit(do_not_specialize=["rows"])
+def fp8_rows(
+    X: tl.tensor, GRAD: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, FLOATS: tl.tensor,
+    GATED: tl.tensor, GATED_SCALES: tl.tensor, rows: tl.tensor, stride: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, ACTIVATION: tl.constexpr,
+) -> None:  # fmt: skip
+    """Rounds x. With an ACTIVATION x is `[gate | up]`, and it rounds their gated value, or with GRAD their gradients.
+
+    Then GATED gets the gated value too, over GATED_SCALES if those are given. FLOATS gets the result unrounded. Each
+    input is read once, or twice in a row that is wider than BLOCK.
+    """
+    row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    if WIDTH > BLOCK:
+        peak = tl.zeros([ROWS, 1], tl.int32)
+        for start in range(0, WIDTH, BLOCK):
+            col = start + tl.arange(0, BLOCK)[None, :]
+            sizes = _made(X, GRAD, row, col, (row < rows) & (col < WIDTH), stride, WIDTH, ACTIVATION)[3]
+            peak = tl.maximum(peak, peak_bits(sizes))
+    for start in range(0, WIDTH, BLOCK):
+        col = start + tl.arange(0, BLOCK)[None, :]
+        mask, at = (row < rows) & (col < WIDTH), row * (WIDTH if GRAD is None else 2 * WIDTH) + col
+        first, second, gated, sizes = _made(X, GRAD, row, col, mask, stride, WIDTH, ACTIVATION)
+        if GATED is not None:
+            if GATED_SCALES is not None:
+                gated *= 1 / tl.load(GATED_SCALES + row, row < rows, 1.0)
+            tl.store(GATED + row * WIDTH + col, gated.to(GATED.dtype.element_ty), mask)
+        factor = store_scales(SCALES + row, peak if WIDTH > BLOCK else peak_bits(sizes), row < rows)
+        for half in tl.static_range(1 if GRAD is None else 2):
+            tile = second if half else first
+            tl.store(VALUES + at + half * WIDTH, (tile * factor).to(tl.float8e4nv), mask)
+            if FLOATS is not None:
+                tl.store(FLOATS + at + half * WIDTH, tile, mask)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["rows", "factor_stride"])
+def fp8_turn(
+    SOURCE: tl.tensor, FACTORS: tl.tensor, OUT: tl.tensor, rows: tl.tensor, factor_stride: tl.tensor,
+    width: tl.tensor, stride: tl.tensor, depth: tl.tensor, out_stride: tl.tensor, TILE: tl.constexpr,
+) -> None:  # fmt: skip
+    """out = (source · factors).T, from `[rows, width]` to `[width, depth]`: one read and one write."""
+    across = tl.cdiv(width, TILE).to(tl.int32)
+    row = (tl.program_id(0) // across).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    col = (tl.program_id(0) % across).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    x = tl.load(SOURCE + row * stride + col, (row < rows) & (col < width), 0.0).to(tl.float32)
+    x *= tl.load(FACTORS + row * factor_stride, row < rows, 0.0)
+    tl.store(OUT + col * out_stride + row, x.to(tl.float8e4nv), (row < depth) & (col < width))
+
+
+@triton.jit
+def _exponents(SCALES: tl.tensor, at: tl.tensor, rows: tl.tensor) -> tl.tensor:
+    """A NaN's is past any sum of two others."""
+    bits = tl.load(SCALES + at, at < rows, 0.0).to(tl.int32, bitcast=True) >> 23 & 255
+    return tl.where(bits == 255, 1024, bits - 127)
+
+
+@Kernel
+@triton.jit(do_not_specialize=["rows"])
+def fp8_balance(
+    FIRST: tl.tensor, SECOND: tl.tensor, LEFT: tl.tensor, RIGHT: tl.tensor, TOTALS: tl.tensor, rows: tl.tensor,
+    BLOCK: tl.constexpr, FLOATS: tl.constexpr,
+) -> None:  # fmt: skip
+    """See products.py. One program reads each token's two scales twice. The totals are TOTALS[0] and TOTALS[4]."""
+    tops = tl.full([BLOCK], -252, tl.int32)
+    for start in range(0, rows, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        tops = tl.maximum(tops, _exponents(FIRST, at, rows) + _exponents(SECOND, at, rows))
+    top = tl.max(tops)
+    tl.store(TOTALS, tl.where(top > 512, float("nan"), power_of_two(top >> 1)))
+    tl.store(TOTALS + 4, tl.where(top > 512, float("nan"), power_of_two(top - (top >> 1))))
+    for start in range(0, rows, BLOCK):
+        at = start + tl.arange(0, BLOCK)
+        own = _exponents(SECOND, at, rows)
+        gap = tl.maximum(_exponents(FIRST, at, rows) + own - top, -120)
+        right = power_of_two(gap - (gap >> 1))
+        tl.store(LEFT + at, power_of_two(gap >> 1), at < rows)
+        tl.store(RIGHT + at, right * power_of_two(-own) if FLOATS else right, at < rows)
+
+
+@lru_cache(maxsize=256)
+def _rows_plan(width: int, activation: str) -> tuple[Launch, int]:
+    block = next_power_of_2(width) if width <= _WIDEST else _WIDEST // 4
+    rows = max(1, 4096 // block)
+    return fp8_rows.configure(max(8, block // 1024), WIDTH=width, BLOCK=block, ROWS=rows, ACTIVATION=activation), rows
+
+
+def _rows(x: Tensor, width: int, activation: str, *pointers: Tensor | None) -> None:
+    (x, stride), (launch, tile) = as_rows(x), _rows_plan(width, activation)
+    launch(ceil_div(len(x), tile), x, *pointers, len(x), stride)
+
+
+def _round(floats: Tensor, values: Tensor, scales: Tensor) -> None:
+    _rows(floats, floats.shape[1], "", None, values, scales, None, None, None)
+
+
+def gated(activation: str, parts: Tensor, with_floats: bool) -> Scaled:
+    shape = len(parts), parts.shape[1] // 2
+    found = Scaled.empty(parts, shape, parts.new_empty(shape) if with_floats else None)
+    _rows(parts, shape[1], activation, None, *found, None, None)
+    return found
+
+
+def gated_gradients(
+    activation: str, parts: Tensor, grad: Tensor, with_floats: bool, again: Tensor | None, scales: Tensor | None
+) -> Scaled:
+    """`again` gets the gated value, over its `scales` if those are given."""
+    found = Scaled.empty(parts, parts.shape, torch.empty_like(parts) if with_floats else None)
+    _rows(parts, grad.shape[1], activation, grad, *found, again, scales)
+    return found
+
+
+def _turn(source: Tensor, factors: Tensor, out: Tensor) -> None:
+    (source, stride), (width, depth) = as_rows(source), out.shape
+    programs, launch = ceil_div(depth, _TILE) * ceil_div(width, _TILE), fp8_turn.configure(8, TILE=_TILE)
+    launch(programs, source, factors, out, len(source), factors.stride(0), width, stride, depth, out.stride(0))
+
+
+def _balance(first: Tensor, second: Tensor, is_floats: bool) -> list[Tensor]:
+    left, right, totals = torch.empty_like(first), torch.empty_like(first), first.new_empty(8)
+    fp8_balance.configure(32, BLOCK=8192, FLOATS=is_floats)(1, first, second, left, right, totals, len(first))
+    return [left, right, totals[0], totals[4]]  # cuBLAS wants each on 16 bytes
+
+
+def _multiply(a: Tensor, b: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype, bias: Any) -> Any:
+    if a.is_cpu:  # in Triton's interpreter
+        return reference.multiply(a, b, first, second, dtype, bias)
+    scales = (first[:, None], second[None]) if first.dim() else (first, second)
+    if dtype is not torch.bfloat16 and (bias is not None or (first.dim() and not is_hopper(a.device))):
+        out = _multiply(a, b, first, second, dtype if is_hopper(a.device) else torch.bfloat16, None).to(dtype)
+        return out if bias is None else out.add_(bias)
+    return torch._scaled_mm(a, b.t(), *scales, bias, None, dtype, a.shape[1] <= _DEEPEST_ROUGH)
+
+
+STEPS = Steps(_round, _turn, _balance, _multiply)

@@ -1,0 +1,76 @@
+"""Both backends of `fp8_linear`. The backward pass reads the input in FP8, which halves what is kept."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from fusewright.ops.common import compute_dtype
+from fusewright.ops.fp8 import choice, products, reference
+from fusewright.ops.fp8.products import Scaled, Steps
+from fusewright.runtime.autograd import differentiable
+from fusewright.runtime.decisions import note
+
+
+class Options(NamedTuple):
+    dtype: torch.dtype
+    input_dtype: torch.dtype
+
+
+def _forward(steps: Callable[[], Steps], options: Options, x: Tensor, weight: Tensor, bias: Any, dry: bool) -> Any:
+    if dry:
+        rows, y = Scaled.empty(x, x.shape), x.new_empty((len(x), len(weight)), dtype=options.dtype)
+        return [y], [*rows[:2], rows.scales.new_empty(len(weight))]
+    rows, bias = products.rounded(steps(), x), None if bias is None else bias.to(options.dtype).contiguous()
+    y, scales = products.forward(steps(), rows, [weight], bias, options.dtype)
+    return [y], [*rows[:2], scales]
+
+
+def _save(inputs: Any, outputs: Any, extras: Any) -> Any:
+    _, weight, bias = inputs
+    return weight, bias, extras[0] if weight.requires_grad else None, *extras[1:]
+
+
+def _backward(steps: Callable[[], Steps], options: Options, grads: Any, saved: Any, needs: Any, dry: bool) -> Any:
+    (grad,), (weight, bias, x, scales, weight_scales) = grads, saved
+    dbias = grad.sum(0, dtype=compute_dtype(grad.dtype)).to(bias.dtype) if needs[2] else None
+    if dry:
+        dx = grad.new_empty((len(grad), weight.shape[1]), dtype=options.input_dtype)
+        return dx, weight.new_empty(weight.shape), dbias
+    rows = products.rounded(steps(), grad)
+    dx = products.grad_input(steps(), rows, [weight], weight_scales, options.input_dtype) if needs[0] else None
+    return dx, products.grad_weight(steps(), rows, x, scales, weight.dtype) if needs[1] else None, dbias
+
+
+def _backend(name: str, steps: Callable[[], Steps]) -> Callable[..., Tensor]:
+    op = differentiable(
+        name, inputs=3, options=Options, forward=partial(_forward, steps), save=_save,
+        backward=partial(_backward, steps), second_derivative=" Use F.linear, or leave precision out.",
+    )  # fmt: skip
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+        (y,) = op(Options(dtype, x.dtype), x.reshape(-1, x.shape[-1]), weight, bias)
+        return y.view(*x.shape[:-1], len(weight))
+
+    return run
+
+
+@cache
+def _kernels() -> Steps:
+    from fusewright.ops.fp8.kernels import STEPS
+
+    return STEPS
+
+
+in_triton, _emulated = _backend("fp8_linear", _kernels), _backend("fp8_linear_torch", lambda: reference.STEPS)
+
+
+def in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+    if choice.emulates(x, *weight.shape):
+        note(choice.EMULATED)
+        return _emulated(x, weight, bias, dtype)
+    note(choice.NOT_IN_FP8, choice.refusal(x, x.shape[:-1].numel(), *weight.shape))
+    return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))

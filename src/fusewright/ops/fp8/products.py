@@ -1,0 +1,85 @@
+"""A linear layer's three products in E4M3, over the steps that a backend supplies.
+
+Each row of an operand has a scale: a token of the input or of the gradient, an output of the weight. It is the least
+power of two that brings the row within ±448, so rescaling rounds nothing again but what underflows.
+
+The hardware sums along adjacent elements only, and a scale cannot vary along a sum. So the backward pass turns its
+operands. The turned weight takes its largest scale. For the weight's gradient, the product of a token's two scales
+falls short of the largest such product by a power of two, and each operand gives up half of that in range.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+E4M3 = torch.float8_e4m3fn
+ALIGNMENT = 16
+"""Of a weight's two sizes."""
+_TURNED_ALIGNMENT = 128
+
+
+class Scaled(NamedTuple):
+    """`values * scales[:, None]`. A row that holds an infinity or a NaN has the scale NaN."""
+
+    values: Tensor
+    scales: Tensor
+    floats: Tensor | None = None
+    """The matrix before rounding, for adapters and biases."""
+
+    @classmethod
+    def empty(cls, like: Tensor, shape: Sequence[int], floats: Tensor | None = None) -> "Scaled":
+        return cls(like.new_empty(shape, dtype=E4M3), like.new_empty(shape[0], dtype=torch.float32), floats)
+
+
+class Steps(NamedTuple):
+    round: Callable[[Tensor, Tensor, Tensor], None]
+    """(floats, values, scales) fills the last two."""
+    turn: Callable[[Tensor, Tensor, Tensor], None]
+    """(source, factors, out) fills `out` with `(source * factors[:, None]).T`, and any further columns with zeros."""
+    balance: Callable[[Tensor, Tensor, bool], Sequence[Tensor]]
+    """(one side's scales, the other's, whether that is floats) to each side's factors, then its one scale."""
+    multiply: Callable[[Tensor, Tensor, Tensor, Tensor, torch.dtype, Tensor | None], Tensor]
+    """(a, b, a's scales, b's, dtype, bias) to `a @ b.T + bias`. Both have a scale for each row, or both just one."""
+
+
+def rounded(steps: Steps, x: Tensor | Scaled) -> Scaled:
+    if isinstance(x, Scaled):
+        return x
+    steps.round(x, *(found := Scaled.empty(x, x.shape, x))[:2])
+    return found
+
+
+def forward(
+    steps: Steps, x: Scaled, weights: Sequence[Tensor], bias: Tensor | None, dtype: torch.dtype
+) -> tuple[Tensor, Tensor]:
+    """The weights' results side by side, and their scales."""
+    widths = [len(weight) for weight in weights]
+    values, scales, _ = Scaled.empty(x.values, (sum(widths), x.values.shape[1]))
+    for call in zip(weights, _split(values, widths, 0), _split(scales, widths, 0), strict=True):
+        steps.round(*call)
+    return steps.multiply(x.values, values, x.scales, scales, dtype, bias), scales
+
+
+def grad_input(steps: Steps, grad: Scaled, weights: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """`scales` are the weights', from the forward pass."""
+    widths, inputs, largest = [len(weight) for weight in weights], weights[0].shape[1], scales.max()
+    turned, factor = grad.values.new_empty((inputs, sum(widths))), largest.reciprocal()
+    for weight, columns in zip(weights, _split(turned, widths, 1), strict=True):
+        steps.turn(weight, factor.expand(len(weight)), columns)
+    return steps.multiply(grad.values, turned, grad.scales, largest.repeat(inputs), dtype, None)
+
+
+def grad_weight(steps: Steps, grad: Scaled, x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
+    """`scales` are x's, from the forward pass. x is the floats, or their values."""
+    left, right, *totals = steps.balance(grad.scales, scales, x.dtype is not E4M3)
+    depth = len(x) + -len(x) % _TURNED_ALIGNMENT
+    turned: Any = [grad.values.new_empty((side.shape[1], depth)) for side in (grad.values, x)]
+    steps.turn(grad.values, left, turned[0])
+    steps.turn(x, right, turned[1])
+    return steps.multiply(turned[0], turned[1], totals[0], totals[1], dtype, None)
+
+
+def _split(joined: Tensor, widths: list[int], axis: int) -> Sequence[Tensor]:
+    return (joined,) if len(widths) == 1 else joined.split_with_sizes(widths, axis)

@@ -1,0 +1,54 @@
+"""`Products` in FP8. A matrix comes as floats, or as the rows that the kernel which made it has rounded."""
+
+from typing import Any
+
+from torch import Tensor
+
+from fusewright.ops.fp8 import products
+from fusewright.ops.fp8.kernels import STEPS
+from fusewright.ops.projection.products import Products
+from fusewright.ops.projection.tape import Gradients, Tape
+
+
+class Fp8Products(Products):
+    """Each pass rounds the weights anew, so no copy can be stale. Only scales are kept. Adapters stay in 16 bits."""
+
+    in_fp8 = True
+
+    def _weights(self, like: Tensor) -> list[Tensor]:
+        found = []
+        for projection in self.projections:
+            if (matrix := projection.weight.matrix) is None:
+                projection.weight.write(matrix := like.new_empty(projection.weight.shape, dtype=self.dtype))
+            found.append(matrix)
+        return found
+
+    def forward(self, x: Any, tape: Tape, onto: Tensor | None = None) -> Tensor:
+        x = products.rounded(STEPS, x)
+        bias = self._bias(x.scales) if self.has_bias else None
+        out, scales = products.forward(STEPS, x, self._weights(x.scales), bias, self.dtype)
+        tape.entries[self.name, "scales"], tape.entries[self.name, "weights' scales"] = x.scales, scales
+        self.lower(x.floats, tape)
+        for adapters in self.adapters:
+            adapters.write_results(tape.entries[adapters.name, "low"], out, adds=True)
+        return out
+
+    def grad_input(self, grad: Any, tape: Tape) -> Tensor:
+        rows: Any = products.rounded(STEPS, grad)
+        tape.entries[self.name, "grad"] = rows
+        scales = tape.take(self.name, "weights' scales")
+        dx = products.grad_input(STEPS, rows, self._weights(scales), scales, self.dtype)
+        for adapters in self.adapters:
+            dlow = tape.entries[adapters.name, "dlow"] = adapters.dlow(rows.floats)
+            adapters.grad_input(dlow, tape.entries.get((adapters.name, "seeds")), onto=dx)
+        return dx
+
+    def grad_weight(self, grad: Any, x: Any, tape: Tape, grads: Gradients) -> None:
+        """Without adapters, x may be the values that the forward pass multiplied."""
+        rows: Any = tape.take(self.name, "grad")
+        self._grad_others(rows.floats, x, tape, grads)
+        weights: list[Any] = [projection.weight.matrix for projection in self.projections]
+        if wanted := list(filter(grads.wants, weights)):
+            joined = products.grad_weight(STEPS, rows, x, tape.take(self.name, "scales"), wanted[0].dtype)
+            for weight, part in zip(weights, self._split(joined, 0), strict=True):
+                grads.add(weight, part if len(wanted) == len(weights) else part.clone())
