@@ -19,6 +19,7 @@ import fusewright as fw
 from fusewright.ops.attention import intervals, mask_kernel
 from fusewright.ops.block import cases as block
 from fusewright.ops.block import product_kernel, row_kernels
+from fusewright.ops.block.norm import Norm
 from fusewright.ops.case import Draw
 from fusewright.ops.cases import CASES
 from fusewright.ops.clamped import api as clamped_api
@@ -27,6 +28,8 @@ from fusewright.ops.cross_entropy import cases as losses
 from fusewright.ops.cross_entropy import exp_kernels
 from fusewright.ops.distill import kernel_math as distill_math
 from fusewright.ops.distill import stored
+from fusewright.ops.fp8 import kernels as fp8
+from fusewright.ops.fp8.products import rounded
 from fusewright.ops.int8 import cases as int8
 from fusewright.ops.int8 import tuning, tuning_table
 from fusewright.ops.int8.attention.api import APPEND, attend
@@ -112,12 +115,25 @@ def compile_block(dtype):
         adapters = Adapters("", [Lora(torch.empty(rank, 512), torch.empty(512, rank), 1.0, 0.1)], [0], dtype)
         low = adapters.low(x, seeds := adapters.draw(x))
         adapters.write_results(adapters.dlow(x), x)
+        adapters.write_results(low, x, adds=True), adapters.grad_input(low, seeds, onto=x)
         adapters.grad_input(low, seeds), adapters.grad_downs(x, low, seeds), adapters.grad_ups(x, low)
     packed, floats = torch.empty(2048, dtype=torch.uint8), torch.empty(256)
     FourBit(x.shape, packed, floats, floats, 64).write(x)
     FourBit(x.shape, packed, floats, packed, 64, floats, floats, floats, 256).write(x)
     row_kernels.take(x, torch.empty(8, dtype=torch.int32))
     mask_kernel.extents(torch.empty(1, 8, 8, dtype=torch.bool))
+
+
+def compile_fp8(dtype):
+    for width in (512, 8192, 20000):
+        parts, grad = torch.empty(8, 2 * width, dtype=dtype), torch.empty(8, width, dtype=dtype)
+        hidden = fp8.gated("silu", parts, False)
+        fp8.gated_gradients("silu", parts, grad, False, hidden.values, hidden.scales)
+        fp8.gated_gradients("silu", parts, grad, True, grad, None)
+    turned = torch.empty(width, 128, dtype=torch.float8_e4m3fn)
+    for source in (rows := rounded(fp8.STEPS, grad)).values, grad:
+        fp8.STEPS.turn(source, fp8.STEPS.balance(rows.scales, rows.scales, source is grad)[0], turned)
+    Norm(grad[0, :2048], None, 1e-6, False, 0.0, True).forward(grad[:, :2048], dtype, rounds=True)
 
 
 def main(name, use="test"):
@@ -195,6 +211,8 @@ def main(name, use="test"):
             compile_caches(dtype)
         tables(torch.empty(1, 4, dtype=torch.int64), torch.empty(32), 1.0, torch.bfloat16)
         compile_block(torch.bfloat16)
+        if has_fp8 := name in ("sm_90", "sm_100"):
+            compile_fp8(torch.bfloat16)
         for inward in (False, True):
             Copies([torch.empty(8)], inward).copy([torch.empty(8)])
         plans = {row[2] for row in (tuning_table.HOPPER if name == "sm_90" else tuning.ELSEWHERE)}
@@ -205,6 +223,7 @@ def main(name, use="test"):
                 fw.int8_linear(**int8.linear_case(3, 4096, 512, has="bias").inputs(EmptyDraw(cpu, torch.float32)))
 
     missed = {kernel.name for kernel in launch.KERNELS} - {variant[0] for variant in seen}
+    missed -= set() if has_fp8 else {"fp8_rows", "fp8_turn", "fp8_balance"}
     assert use != "test" or not missed, f"no case launches {missed}"
     print(f"compiled {len(seen)} variants of {len(launch.KERNELS)} kernels for {name}")
 

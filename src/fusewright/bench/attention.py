@@ -15,7 +15,7 @@ from fusewright.ops.attention.api import attention
 from fusewright.ops.attention.cases import attention_case
 from fusewright.ops.attention.plan import prepare_attention
 from fusewright.ops.case import Draw
-from fusewright.runtime.dispatch import explain
+from fusewright.runtime.dispatch import explain, use_backend
 from fusewright.testing import oracle
 
 Attend = Callable[..., Tensor]
@@ -80,6 +80,11 @@ def _flex(row: Row, device: torch.device) -> Attend:
     return torch.compile(attend, dynamic=False, fullgraph=True)
 
 
+def _in_triton(function: Attend, /, **inputs: Tensor) -> Tensor:
+    with use_backend("triton"):
+        return function(**inputs)
+
+
 def _case(row: Row) -> Any:
     options = dict(row.options)
     if options.pop("packed", False):
@@ -103,10 +108,12 @@ def steps_of(row: Row, draw: Draw) -> tuple[str | None, dict[str, timing.Timed]]
         sdpa = partial(F.scaled_dot_product_attention, is_causal=True, enable_gqa=True)
         functions["pytorch"] = lambda q, k, v: sdpa(q, k, v)
     ours, theirs = (function(**inputs).detach() for function in functions.values())
+    if (backend := explain(functions["fusewright"], **inputs).backend) == "native":
+        functions["triton"] = partial(_in_triton, functions["fusewright"])
     if not oracle.relative_error(ours, theirs.float()) < 0.01:
         raise AssertionError(f"{row.label}: our result differs from the rival's")
     steps = {name: ops.training_step(function, inputs, draw) for name, function in functions.items()}
-    return explain(functions["fusewright"], **inputs).backend, steps
+    return backend, steps
 
 
 def race(device: torch.device, dtype: torch.dtype, announce: Callable[[str], object]) -> Iterator[dict[str, Any]]:

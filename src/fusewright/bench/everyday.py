@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 
 from fusewright.bench import timing, workers
-from fusewright.bench.workloads import Workload, batches, build, tokenizer
+from fusewright.bench.workloads import OURS, Workload, batches, build, tokenizer
 from fusewright.runtime.device import synchronize
 from fusewright.runtime.dispatch import use_backend
 from fusewright.runtime.memory import held_bytes
 from fusewright.runtime.toolchain import is_installed
 
 _LEAD, _SETTLING, _RATE = 4, 32, 1e-5
-_OURS = ("fusewright", "triton")
 
 
 def _start(contestant: str, scratch: Path) -> None:
@@ -63,7 +62,7 @@ def _in_a_loop(contestant: str, work: Workload, model: Any, device: torch.device
 
     autocasts = device.type != "cpu" and (work.float32 or work.dropout is not None)  # as Trainer's bf16=True does
     optimizer = torch.optim.AdamW([one for one in model.parameters() if one.requires_grad], lr=_RATE, fused=True)
-    settles = contestant in _OURS and work.is_padded and device.type != "cpu"
+    settles = contestant in OURS and work.is_padded and device.type != "cpu"
     drawn = islice(batches(work, model.config.vocab_size), _LEAD + work.steps + _SETTLING * settles)
     data = [{name: value.to(device) for name, value in batch.items()} for batch in drawn]
     timed = data[_LEAD : _LEAD + work.steps]
@@ -123,7 +122,7 @@ def missing(work: Workload) -> list[str]:
 def race(
     works: Sequence[Workload], contestants: Sequence[str], device: torch.device, announce: Callable[[str], object]
 ) -> Iterator[dict[str, Any]]:
-    entered = {"fusewright", *(name for work in works for name in work.rivals)} & {*contestants, "triton"}
+    entered = {"fusewright", *(name for work in works for name in work.rivals)} & {*contestants, *OURS}
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         pool = workers.start(stack, sorted(entered), partial(_start, scratch=scratch))
@@ -132,7 +131,8 @@ def race(
             for name in filter(entered.__contains__, ("fusewright", *work.rivals)):
                 announce(f"{work.label}: {name}")
                 results[name] = workers.take_turn(pool[name], partial(measure, scratch), name, work, device)
-            workers.check_losses(work.label, results, work.rivals[0])
+            workers.check_losses(work.label, results, work.rivals[0], 5e-3 if work.in_fp8 else 2e-3)
             timed = islice(batches(work, 6), _LEAD, _LEAD + work.steps)
             tokens = sum(int((batch["input_ids"] > 0).sum()) for batch in timed) // work.steps
-            yield {"op": "train", "case": work.label, "bound": "everyday", "tokens": tokens, "results": results}
+            bound = "fp8" if work.in_fp8 else "everyday"
+            yield {"op": "train", "case": work.label, "bound": bound, "tokens": tokens, "results": results}

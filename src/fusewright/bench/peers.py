@@ -106,7 +106,8 @@ def _flash_linear_attention(case: Case, names: set[str]) -> Contestant | None:
 
 PEERS = {
     "liger": ("liger_kernel", _liger),
-    "unsloth": ("unsloth", lambda case, names: None),  # it races whole steps only
+    "unsloth": ("unsloth", lambda case, names: None),  # these two race whole steps only
+    "torchao": ("torchao", lambda case, names: None),
     "cce": ("cut_cross_entropy", _cut_cross_entropy),
     "fla": ("fla", _flash_linear_attention),
     "trl": ("trl", _trl),

@@ -12,6 +12,8 @@ _COLOURS = {
     "fusewright": "#d55e00",
     "triton": "#e69f00",
     "float": "#e69f00",
+    "bfloat16": "#e69f00",
+    "torchao": "#0072b2",
     "pytorch": "#999999",
     "compile": "#0072b2",
     "both": "#56b4e9",

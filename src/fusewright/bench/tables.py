@@ -8,11 +8,13 @@ NAMES = {
     "fusewright": "fusewright",
     "triton": "its Triton backend",
     "float": "fusewright in floats",
+    "bfloat16": "fusewright in bfloat16",
     "pytorch": "PyTorch",
     "compile": "torch.compile",
     "both": "patch, then compile",
     "liger": "Liger",
     "unsloth": "Unsloth",
+    "torchao": "torchao, compiled",
     "cce": "CCE",
     "fla": "FLA",
     "trl": "TRL",
@@ -21,6 +23,7 @@ NAMES = {
 }
 _TITLES = {
     "everyday": "Everyday fine-tuning: wall ms a step / peak MiB",
+    "fp8": "Training in FP8: wall ms a step / peak MiB",
     "step": "Training step: wall ms / peak MiB",
     "memory": "Memory-bound ops, forward and backward: {clock} ms / peak MiB",
     "compute": "Ops with matrix products, forward and backward: wall ms / peak MiB",
@@ -66,7 +69,7 @@ def _summary(row: dict[str, Any]) -> dict[str, str]:
     if row["bound"] == "int8_product":
         return {"backend": row["backend"], "speed-up": f"{stock / ours:.2f}×" if ours and stock else ""}
     if row["bound"] == "attention":
-        rival = max(one["wall_ms"] for name, one in row["results"].items() if name != "fusewright")
+        rival = max(one["wall_ms"] for name, one in row["results"].items() if name not in ("fusewright", "triton"))
         return {"backend": row["backend"], "speed-up": f"{rival / ours:.2f}×"}
     if row["bound"] == "serve":
         share = f"{row['limit_ms'] / ours:.0%}" if ours and "limit_ms" in row else ""
@@ -80,6 +83,9 @@ def _summary(row: dict[str, Any]) -> dict[str, str]:
             "our kernels": _figure(busy) if busy else "–",
             "over the best rival": lead,
         }
+    if row["bound"] == "fp8":
+        others = {name: headline(row, name) for name in ("bfloat16", "torchao")}
+        return {f"over {name}": f"{time / ours:.2f}×" if ours and time else "" for name, time in others.items()}
     if row["bound"] in ("step", "host"):
         return {}
     summary = {"share of limit": f"{row['limit_ms'] / ours:.0%}" if ours else ""}
@@ -109,7 +115,8 @@ def tables(results: dict[str, Any]) -> list[Table]:
             continue
         contestants, lines = contestants_of(rows), []
         for row in rows:
-            label = row["case"] if bound in ("everyday", "step", "serve", "attention") else f"{row['op']} {row['case']}"
+            is_whole = bound in ("everyday", "fp8", "step", "serve", "attention")
+            label = row["case"] if is_whole else f"{row['op']} {row['case']}"
             lines.append([label, *(_cell(row, name) for name in contestants), *_summary(row).values()])
         clock = "kernel" if any(r.get("kernel_ms") for r in rows[0]["results"].values()) else "wall"
         header = ["case", *(NAMES[name] for name in contestants), *_summary(rows[0])]

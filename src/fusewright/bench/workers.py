@@ -40,7 +40,7 @@ def take_turn(
             worker.submit(_release, device).result()
 
 
-def check_losses(label: str, results: dict[str, Any], rival: str) -> None:
+def check_losses(label: str, results: dict[str, Any], rival: str, tolerance: float = 2e-3) -> None:
     ours, theirs = (results.get(name, {}).get("losses", []) for name in ("fusewright", rival))
-    if not all(abs(a - b) <= 2e-3 * abs(b) for a, b in zip(ours, theirs, strict=False)):
+    if not all(abs(a - b) <= tolerance * abs(b) for a, b in zip(ours, theirs, strict=False)):
         raise AssertionError(f"{label}: our losses {ours} differ from {rival}'s {theirs}")

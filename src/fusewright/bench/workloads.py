@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from fusewright.hf.patch import patch
 from fusewright.train.shapes import random_model, training_dtype
 
+OURS = ("fusewright", "triton", "bfloat16")
 _LONGEST, _PROMPT_SHARE = 2048, 0.4
 _LORA = {"r": 16, "lora_alpha": 32, "target_modules": [f"{name}_proj" for name in "q k v o gate up down".split()]}
 
@@ -31,6 +32,8 @@ class Workload(NamedTuple):
     """The weights' dtype. Products are in bfloat16 all the same."""
     checkpoints: bool = True
     in_trl: bool = False
+    in_fp8: bool = False
+    """Then the rival "bfloat16" is the patch without it."""
 
 
 GPU = [
@@ -52,6 +55,15 @@ _WHOLE: dict[str, Any] = {"is_padded": False, "dropout": None, "checkpoints": Fa
 GPU_ATTENTION = [
     Workload("Gemma 3 1B, 2x4096", "Gemma-3-1B", 2, 4096, 6, ("compile",), **_WHOLE),
     Workload("gpt-oss, 4 layers, 1x4096", "gpt-oss-20b (4 layers)", 1, 4096, 4, ("pytorch",), **_WHOLE),
+]
+_FP8: dict[str, Any] = _WHOLE | {"in_fp8": True}
+GPU_FP8 = [
+    Workload("1B, 8x2048", "Llama-3.2-1B", 8, 2048, 6, ("bfloat16", "torchao"), **_FP8),
+    Workload("3B, 2x4096", "Llama-3.2-3B", 2, 4096, 4, ("bfloat16", "torchao"), **_FP8),
+    Workload("8B LoRA, 2x2048", "Llama-3-8B", 2, 2048, 4, ("bfloat16",), False, checkpoints=False, in_fp8=True),
+    Workload("30B-A3B, 4 layers, 8x2048", "Qwen3-30B-A3B (4 layers)", 8, 2048, 6, ("bfloat16",), **_FP8),
+    Workload("1B, 2x2048", "Llama-3.2-1B", 2, 2048, 10, ("bfloat16",), **_FP8),
+    Workload("0.6B, 8x2048", "Qwen3-0.6B", 8, 2048, 6, ("bfloat16",), **_FP8),
 ]
 CPU = [Workload("135M LoRA, 4 records", "SmolLM2-135M", 4, 48, 4, ("pytorch",))]
 
@@ -138,10 +150,14 @@ def build(contestant: str, work: Workload, device: torch.device, scratch: Path) 
         from peft import LoraConfig, get_peft_model
 
         model = get_peft_model(model, LoraConfig(lora_dropout=work.dropout, **_LORA))  # type: ignore[arg-type]
-    if contestant == "compile":
+    if contestant == "torchao":
+        from torchao.float8 import convert_to_float8_training
+
+        convert_to_float8_training(base.model.layers)
+    if contestant in ("compile", "torchao"):
         for layer in base.model.layers:
             layer.compile(dynamic=work.is_padded)
         base.loss_function = torch.compile(base.loss_function, dynamic=work.is_padded)
-    if contestant in ("fusewright", "triton"):
-        patch(model, strict=True)
+    if contestant in OURS:
+        patch(model, strict=True, precision="fp8" if work.in_fp8 and contestant != "bfloat16" else None)
     return model.train()

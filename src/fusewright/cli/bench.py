@@ -12,6 +12,7 @@ from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
 from fusewright.extensions import Extension
+from fusewright.ops.attention import extensions as attention_extensions
 from fusewright.ops.block import extensions as glu
 from fusewright.ops.cases import CASES, HYBRID, MULTIMODAL, POST_TRAINING, convolution, int8, kda
 from fusewright.ops.int8 import extensions as int8_extensions
@@ -22,7 +23,7 @@ from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
 
 _OPS = list(dict.fromkeys(case.op for case in CASES if case.use != "test"))
-_MODELS = ("everyday", "everyday-trl", "train", "train-experts", "attention-kernels", "attention-steps", "serve")
+_MODELS = ("everyday", "everyday-trl", "train", "train-experts", "attention-kernels", "attention-steps", "fp8", "serve")
 _FAMILIES = {
     "alignment": POST_TRAINING,
     "multimodal": MULTIMODAL,
@@ -37,12 +38,15 @@ def _check_names(names: list[str], known: list[str], hint: str) -> None:
         raise typer.BadParameter(f"{unknown[0]} is not one of {', '.join(known)}", param_hint=hint)
 
 
-def _extension_for(op: str, device: torch.device) -> Extension | None:
+def _extensions_for(op: str, device: torch.device) -> list[Extension | None]:
     if op in ("int8_linear", "serve"):
-        return int8_extensions.BY_DEVICE.get(device.type)
-    if not is_hopper(device):
-        return None
-    return kda_extensions.CUDA if op.startswith("chunk_") else glu.CUDA if op in ("gated_mlp", "train") else None
+        return [int8_extensions.BY_DEVICE.get(device.type)]
+    serve = {
+        kda_extensions.CUDA: op.startswith("chunk_"),
+        glu.CUDA: op in ("gated_mlp", "train"),
+        attention_extensions.CUDA: op in ("attention", "train"),
+    }
+    return [extension for extension, does in serve.items() if does and is_hopper(device)]
 
 
 def bench(
@@ -56,7 +60,8 @@ def bench(
     against: Annotated[
         str | None,
         typer.Option(
-            help="Rivals, with commas: pytorch, compile, liger, unsloth, cce, fla, trl. By default all that are here."
+            help="Rivals, with commas: pytorch, compile, liger, unsloth, torchao, cce, fla, trl. "
+            "By default all that are here."
         ),
     ] = None,
     out: Annotated[Path, typer.Option(help="The folder for the JSON file and the plot.")] = Path("bench-results"),
@@ -86,6 +91,7 @@ def bench(
         works = (workloads.CPU if use == "cpu" else workloads.GPU) * ("everyday" in names)
         works += workloads.GPU_TRL * (use == "gpu" and "everyday-trl" in names)
         works += workloads.GPU_ATTENTION * (use == "gpu" and "attention-steps" in names)
+        works += workloads.GPU_FP8 * (device_facts(chosen).fp8 and "fp8" in names)
         if absent := [name for work in works for name in everyday.missing(work)]:
             raise typer.BadParameter(f"its workloads need {absent[0]}; run `pip install {absent[0]}`", param_hint="OP")
         for row in everyday.race(works, contestants, chosen, status.update) if works else ():
@@ -128,7 +134,7 @@ def bench(
         for name, result in row["results"].items():
             if "failed" in result:
                 console.print(f"{name} failed on {row['op']} {row['case']}: {result['failed']}")
-    for extension in dict.fromkeys(_extension_for(row["op"], chosen) for row in found["rows"]):
+    for extension in dict.fromkeys(one for row in found["rows"] for one in _extensions_for(row["op"], chosen)):
         if extension and extension.is_available() and not extension.find():
             console.print(f"{extension.name} is not built, so it did not race; run `fusewright build`")
     plot(out / f"{stem}.png", found)

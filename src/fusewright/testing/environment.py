@@ -19,7 +19,16 @@ from fusewright.runtime.errors import ExtensionError
 from fusewright.testing.backends import explain_ops
 
 FORMAT = 1
-_PACKAGES = ("transformers", "accelerate", "peft", "liger-kernel", "cut-cross-entropy", "fla-core", "unsloth")
+_PACKAGES = (
+    "transformers",
+    "accelerate",
+    "peft",
+    "liger-kernel",
+    "cut-cross-entropy",
+    "fla-core",
+    "unsloth",
+    "torchao",
+)
 
 
 def versions() -> dict[str, str | None]:
