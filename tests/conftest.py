@@ -73,7 +73,8 @@ def fp8_kernels(triton_backend, device, monkeypatch):
 
     def convert(data, source, target, mode, stock=interpreter._convert_float):
         if source == tl.float8e4nv:
-            return torch.tensor(data).view(torch.float8_e4m3fn).float().numpy()
+            floats = torch.tensor(data).view(torch.float8_e4m3fn).float().numpy()
+            return floats.astype(f"float{target.primitive_bitwidth}")
         if target == tl.float8e4nv:
             return torch.tensor(data).clamp(-448, 448).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
         return stock(data, source, target, mode)

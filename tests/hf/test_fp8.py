@@ -10,6 +10,8 @@ import torch
 from torch import nn
 
 import fusewright as fw
+from fusewright.models import KdaHybridConfig, KdaHybridForCausalLM
+from fusewright.models.presets import PRESETS
 from fusewright.ops.fp8 import choice
 from fusewright.ops.fp8.choice import EMULATED, IN_FP8, NOT_IN_FP8
 from tests.support import fp8
@@ -93,6 +95,28 @@ def test_lora_leaves_its_adapters_unrounded(targets, kernels, device, request):
     stock = with_lora(tiny("llama", device, num_hidden_layers=1), r=16, target_modules=targets)
     assert_rounds_as_defined(stock, model := in_fp8(stock), layout("right", device))
     assert set(IN_A_BLOCK if kernels else [EMULATED]) <= set(ran(model))
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize("kernels", [False, True])
+def test_experts(model_type, kernels, device, request):
+    request.getfixturevalue("fp8_kernels") if kernels else (device := torch.device("cpu"))
+    count = tiny(model_type).config.num_local_experts  # each token picks all, so that rounding changes no choice
+    stock, batch = tiny(model_type, device, num_hidden_layers=1, num_experts_per_tok=count), layout("right", device)
+    assert 0.02 < distance(step(model := in_fp8(stock), batch), step(stock, batch)) < 0.3
+    assert (IN_FP8 if kernels else EMULATED) in fw.explain(model).ran["model.layers.0.mlp.experts"]
+
+
+@pytest.mark.parametrize("experts", [False, True])
+def test_the_hybrid(experts):
+    torch.manual_seed(0)
+    more = PRESETS["tiny"].experts | {"num_local_experts": 2} if experts else {}
+    stock = KdaHybridForCausalLM(KdaHybridConfig(vocab_size=256, **PRESETS["tiny"].shape, **more))
+    model, batch = in_fp8(stock), layout("full")
+    assert 0.02 < distance(step(model, batch), step(stock, batch)) < 0.5
+    found = fw.explain(model).ran
+    assert all(EMULATED in found[name] for name in found if name.endswith(("q_proj", "o_proj", "up_proj")))
+    assert sum(name.endswith("q_proj") for name in found) == 3
 
 
 def test_adapters_may_come_after_the_patch():

@@ -41,6 +41,7 @@ from fusewright.ops.kda.kernels import tuning as delta_tuning
 from fusewright.ops.log_probs import cases as log_probs
 from fusewright.ops.log_probs import product_kernels
 from fusewright.ops.moe import cases as moe
+from fusewright.ops.moe.fp8_products import fp8_experts_product
 from fusewright.ops.projection.description import FourBit, Lora
 from fusewright.ops.projection.lora import Adapters
 from fusewright.ops.rope.table_kernel import tables
@@ -61,6 +62,7 @@ HOPPER_ONLY = (
     exp_kernels.exp_product,
     product_kernel.glu_backward_product,
     int8_persistent_product,
+    fp8_experts_product,
 )
 
 
@@ -124,6 +126,7 @@ def compile_block(dtype):
     mask_kernel.extents(torch.empty(1, 8, 8, dtype=torch.bool))
 
 
+@mock.patch.object(torch.Tensor, "new_empty", torch.Tensor.new_zeros)  # some results are indices
 def compile_fp8(dtype):
     for width in (512, 8192, 20000):
         parts, grad = torch.empty(8, 2 * width, dtype=dtype), torch.empty(8, width, dtype=dtype)
@@ -133,6 +136,14 @@ def compile_fp8(dtype):
     turned = torch.empty(width, 128, dtype=torch.float8_e4m3fn)
     for source in (rows := rounded(fp8.STEPS, grad)).values, grad:
         fp8.STEPS.turn(source, fp8.STEPS.balance(rows.scales, rows.scales, source is grad)[0], turned)
+    for layout in ("halves", "interleaved"):
+        x, up, down = (
+            torch.empty(shape, dtype=dtype).requires_grad_() for shape in ((8, 2048), (4, 1536, 2048), (4, 2048, 768))
+        )
+        y = fw.routed_experts(
+            x, torch.zeros(8, 2, dtype=torch.int64), x[:, :2], up, down, layout=layout, precision="fp8"
+        )
+        y.backward(y.detach())
     Norm(grad[0, :2048], None, 1e-6, False, 0.0, True).forward(grad[:, :2048], dtype, rounds=True)
 
 
@@ -223,7 +234,7 @@ def main(name, use="test"):
                 fw.int8_linear(**int8.linear_case(3, 4096, 512, has="bias").inputs(EmptyDraw(cpu, torch.float32)))
 
     missed = {kernel.name for kernel in launch.KERNELS} - {variant[0] for variant in seen}
-    missed -= set() if has_fp8 else {"fp8_rows", "fp8_turn", "fp8_balance"}
+    missed = {kernel for kernel in missed if has_fp8 or not kernel.startswith("fp8")}
     assert use != "test" or not missed, f"no case launches {missed}"
     print(f"compiled {len(seen)} variants of {len(launch.KERNELS)} kernels for {name}")
 

@@ -14,6 +14,7 @@ from fusewright.hf.recipe import (
     UNUSUAL,
     Declined,
     Recipe,
+    asks_for_fp8,
     is_exporting,
     is_plain,
     must_be_called,
@@ -54,13 +55,16 @@ class ExpertsRecipe(Recipe):
         ]
         return ", ".join(["routed_experts", *filter(None, notes)])
 
-    def apply(self, x: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor]) -> Tensor:
+    def apply(
+        self, x: Tensor, indices: Tensor, weights: Tensor, parameters: list[Tensor], in_fp8: bool = False
+    ) -> Tensor:
         up, down = [weight.mT if self.transposed else weight for weight in parameters[:2]]
         biases: Any = parameters[2:] or (None, None)
         gating: Any = self.gating
         return routed_experts(
             x, indices, weights, up, down, up_bias=biases[0], down_bias=biases[1], activation=gating.activation,
             layout=gating.layout, alpha=gating.alpha, limit=gating.limit or None, offset=gating.offset,
+            precision="fp8" if in_fp8 else None,
         ).to(x.dtype)  # fmt: skip
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -78,7 +82,7 @@ class ExpertsRecipe(Recipe):
         one_dtype = autocast_dtype(x) or all(parameter.dtype is x.dtype for parameter in parameters)
         if not one_dtype or type(indices) is not Tensor or x.dim() != 2 or indices.shape != weights.shape:
             return unfused(UNUSUAL, module, *args, **kwargs)
-        return self.apply(x, indices, weights, parameters)
+        return self.apply(x, indices, weights, parameters, asks_for_fp8(module))
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """The compiler cannot fuse into a grouped product, and the model's own loop breaks its graph."""

@@ -9,12 +9,11 @@ from fusewright.hf.heads import find_heads
 from fusewright.hf.recipe import UNUSUAL, Recipe, asks_for_fp8, is_exporting, is_plain, stock_forward, unfused
 from fusewright.ops.common import check_choice
 from fusewright.ops.fp8.api import fp8_linear
-from fusewright.ops.fp8.choice import EVALUATING, NOT_IN_FP8, device_lacks
+from fusewright.ops.fp8.choice import EVALUATING, NOT_IN_FP8, PRECISIONS, device_lacks
 from fusewright.runtime.decisions import note
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.errors import PatchError
 
-PRECISIONS = ("bf16", "fp8")
 _NARROWEST, _WIDEST = 1 / 8, 16
 """Outputs over inputs. Beyond them a layer is a router, or half of a low-rank pair: cheap, and sensitive."""
 
@@ -59,7 +58,7 @@ def _to_mark(module: nn.Module, path: str, is_inside: bool, heads: list[nn.Modul
 
 def to_mark(model: nn.Module, precision: str | None) -> dict[str, nn.Module]:
     """By path: what is inside the model's repeated layers. It raises if FP8 cannot serve the model."""
-    check_choice("precision", precision, (None, *PRECISIONS))
+    check_choice("precision", precision, PRECISIONS)
     if precision != "fp8":
         return {}
     for device in {parameter.device for parameter in model.parameters() if not parameter.is_meta}:

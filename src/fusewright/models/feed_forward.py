@@ -10,6 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusewright.hf.block.projections import mlp_of
+from fusewright.hf.recipe import asks_for_fp8
 from fusewright.models.config import KdaHybridConfig
 from fusewright.nn.norm import RMSNorm
 from fusewright.ops.activation.api import situ_glu, swiglu
@@ -86,7 +87,8 @@ class Experts(nn.Module):
         self.down_proj = nn.Parameter(torch.empty(count, width, inner))
 
     def forward(self, x: Tensor, indices: Tensor, weights: Tensor) -> Tensor:
-        return routed_experts(x, indices, weights, self.gate_up_proj, self.down_proj, activation=self.activation)
+        options: Any = {"activation": self.activation, "precision": "fp8" if asks_for_fp8(self) else None}
+        return routed_experts(x, indices, weights, self.gate_up_proj, self.down_proj, **options)
 
 
 class MixtureOfExperts(nn.Module):

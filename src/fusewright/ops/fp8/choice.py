@@ -4,16 +4,19 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.fp8.products import ALIGNMENT
-from fusewright.runtime.device import read_facts
+from fusewright.runtime.device import is_hopper, read_facts
 from fusewright.runtime.dispatch import forced_backend, trace_constant, under_transform
 from fusewright.runtime.triton_support import triton_refusal
 
+PRECISIONS = (None, "bf16", "fp8")
 IN_FP8, EMULATED, NOT_IN_FP8 = "products in FP8", "products with FP8's rounding, emulated", "products not in FP8"
 EVALUATING = "evaluation without gradients uses the weights as they are stored"
 _LEAST_WORK = 2**35
 """Tokens times weights. With less, the host could not launch the further kernels in the time that the product takes."""
 _BY_WIDTH, _BY_TOKENS = 560, 1000
 """Rounding costs what the product gains where `_BY_WIDTH * (1/inputs + 1/outputs) + _BY_TOKENS / tokens` is 1."""
+_LEAST_SHARE, _NARROWEST_EXPERT, _WIDEST_EXPERT = 768, 768, 16384
+"""An expert's mean tokens, and its widths. Rounding its weights costs what about 600 tokens gain."""
 
 
 @trace_constant
@@ -41,6 +44,21 @@ def refusal(x: Tensor, tokens: int, outputs: int, inputs: int) -> str | None:
         return "the weight is too small to gain by FP8"
     if tokens * room < _BY_TOKENS * inputs * outputs or tokens * inputs * outputs < _LEAST_WORK:
         return "the batch has too few tokens for a weight of this size to gain by FP8"
+    return None
+
+
+def experts_refusal(x: Tensor, rows: int, experts: int, outputs: int, inner: int) -> str | None:
+    """`rows` counts each token's choices."""
+    if reason := lacks(rows, outputs, inner) or lacks(rows, inner, x.shape[-1]) or triton_refusal(x):
+        return reason
+    if inner > _WIDEST_EXPERT or not (x.is_cpu or is_hopper(x.device)):
+        return f"experts in FP8 take a Hopper GPU (sm_90), and an inner width of up to {_WIDEST_EXPERT}"
+    if forced_backend() == "triton":
+        return None
+    if min(outputs, inner, x.shape[-1]) < _NARROWEST_EXPERT:
+        return "the experts are too small to gain by FP8"
+    if rows < _LEAST_SHARE * experts or rows * outputs * inner < _LEAST_WORK:
+        return f"experts gain by FP8 from {_LEAST_SHARE} tokens each, in a large batch"
     return None
 
 

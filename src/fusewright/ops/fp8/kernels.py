@@ -15,7 +15,7 @@ from fusewright.ops.kernel_math import glu
 from fusewright.runtime.device import is_hopper
 from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, next_power_of_2
 
-_WIDEST, _TILE = 16384, 128
+_WIDEST, _TILE, _SCALES = 16384, 128, 512
 _DEEPEST_ROUGH = 2**15
 """Hopper's running sum has fewer bits than float32. At 2^14 terms that adds a tenth of E4M3's own error."""
 
@@ -78,16 +78,21 @@ def fp8_rows(
 @Kernel
 @triton.jit(do_not_specialize=["rows", "factor_stride"])
 def fp8_turn(
-    SOURCE: tl.tensor, FACTORS: tl.tensor, OUT: tl.tensor, rows: tl.tensor, factor_stride: tl.tensor,
+    SOURCE: tl.tensor, FACTORS: tl.tensor, INDEX: tl.tensor, OUT: tl.tensor, rows: tl.tensor, factor_stride: tl.tensor,
     width: tl.tensor, stride: tl.tensor, depth: tl.tensor, out_stride: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """out = (source · factors).T, from `[rows, width]` to `[width, depth]`: one read and one write."""
-    across = tl.cdiv(width, TILE).to(tl.int32)
-    row = (tl.program_id(0) // across).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
+    """out = (source · factors).T, from `[rows, width]` to `[width, depth]`: one read and one write.
+
+    Further programs take the matrices that follow these, with one factor each.
+    """
+    across, down = tl.cdiv(width, TILE).to(tl.int32), tl.cdiv(depth, TILE).to(tl.int32)
+    matrix = (tl.program_id(0) // (across * down)).to(tl.int64)
+    row = (tl.program_id(0) // across % down).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     col = (tl.program_id(0) % across).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
-    x = tl.load(SOURCE + row * stride + col, (row < rows) & (col < width), 0.0).to(tl.float32)
-    x *= tl.load(FACTORS + row * factor_stride, row < rows, 0.0)
-    tl.store(OUT + col * out_stride + row, x.to(tl.float8e4nv), (row < depth) & (col < width))
+    read = tl.where(row < rows, matrix * rows + row, -1) if INDEX is None else tl.load(INDEX + row, row < rows, -1)
+    x = tl.load(SOURCE + read * stride + col, (read >= 0) & (col < width), 0.0).to(tl.float32)
+    x *= tl.load(FACTORS + matrix + row * factor_stride, row < rows, 0.0)
+    tl.store(OUT + (matrix * width + col) * out_stride + row, x.to(tl.float8e4nv), (row < depth) & (col < width))
 
 
 @triton.jit
@@ -100,21 +105,23 @@ def _exponents(SCALES: tl.tensor, at: tl.tensor, rows: tl.tensor) -> tl.tensor:
 @Kernel
 @triton.jit(do_not_specialize=["rows"])
 def fp8_balance(
-    FIRST: tl.tensor, SECOND: tl.tensor, LEFT: tl.tensor, RIGHT: tl.tensor, TOTALS: tl.tensor, rows: tl.tensor,
-    BLOCK: tl.constexpr, FLOATS: tl.constexpr,
+    FIRST: tl.tensor, SECOND: tl.tensor, TOPS: tl.tensor, LEFT: tl.tensor, RIGHT: tl.tensor, TOTALS: tl.tensor,
+    rows: tl.tensor, BLOCK: tl.constexpr, FLOATS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """See products.py. One program reads each token's two scales twice. The totals are TOTALS[0] and TOTALS[4]."""
-    tops = tl.full([BLOCK], -252, tl.int32)
-    for start in range(0, rows, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        tops = tl.maximum(tops, _exponents(FIRST, at, rows) + _exponents(SECOND, at, rows))
-    top = tl.max(tops)
-    tl.store(TOTALS, tl.where(top > 512, float("nan"), power_of_two(top >> 1)))
-    tl.store(TOTALS + 4, tl.where(top > 512, float("nan"), power_of_two(top - (top >> 1))))
-    for start in range(0, rows, BLOCK):
-        at = start + tl.arange(0, BLOCK)
-        own = _exponents(SECOND, at, rows)
-        gap = tl.maximum(_exponents(FIRST, at, rows) + own - top, -120)
+    """See products.py. A first launch, without LEFT, finds each block's top. The totals are TOTALS[0] and TOTALS[4]."""
+    at, each = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK), tl.arange(0, 128)
+    own = _exponents(SECOND, at, rows)
+    exponents = _exponents(FIRST, at, rows) + own
+    if LEFT is None:
+        tl.store(TOPS + tl.program_id(0), tl.max(exponents))
+    else:
+        top, blocks = -252, tl.cdiv(rows, BLOCK).to(tl.int32)
+        for start in range(0, blocks, 128):
+            top = tl.maximum(top, tl.max(tl.load(TOPS + start + each, start + each < blocks, -252)))
+        if tl.program_id(0) == 0:
+            tl.store(TOTALS, tl.where(top > 512, float("nan"), power_of_two(top >> 1)))
+            tl.store(TOTALS + 4, tl.where(top > 512, float("nan"), power_of_two(top - (top >> 1))))
+        gap = tl.maximum(exponents - top, -120)
         right = power_of_two(gap - (gap >> 1))
         tl.store(LEFT + at, power_of_two(gap >> 1), at < rows)
         tl.store(RIGHT + at, right * power_of_two(-own) if FLOATS else right, at < rows)
@@ -152,15 +159,19 @@ def gated_gradients(
     return found
 
 
-def _turn(source: Tensor, factors: Tensor, out: Tensor) -> None:
-    (source, stride), (width, depth) = as_rows(source), out.shape
-    programs, launch = ceil_div(depth, _TILE) * ceil_div(width, _TILE), fp8_turn.configure(8, TILE=_TILE)
-    launch(programs, source, factors, out, len(source), factors.stride(0), width, stride, depth, out.stride(0))
+def turn(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = None) -> None:
+    """`index` picks the source's rows, with -1 for zeros. Factors of `[matrices, rows]` turn a stack of matrices."""
+    (source, stride), width, depth = as_rows(source), source.shape[1], out.shape[1]
+    programs = len(out) // width * ceil_div(depth, _TILE) * ceil_div(width, _TILE)
+    sizes = factors.shape[-1], factors.stride(-1), width, stride, depth, out.stride(0)
+    fp8_turn.configure(8, TILE=_TILE)(programs, source, factors, index, out, *sizes)
 
 
 def _balance(first: Tensor, second: Tensor, is_floats: bool) -> list[Tensor]:
     left, right, totals = torch.empty_like(first), torch.empty_like(first), first.new_empty(8)
-    fp8_balance.configure(32, BLOCK=8192, FLOATS=is_floats)(1, first, second, left, right, totals, len(first))
+    tops = first.new_empty(ceil_div(len(first), _SCALES), dtype=torch.int32)
+    for results in ((None, None, None), (left, right, totals)):
+        fp8_balance.configure(4, BLOCK=_SCALES, FLOATS=is_floats)(len(tops), first, second, tops, *results, len(first))
     return [left, right, totals[0], totals[4]]  # cuBLAS wants each on 16 bytes
 
 
@@ -174,4 +185,4 @@ def _multiply(a: Tensor, b: Tensor, first: Tensor, second: Tensor, dtype: torch.
     return torch._scaled_mm(a, b.t(), *scales, bias, None, dtype, a.shape[1] <= _DEEPEST_ROUGH)
 
 
-STEPS = Steps(_round, _turn, _balance, _multiply)
+STEPS = Steps(_round, turn, _balance, _multiply)

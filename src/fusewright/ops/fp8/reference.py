@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from fusewright.ops.fp8.products import Steps
+from fusewright.ops.fp8.products import Steps, rounded
 
 
 def _round(floats: Tensor, values: Tensor, scales: Tensor) -> None:
@@ -32,3 +32,11 @@ def multiply(a: Tensor, b: Tensor, first: Tensor, second: Tensor, dtype: torch.d
 
 
 STEPS = Steps(_round, _turn, _balance, multiply)
+
+
+def as_rounded(x: Tensor) -> Tensor:
+    """In its own dtype, with a scale for each row as it is stored."""
+    if x.dim() > 2 and x.stride(-1) != 1 and x.stride(-2) == 1:
+        return as_rounded(x.mT).mT
+    values, scales, _ = rounded(STEPS, x.flatten(0, -2))
+    return (values.float() * scales[:, None]).to(x.dtype).view(x.shape)

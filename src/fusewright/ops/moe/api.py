@@ -15,8 +15,10 @@ from fusewright.ops.common import (
     check_float,
     without_autocast,
 )
+from fusewright.ops.fp8 import choice as fp8
 from fusewright.ops.indices import check_integers, check_values
-from fusewright.runtime.dispatch import Backend, Op
+from fusewright.runtime.decisions import note
+from fusewright.runtime.dispatch import Backend, Op, forced_backend
 from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
 
 ACTIVATIONS, LAYOUTS = ("silu", "gelu", "gelu_tanh", "relu2", "situ"), ("halves", "interleaved", "ungated")
@@ -31,6 +33,30 @@ ROUTED_EXPERTS = Op(
     Backend("triton", 20, "fusewright.ops.moe.kernels:routed_experts", _triton_refusal),
     Backend("torch", 0, "fusewright.ops.moe.reference:routed_experts"),
 )
+
+
+def _fp8_refusal(gating: Gating, x: Tensor, indices: Tensor, weights: Tensor, up: Tensor, down: Tensor, *_: Any) -> Any:
+    return fp8.experts_refusal(x, indices.numel(), *down.shape) or _triton_refusal(
+        gating, x, indices, weights, up, down
+    )
+
+
+FP8_EXPERTS = Op(
+    "fp8_experts",
+    Backend("triton", 20, "fusewright.ops.moe.fp8_pipeline:routed_experts", _fp8_refusal),
+    Backend("torch", 0, "fusewright.ops.moe.reference:emulated"),
+)
+
+
+def _op_for_fp8(*args: Any) -> Op:
+    _, x, indices, _, _, down, *_ = args
+    reason = _fp8_refusal(*args)
+    fits = indices.numel() and fp8.emulates(x, down.shape[2], x.shape[1]) and fp8.emulates(x, *down.shape[1:])
+    if not reason or (fits and forced_backend() != "triton"):
+        note(fp8.EMULATED if reason else fp8.IN_FP8)
+        return FP8_EXPERTS
+    note(fp8.NOT_IN_FP8, reason)
+    return ROUTED_EXPERTS
 
 
 def _checked_gating(activation: str, layout: str, alpha: float, limit: float | None, offset: float) -> Gating:
@@ -75,6 +101,7 @@ def routed_experts(
     alpha: float = 1.0,
     limit: float | None = None,
     offset: float = 0.0,
+    precision: Literal["bf16", "fp8"] | None = None,
 ) -> Tensor:
     """Each token's weighted sum of its experts' MLPs, `down(activation(min(g, limit)) * (clamp(u, ±limit) + offset))`.
 
@@ -87,8 +114,10 @@ def routed_experts(
         activation: "situ" is `situ_glu(g, u)`.
         layout: "halves" has g first, and "interleaved" has it in the even rows. "ungated" has `inner` rows, and no u.
         alpha: SiLU becomes `g * sigmoid(alpha * g)`.
+        precision: "fp8" multiplies as `fp8_linear` does, where that pays.
     """
     check_float("x", x)
+    check_choice("precision", precision, fp8.PRECISIONS)
     gating = _checked_gating(activation, layout, alpha, limit, offset)
     _check_experts(x, up_weight, down_weight, up_bias, down_bias, 1 if layout == "ungated" else 2)
     check_integers("indices", indices, x, 1)
@@ -104,7 +133,8 @@ def routed_experts(
     check_values(chosen.clamp(0, experts) != chosen, chosen, "indices", rule, "fusewright: an index is not an expert")
     args = (gating, x.reshape(tokens, x.shape[-1]), chosen, weights.reshape(chosen.shape), *parameters)
     public = (x, indices, weights, up_weight, down_weight, up_bias, down_bias, activation, layout, alpha, limit, offset)
-    if ROUTED_EXPERTS.guests and (result := ROUTED_EXPERTS.offer(public, *args)) is not None:
+    if ROUTED_EXPERTS.guests and (result := ROUTED_EXPERTS.offer((*public, precision), *args)) is not None:
         return result  # type: ignore[no-any-return]
+    op = _op_for_fp8(*args) if precision == "fp8" else ROUTED_EXPERTS
     with without_autocast(x):
-        return ROUTED_EXPERTS(*args).reshape(*x.shape[:-1], down_weight.shape[1])  # type: ignore[no-any-return]
+        return op(*args).reshape(*x.shape[:-1], down_weight.shape[1])  # type: ignore[no-any-return]

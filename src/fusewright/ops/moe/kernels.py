@@ -1,5 +1,8 @@
 """The triton backend of `routed_experts`: the kernels between the grouped products."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 import triton
 import triton.language as tl
@@ -7,6 +10,8 @@ from torch import Tensor
 
 from fusewright.ops.clamped.gating import Gating
 from fusewright.ops.clamped.kernel_math import gated, pairs
+from fusewright.ops.fp8.kernel_math import peak_bits, store_scales
+from fusewright.ops.fp8.products import Scaled
 from fusewright.ops.moe.pipeline import Steps, experts_op
 from fusewright.ops.moe.products import outer_product, product
 from fusewright.ops.moe.routing import Routing
@@ -25,14 +30,16 @@ def _read(rows: tl.tensor, biases: tl.tensor, col: tl.tensor, mask: tl.tensor) -
 @triton.jit(do_not_specialize=["rows"])
 def experts_activate(
     PROJECTED: tl.tensor, BIAS: tl.tensor, WEIGHTS: tl.tensor, CHOICE: tl.tensor, EXPERT: tl.tensor, HIDDEN: tl.tensor,
-    DPROJECTED: tl.tensor, DWEIGHTS: tl.tensor, rows: tl.tensor,
+    UPSTREAM: tl.tensor, DPROJECTED: tl.tensor, DWEIGHTS: tl.tensor, SCALES: tl.tensor, DSCALES: tl.tensor,
+    rows: tl.tensor,
     alpha: tl.float32, limit: tl.float32, offset: tl.float32,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, LIMITED: tl.constexpr,
 ) -> None:  # fmt: skip
     """hidden = weight · gated(projected + bias) on `[rows, WIDTH]`: two reads and one write.
 
-    With DPROJECTED, HIDDEN first holds its own gradient: three reads and three writes.
+    With UPSTREAM, which is its gradient and may be HIDDEN itself: three reads and three writes. With SCALES the results
+    are in FP8, and a tile holds whole rows.
     """
     STRIDE: tl.constexpr = WIDTH if LAYOUT == "ungated" else 2 * WIDTH
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -50,9 +57,13 @@ def experts_activate(
             up = tl.zeros_like(gate) if LAYOUT == "ungated" else _read(inputs, biases, WIDTH + col, mask)
         y, by_gate, by_up = gated(gate, up, alpha, limit, 1.0 if LAYOUT == "ungated" else offset, ACTIVATION, LIMITED)
         if DPROJECTED is not None:
-            grad, out = tl.load(HIDDEN + row * WIDTH + col, mask, 0.0).to(tl.float32), DPROJECTED + row * STRIDE
+            grad, out = tl.load(UPSTREAM + row * WIDTH + col, mask, 0.0).to(tl.float32), DPROJECTED + row * STRIDE
             dots += grad * y
             dgate, dup = grad * weight * by_gate, grad * weight * by_up
+            if SCALES is not None:
+                peak = peak_bits(dgate) if LAYOUT == "ungated" else tl.maximum(peak_bits(dgate), peak_bits(dup))
+                factor = store_scales(DSCALES + row, peak, row < rows)
+                dgate, dup = dgate * factor, dup * factor
             if LAYOUT == "interleaved":
                 tl.store(out + wide, tl.interleave(dgate, dup), live & (wide < STRIDE))
             else:
@@ -60,7 +71,10 @@ def experts_activate(
                 if LAYOUT == "halves":
                     tl.store(out + WIDTH + col, dup, mask)
             tl.debug_barrier()  # every thread has read its gradient before any overwrites it
-        tl.store(HIDDEN + row * WIDTH + col, y * weight, mask)
+        y *= weight
+        if SCALES is not None:
+            y *= store_scales(SCALES + row, peak_bits(y), row < rows)
+        tl.store(HIDDEN + row * WIDTH + col, y, mask)
     if DPROJECTED is not None:
         tl.store(DWEIGHTS + choice, tl.sum(dots, 1, keep_dims=True), row < rows)
 
@@ -89,20 +103,27 @@ def experts_move(
 
 def _launch(
     gating: Gating, projected: Tensor, bias: Tensor | None, weights: Tensor, routing: Routing, hidden: Tensor,
-    gradients: tuple[Tensor | None, Tensor | None],
+    gradients: Sequence[Tensor | None] = (None, None, None), scales: Sequence[Tensor | None] = (None, None),
 ) -> None:  # fmt: skip
-    rows, width = hidden.shape
+    (rows, width), (tall, wide, warps) = hidden.shape, (_ROWS, min(_COLS, next_power_of_2(hidden.shape[1])), 4)
+    if scales[0] is not None:
+        wide = next_power_of_2(width)
+        tall, warps = max(1, 2048 // wide), max(4, wide // 1024)
     launch = experts_activate.configure(
-        4, EXPERTS=routing.ends.shape[0], WIDTH=width, ROWS=_ROWS, COLS=min(_COLS, next_power_of_2(width)),
+        warps, EXPERTS=routing.ends.shape[0], WIDTH=width, ROWS=tall, COLS=wide,
         ACTIVATION=gating.activation, LAYOUT=gating.layout, LIMITED=gating.limit > 0,
     )  # fmt: skip
     pointers = projected, None if bias is None else bias.contiguous(), weights, routing.choice, routing.expert, hidden
-    launch(ceil_div(rows, _ROWS), *pointers, *gradients, rows, gating.alpha, gating.limit, gating.offset)
+    launch(ceil_div(rows, tall), *pointers, *gradients, *scales, rows, gating.alpha, gating.limit, gating.offset)
+
+
+def _hidden_shape(gating: Gating, projected: Tensor) -> tuple[int, int]:
+    return projected.shape[0], projected.shape[1] // (1 if gating.layout == "ungated" else 2)
 
 
 def _activate(gating: Gating, projected: Tensor, bias: Tensor | None, weights: Tensor, routing: Routing) -> Tensor:
-    hidden = projected.new_empty(projected.shape[0], projected.shape[1] // (1 if gating.layout == "ungated" else 2))
-    _launch(gating, projected, bias, weights, routing, hidden, (None, None))
+    hidden = projected.new_empty(_hidden_shape(gating, projected))
+    _launch(gating, projected, bias, weights, routing, hidden)
     return hidden
 
 
@@ -110,8 +131,23 @@ def _differentiate(
     gating: Gating, projected: Tensor, bias: Tensor | None, weights: Tensor, routing: Routing, upstream: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     gradients = torch.empty_like(projected), torch.empty_like(weights)
-    _launch(gating, projected, bias, weights, routing, upstream, gradients)
+    _launch(gating, projected, bias, weights, routing, upstream, (upstream, *gradients))
     return upstream, *gradients
+
+
+def in_fp8(
+    gating: Gating, projected: Tensor, bias: Tensor | None, weights: Tensor, routing: Routing,
+    upstream: Tensor | None = None,
+) -> tuple[Any, ...]:  # fmt: skip
+    """The activation and, given its gradient, those of `projected` and `weights`. The first two are `Scaled`."""
+    hidden = Scaled.empty(projected, _hidden_shape(gating, projected))
+    if upstream is None:
+        _launch(gating, projected, bias, weights, routing, hidden.values, scales=(hidden.scales, None))
+        return (hidden,)
+    dprojected, dweights = Scaled.empty(projected, projected.shape), torch.empty_like(weights)
+    gradients, scales = (upstream, dprojected.values, dweights), (hidden.scales, dprojected.scales)
+    _launch(gating, projected, bias, weights, routing, hidden.values, gradients, scales)
+    return hidden, dprojected, dweights
 
 
 def _move(tokens: Tensor, stride: int, rows: Tensor, routing: Routing, spread: bool) -> None:
@@ -135,6 +171,5 @@ def _combine(rows: Tensor, routing: Routing) -> Tensor:
     return tokens
 
 
-routed_experts = experts_op(
-    "routed_experts", Steps(product, outer_product, _activate, _differentiate, _spread, _combine)
-)
+STEPS = Steps(product, outer_product, _activate, _differentiate, _spread, _combine)
+routed_experts = experts_op("routed_experts", STEPS)

@@ -5,6 +5,7 @@ product's result: it gathers the input and applies the activation again.
 """
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -46,7 +47,7 @@ def is_transposed(weight: Tensor) -> bool:
     return weight.stride(2) != 1 and weight.stride(1) == 1
 
 
-def _zeros_like(tensor: Tensor) -> Tensor:
+def zeros_like(tensor: Tensor) -> Tensor:
     transposed = tensor.dim() == 3 and is_transposed(tensor)
     return tensor.new_zeros(tensor.mT.shape).mT if transposed else tensor.new_zeros(tensor.shape)
 
@@ -66,7 +67,7 @@ def _backward(
 ) -> Tensors:
     x, _, weights, up, down, bias, projected, *parts = saved
     if dry or x.is_meta or not weights.numel():
-        return [_zeros_like(tensor) if needed else None for tensor, needed in zip(saved, needs, strict=False)]
+        return [zeros_like(tensor) if needed else None for tensor, needed in zip(saved, needs, strict=False)]
     routing = Routing(*parts)
     rows, ends = steps.spread(grad, routing), routing.ends
     upstream = steps.product(rows, down, ends)
@@ -82,14 +83,18 @@ def _backward(
 
 
 def experts_op(name: str, steps: Steps) -> Callable[..., Tensor]:
+    return op_of(name, partial(_forward, steps), partial(_backward, steps))
+
+
+def op_of(name: str, forward: Callable[..., Any], backward: Callable[..., Tensors]) -> Callable[..., Tensor]:
     """Builds `op(gating, x, indices, weights, up_weight, down_weight, up_bias, down_bias)`."""
     op = differentiable(
         name,
         inputs=6,
         options=Gating,
-        forward=lambda gating, *tensors, dry: _forward(steps, gating, tensors, dry),
+        forward=lambda gating, *tensors, dry: forward(gating, tensors, dry),
         save=lambda inputs, outputs, extras: (*inputs, *extras),
-        backward=lambda gating, grads, saved, needs, dry: _backward(steps, gating, grads[0], saved, needs, dry),
+        backward=lambda gating, grads, saved, needs, dry: backward(gating, grads[0], saved, needs, dry),
         second_derivative=" Leave the experts to the model's own code: patch(experts=False).",
     )
 

@@ -1,11 +1,14 @@
 """The torch backend of `routed_experts`: a loop over the experts, for which the host waits to learn their sizes."""
 
+from collections.abc import Callable
+from functools import partial
 from itertools import pairwise
 
 import torch
 from torch import Tensor
 
 from fusewright.ops.clamped.gating import Gating, gated, gated_with_gradient
+from fusewright.ops.fp8 import reference as fp8
 from fusewright.ops.moe.pipeline import Steps, experts_op
 from fusewright.ops.moe.routing import Routing
 
@@ -64,6 +67,13 @@ def _combine(rows: Tensor, routing: Routing) -> Tensor:
     return rows.index_select(0, routing.place.view(-1)).unflatten(0, routing.place.shape).sum(1)
 
 
-routed_experts = experts_op(
-    "routed_experts_torch", Steps(_product, _outer_product, _activate, _differentiate, _spread, _combine)
+def _of_rounded(multiply: Callable[..., Tensor], first: Tensor, second: Tensor, ends: Tensor) -> Tensor:
+    return multiply(fp8.as_rounded(first), fp8.as_rounded(second), ends)
+
+
+_STEPS = Steps(_product, _outer_product, _activate, _differentiate, _spread, _combine)
+routed_experts = experts_op("routed_experts_torch", _STEPS)
+emulated = experts_op(
+    "fp8_experts_torch",
+    _STEPS._replace(product=partial(_of_rounded, _product), outer_product=partial(_of_rounded, _outer_product)),
 )

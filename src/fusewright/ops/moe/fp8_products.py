@@ -1,0 +1,152 @@
+"""Grouped products in FP8, on Hopper. ops/fp8/products.py gives the scales' rules."""
+
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from fusewright.ops import hopper
+from fusewright.ops.fp8 import kernels as fp8
+from fusewright.ops.fp8.products import Scaled, rounded
+from fusewright.ops.hopper import split_columns
+from fusewright.ops.moe.pipeline import is_transposed
+from fusewright.ops.moe.routing import Routing
+from fusewright.runtime.launch import Kernel, next_power_of_2
+
+_ROWS = hopper.TILE["ROWS"]
+
+
+@Kernel
+@triton.jit(do_not_specialize=["choices"])
+def fp8_experts_tiles(
+    ENDS: tl.tensor, CHOICE: tl.tensor, TILES: tl.tensor, STARTS: tl.tensor, ROW: tl.tensor, TOKEN: tl.tensor,
+    choices: tl.tensor, EXPERTS: tl.constexpr, SLOTS: tl.constexpr, ROWS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Fills one tile's part of `Tiles`."""
+    tile, each = tl.program_id(0), tl.arange(0, SLOTS)
+    ends = tl.load(ENDS + each, each < EXPERTS, 0)
+    starts = tl.load(ENDS + each - 1, (each > 0) & (each < EXPERTS), 0)
+    tiles = tl.cdiv(ends - starts, ROWS)
+    passed = tl.cumsum(tiles, 0)
+    if tile == 0:
+        tl.store(STARTS + each, (passed - tiles) * ROWS, each <= EXPERTS)
+    is_mine = (passed - tiles <= tile) & (tile < passed)
+    top, end = tl.sum(tl.where(is_mine, starts + (tile - passed + tiles) * ROWS, 0)), tl.sum(tl.where(is_mine, ends, 0))
+    tl.store(TILES + 3 * tile, tl.sum(tl.where(is_mine, each, 0)))
+    tl.store(TILES + 3 * tile + 1, top)
+    tl.store(TILES + 3 * tile + 2, end)
+    row, at = top + tl.arange(0, ROWS), tile * ROWS + tl.arange(0, ROWS)
+    tl.store(ROW + at, tl.where(row < end, row, -1))
+    tl.store(TOKEN + at, tl.where(row < end, tl.load(CHOICE + row, row < end, 0) // choices, -1))
+
+
+@Kernel
+@triton.jit(do_not_specialize=["count"])
+def fp8_experts_product(
+    A: tl.tensor, B: tl.tensor, FIRST: tl.tensor, SECOND: tl.tensor, TILES: tl.tensor, STARTS: tl.tensor,
+    OUT: tl.tensor, count: tl.tensor,
+    EXPERTS: tl.constexpr, K: tl.constexpr, N: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
+    NUM_STAGES: tl.constexpr,
+) -> None:  # fmt: skip
+    """out = a @ b[expert].T for `[count, K]` and `[EXPERTS, N, K]`, with a scale for each of their rows.
+
+    Without TILES, out[expert] = a @ b.T over its columns of `[K, count]` and `[N, count]`, which have one scale each.
+    """
+    ACROSS: tl.constexpr = (N + COLS - 1) // COLS
+    DOWN: tl.constexpr = (K + ROWS - 1) // ROWS
+    size = count.to(tl.int32)
+    if TILES is None:
+        size = size // ROWS * ROWS  # it is a multiple already, which the descriptors must know
+        a = tl.make_tensor_descriptor(A, [K, size], [size, 1], [ROWS, 128])
+        b = tl.make_tensor_descriptor(B, [N, size], [size, 1], [COLS, 128])
+        down = EXPERTS * DOWN
+    else:
+        a = tl.make_tensor_descriptor(A, [size, K], [K, 1], [ROWS, 128])
+        b = tl.make_tensor_descriptor(B, [EXPERTS * N, K], [K, 1], [COLS, 128])
+        down = tl.load(STARTS + EXPERTS) // ROWS
+
+    for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=True):
+        band, left = tile // ACROSS, tile % ACROSS * COLS
+        if TILES is None:
+            expert, top, end, b_top = band // DOWN, band % DOWN * ROWS, K, left
+            begin, stop = tl.load(STARTS + expert), tl.load(STARTS + expert + 1)
+        else:
+            expert, top, end = tl.load(TILES + 3 * band), tl.load(TILES + 3 * band + 1), tl.load(TILES + 3 * band + 2)
+            begin, stop, b_top = 0, K, expert * N + left
+        sums = tl.zeros([ROWS, COLS], tl.float32)
+        for start in range(begin, stop, 128):
+            sums = tl.dot(a.load([top, start]), b.load([b_top, start]).T, sums)
+        row, col = top + tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
+        if TILES is None:
+            sums, out = sums * tl.load(FIRST) * tl.load(SECOND), OUT + (expert * K + row).to(tl.int64) * N
+        else:
+            sums = sums * tl.load(FIRST + row, row < end, 0.0) * tl.load(SECOND + b_top + col, left + col < N, 0.0)
+            out = OUT + row.to(tl.int64) * N
+        halves = split_columns(sums.to(OUT.dtype.element_ty))
+        for half in tl.static_range(2):
+            at = left + half * (COLS // 2) + tl.arange(0, COLS // 2)[None, :]
+            tl.store(out + at, halves[half], (row < end) & (at < N))
+
+
+class Tiles(NamedTuple):
+    """The sorted rows in tiles, of which each expert starts a new one. A turned operand has a column for each place."""
+
+    tiles: Tensor
+    """Each one's expert, first row and that expert's end."""
+    starts: Tensor
+    """Each expert's first place, then their end."""
+    row: Tensor
+    """For each place, or -1 where it is empty."""
+    token: Tensor
+
+    @classmethod
+    def of(cls, routing: Routing) -> "Tiles":
+        ends, experts = routing.ends, len(routing.ends)
+        count = min(len(routing.choice), len(routing.choice) // _ROWS + experts)
+        self = cls(*map(ends.new_empty, (3 * count, experts + 1, count * _ROWS, count * _ROWS)))
+        launch = fp8_experts_tiles.configure(4, EXPERTS=experts, SLOTS=next_power_of_2(experts + 1), ROWS=_ROWS)
+        launch(count, ends, routing.choice, *self, routing.place.shape[1])
+        return self
+
+
+def operand(weight: Tensor, largest: Tensor | None = None) -> tuple[Scaled, Tensor]:
+    """`[experts, n, k]` for a sum along k, and each expert's largest scale, which spares a pass if it is given."""
+    experts, n, k = weight.shape
+    stored = (weight.mT if (turns := is_transposed(weight)) else weight).contiguous()
+    if largest is None or not turns:
+        rows = rounded(fp8.STEPS, stored.flatten(0, 1))
+        largest = rows.scales.view(experts, -1).amax(1)
+        if not turns:
+            return rows, largest
+        del rows
+    found = Scaled.empty(weight, (experts * n, k))
+    fp8.turn(stored.flatten(0, 1), largest.reciprocal()[:, None].expand(-1, k), found.values)
+    found.scales.view(experts, n).copy_(largest[:, None])
+    return found, largest
+
+
+def _launch(tiles: Tiles, k: int, n: int, out: Tensor, *pointers: Tensor | None, count: int) -> Tensor:
+    launch = fp8_experts_product.configure(8, EXPERTS=len(tiles.starts) - 1, K=k, N=n, NUM_STAGES=4, **hopper.TILE)
+    hopper.launch_persistent(launch, out.numel() // n, n, *pointers, tiles.starts, out, count)  # type: ignore[arg-type]
+    return out
+
+
+def product(rows: Scaled, weight: Scaled, tiles: Tiles, dtype: torch.dtype) -> Tensor:
+    (count, k), n = rows.values.shape, len(weight.scales) // (len(tiles.starts) - 1)
+    out, pointers = rows.scales.new_empty((count, n), dtype=dtype), (rows.scales, weight.scales, tiles.tiles)
+    return _launch(tiles, k, n, out, rows.values, weight.values, *pointers, count=count)
+
+
+def outer_product(sides: list[tuple[Scaled, Tensor]], tiles: Tiles, dtype: torch.dtype) -> Tensor:
+    """Each expert's `first.T @ second`. A side comes with which of its rows is at each place."""
+    first, second = [F.pad(side.scales, (0, 1))[index] for side, index in sides]
+    factors, turned = fp8.STEPS.balance(first, second, False), []
+    for (side, index), factor in zip(sides, factors, strict=False):
+        turned.append(side.values.new_empty((side.values.shape[1], len(index))))
+        fp8.turn(side.values, factor, turned[-1], index)
+    m, n = map(len, turned)
+    out = first.new_empty((len(tiles.starts) - 1, m, n), dtype=dtype)
+    return _launch(tiles, m, n, out, *turned, *factors[2:], None, count=len(tiles.row))
