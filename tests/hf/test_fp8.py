@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 import torch
 from torch import nn
+from transformers import LlamaConfig, LlamaForCausalLM
 
 import fusewright as fw
 from fusewright.models import KdaHybridConfig, KdaHybridForCausalLM
@@ -47,7 +48,6 @@ def distance(found, wanted):
 def assert_rounds_as_defined(stock, model, batch):
     """A value that is on the edge may round the other way, and later ones then follow. So this cannot be tight."""
     found, wanted, unrounded = (step(one, batch) for one in (model, defined(stock), stock))
-    print(distance(found, wanted), distance(found, unrounded))
     assert distance(found, wanted) < distance(found, unrounded) / 2 < 0.15
 
 
@@ -220,7 +220,8 @@ def test_refusals_change_nothing(monkeypatch):
 @pytest.mark.parametrize("way", ["bfloat16", "float32 under autocast", "float16 under autocast", "lora"])
 def test_a_wide_model_with_default_settings_on_changing_batches(way, fp8_kernels, device):
     sizes = {"hidden_size": 2048, "intermediate_size": 8192, "num_attention_heads": 16, "head_dim": 128}
-    stock = tiny("llama", device, num_hidden_layers=1, max_position_embeddings=8192, initializer_range=0.02, **sizes)
+    torch.manual_seed(0)
+    stock = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=1, **sizes)).to(device)
     stock = with_lora(stock, r=16) if way == "lora" else stock
     model = in_fp8(stock if "autocast" in way else copy.deepcopy(stock).bfloat16())
     dtype = torch.float16 if "float16 " in way else torch.bfloat16
@@ -229,4 +230,4 @@ def test_a_wide_model_with_default_settings_on_changing_batches(way, fp8_kernels
         with fw.use_backend(None), torch.autocast("cuda", dtype, enabled="autocast" in way):
             found = step(model, batch, lambda outputs: outputs.loss * 1024)
         assert distance(found, step(stock, batch, lambda outputs: outputs.loss * 1024)) < (0.2 if tokens > 40 else 0.05)
-        assert sum(path in ran(model) for path in IN_A_BLOCK) == {40: 0, 1408: 1}.get(tokens, 3)
+        assert sum(path in ran(model) for path in IN_A_BLOCK) == {40: 0, 1408: 2}.get(tokens, 3)

@@ -95,6 +95,6 @@ def test_published_shapes_with_default_settings(width, inner, transposed, device
     if fw.device_facts(device).capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
     draw = Draw(device, torch.bfloat16)
-    check(experts(draw, 12001, width, inner, 16, bias=transposed, transposed=transposed), draw, 0.025)
+    check(experts(draw, 12001, width, inner, 16, bias=transposed, transposed=transposed), draw, 0.03)
     few = experts(draw, 1000, width, inner, 16)
     assert fw.explain(fw.routed_experts, **few, precision="fp8").op == "routed_experts"

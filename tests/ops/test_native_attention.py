@@ -63,7 +63,8 @@ def test_layouts_that_the_copy_engine_cannot_address(device):
 @pytest.mark.parametrize(
     ("tokens", "size", "options", "wanted"),
     [
-        (2048, 128, {}, "native"),
+        (4096, 128, {}, "native"),
+        (2048, 128, {}, "sdpa"),
         (32768, 128, {}, "sdpa"),
         (32768, 128, {"documents": 9}, "native"),
         (2048, 128, {"documents": 9, "softcap": 9.0}, "triton"),

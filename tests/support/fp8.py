@@ -8,7 +8,8 @@ _MAGNITUDES = torch.tensor([(8 * (code > 7) + code % 8) * 2.0 ** (max(code // 8,
 def rounded(x):
     """Each row, over the least power of two that brings it within 448. Ties go to the even code."""
     x, levels = x.detach().double(), _MAGNITUDES.double().to(x.device)
-    scales = 2 ** (x.abs().amax(-1, keepdim=True) / 448).log2().ceil().clamp(min=-126)
+    peaks = x.abs().amax(-1, keepdim=True).cpu()  # a GPU's powers are inexact, which would break ties
+    scales = (2 ** (peaks / 448).log2().ceil().clamp(min=-126)).to(x.device)
     size = (x.abs() / scales).contiguous()
     above = torch.searchsorted(levels, size).clamp(1, 126)
     middle = (levels[above] + levels[above - 1]) / 2

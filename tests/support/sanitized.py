@@ -84,8 +84,8 @@ def delta():
 
 
 def documents():
-    bounds = {"causal": True, "cu_seqlens": (3, 3, 4, 140, 331), "sinks": True}
-    run(attention_case(1, 8, 2, 333, 333, 40, **bounds), torch.bfloat16)
+    bounds = {"causal": True, "cu_seqlens": (3, 3, 4, 140, 331)}
+    run(attention_case(1, 8, 2, 333, 333, 40, sinks=True, **bounds), torch.bfloat16)
     run(attention_case(1, 3, 1, 333, 333, 96, v=72, **bounds), torch.float16)
     for size in (64, 128):  # more items than blocks
         run(attention_case(1, 140, 140, 70, 67, size, window=9), torch.bfloat16)

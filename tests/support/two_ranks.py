@@ -12,8 +12,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 import fusewright as fw
 from fusewright.hf import stock_layers
+from fusewright.ops.fp8.choice import EMULATED
 from fusewright.runtime.toolchain import triton_version
-from tests.support.models import assert_same_step, make_batch, step, tiny, watch_logits
+from tests.support.models import assert_same_step, make_batch, ran, step, tiny, watch_logits
 
 
 def fsdp(head, reshard=None):
@@ -47,12 +48,14 @@ def whole(tensor):
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def check(rank, wrap, loss_of, model_type, patch_first, tied=False):
+def check(rank, wrap, loss_of, model_type, patch_first, tied=False, precision=None):
     stock, model = (tiny(model_type, num_hidden_layers=2, tie_word_embeddings=tied) for _ in range(2))
+    if precision:  # the ranks round as one process does
+        fw.patch(stock, precision=precision)
     if patch_first:
-        fw.patch(model)
+        fw.patch(model, precision=precision)
     wrapped = wrap(model)
-    assert not fw.patch(wrapped).skipped
+    assert not fw.patch(wrapped, precision=precision).skipped
     optimizers = [torch.optim.SGD(subject.parameters(), lr=0.5) for subject in (stock, model)]
     for turn in range(2):
         batches = [make_batch(seed=2 * turn + other) for other in range(2)]
@@ -60,7 +63,7 @@ def check(rank, wrap, loss_of, model_type, patch_first, tied=False):
         wanted = {name: (both[0][name] + both[1][name]) / 2 for name in both[0]} | {"loss": both[rank]["loss"]}
         for name, parameter in stock.named_parameters():
             parameter.grad = wanted[name]
-        wanted_logits = stock(**batches[rank]).logits
+        wanted_logits = stock(**batches[rank]).logits.detach()
 
         model.zero_grad()
         with watch_logits() as counts:
@@ -69,6 +72,7 @@ def check(rank, wrap, loss_of, model_type, patch_first, tied=False):
             loss.backward()
         found = {"loss": loss.detach(), **{name: whole(p.grad) for name, p in model.named_parameters()}}
         assert_same_step(found, wanted)
+        assert (EMULATED in ran(model)) == bool(precision)
         assert counts.fused and (counts.built == 0 or loss_of is not LOSSES["the model's loss"])
         for optimizer in optimizers:
             optimizer.step()
@@ -97,6 +101,8 @@ def run(rank, rendezvous):
                 except Exception as error:
                     error.add_note(f"under {name}, with {loss_name}, on {model_type}")
                     raise
+        for patch_first in (True, False):
+            check(rank, wrap, LOSSES["the model's loss"], "llama", patch_first, precision="fp8")
         if name.startswith("ddp") and triton_version():
             check_tied(rank, wrap)
         if rank == 0:

@@ -18,6 +18,7 @@ from tests.train.support import (
     assert_same_run,
     before_call,
     contents,
+    curves,
     interrupted,
     invoke,
     killed,
@@ -109,6 +110,19 @@ def test_sigterm_saves_also_when_it_comes_twice(unbroken, tmp_path):
 
 def test_a_second_ctrl_c_stops_at_once(unbroken, tmp_path):
     assert "Step 2 is saved" in interrupted(3, *unbroken[0], "--out", tmp_path, signals=[signal.SIGINT] * 2)
+
+
+@pytest.mark.skipif(GPU, reason="a GPU does not round so small a model")
+@pytest.mark.parametrize("subject", ["--preset tiny --experts", "--lora --accumulate 2"])
+def test_a_run_changes_its_precision_when_it_resumes(subject, documents, tmp_path):
+    model = () if "preset" in subject else ("--model", save_model(tmp_path / "base"))
+    args = (*model, *subject.split(), "--data", documents, *SCHEDULE, "--learning-rate", 1e-3)
+    train(*args, "--out", tmp_path / "floats")
+    interrupted(3, *args, "--out", tmp_path / "out")
+    train(*args, "--out", tmp_path / "out", "--resume", "--precision", "fp8")
+    found, wanted = curves(tmp_path / "out"), curves(tmp_path / "floats")
+    assert found["training", 3] == wanted["training", 3] and found["training", 4] != wanted["training", 4]
+    assert found == pytest.approx(wanted, rel=0.005)
 
 
 @pytest.mark.parametrize("options", [(), ("--lora",)], ids=["whole", "lora"])

@@ -115,8 +115,9 @@ def setting_of(block: Block, x: Tensor, tables: Any, batch: Batch, caches: bool,
     rows = CausalRows(batch.rows, batch.length)
     is_usual = batch.is_causal and not (form.sinks or form.options.softcap)
     why, on_cudnn = choice.native_refusal(form.options, (form.size, form.size), dtype, x), None
-    if is_usual and rows.suit_cudnn(form.size, dtype, x.device) and choice.prefers_cudnn(batch.length, not why):
-        why, on_cudnn = why or "cuDNN is faster on whole rows of this length", rows
+    if is_usual and rows.suit_cudnn(form.size, dtype, x.device):
+        if choice.prefers_cudnn(batch.rows, form.shared_heads, batch.length, form.size, to_native=not why):
+            why, on_cudnn = why or "cuDNN is faster on whole rows of this shape", rows
     kind, is_long = (x.dtype, x.device, x.shape[2]), batch.count >= LEAST_NATIVE_ROWS
     fp8_tokens = 2 ** batch.count.bit_length() // 2 * in_fp8
     return Setting(kind, dtype, cast is not None, turn, on_cudnn, why, caches, is_long, fp8_tokens, backend)

@@ -18,8 +18,9 @@ _HALVES = (torch.bfloat16, torch.float16)
 _LEAST_QUERIES, _NEARLY_WHOLE = 16, 0.85
 _WIDEST_MASK = 4
 """In windows. In a longer row, tiles that skip the rest of it beat a fused kernel that does not."""
-_LONGEST_NATIVE = 4096
-"""On longer whole rows cuDNN gains, with five products in its backward pass to our seven."""
+_LONGEST_NATIVE, _LEAST_NATIVE_KEYS = {64: 8192, 128: 4096}, 2**15
+"""For whole rows. On longer ones cuDNN gains, with five products in its backward pass to our seven. And with fewer keys
+over all key heads, their pass does not fill the GPU."""
 _MOST_NATIVE_TOKENS = 2**27
 """Times the heads that share a tile, they are counted in 32 bits."""
 _extension_refusal = extension_refusal(extensions.CUDA, "native")
@@ -67,10 +68,10 @@ def native_refusal(options: AttentionOptions, sizes: tuple[int, int], dtype: tor
     return _extension_refusal(like)
 
 
-def prefers_cudnn(length: int, to_native: bool) -> bool:
-    """On whole rows."""
-    is_slower = to_native and (length <= _LONGEST_NATIVE or forced_backend() == "native")
-    return not is_slower and not _is_deterministic()
+def prefers_cudnn(rows: int, heads: int, length: int, size: int, *, to_native: bool) -> bool:
+    """On whole rows, whose keys have this shape."""
+    pays = length <= _LONGEST_NATIVE[64 if size <= 64 else 128] and rows * heads * length >= _LEAST_NATIVE_KEYS
+    return not (to_native and (pays or forced_backend() == "native")) and not _is_deterministic()
 
 
 def has_native(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> bool:
@@ -88,8 +89,8 @@ def _slower(
         return "for a few queries, copying a cache into its layout costs more than it saves"
     is_usual = needs_only_a_mask(options, pattern, q, k, v, sinks) and q.shape[3] == v.shape[3]
     is_whole = not pattern.is_ragged or (pattern.share >= _NEARLY_WHOLE and cudnn_faults.is_round(q.shape[2]))
-    if is_usual and is_whole and needs_no_mask(pattern) and prefers_cudnn(k.shape[2], name == "native"):
-        return "SDPA is faster on whole rows of this length, and on nearly whole ones"
+    if is_usual and is_whole and needs_no_mask(pattern) and prefers_cudnn(*k.shape, to_native=name == "native"):
+        return "SDPA is faster on whole rows of this shape, and on nearly whole ones"
     return None
 
 

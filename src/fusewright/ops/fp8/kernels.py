@@ -76,22 +76,24 @@ def fp8_rows(
 
 
 @Kernel
-@triton.jit(do_not_specialize=["rows", "factor_stride"])
+@triton.jit(do_not_specialize=["rows", "matrix_stride", "factor_stride"])
 def fp8_turn(
-    SOURCE: tl.tensor, FACTORS: tl.tensor, INDEX: tl.tensor, OUT: tl.tensor, rows: tl.tensor, factor_stride: tl.tensor,
+    SOURCE: tl.tensor, FACTORS: tl.tensor, INDEX: tl.tensor, OUT: tl.tensor,
+    rows: tl.tensor, matrix_stride: tl.tensor, factor_stride: tl.tensor,
     width: tl.tensor, stride: tl.tensor, depth: tl.tensor, out_stride: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = (source · factors).T, from `[rows, width]` to `[width, depth]`: one read and one write.
 
-    Further programs take the matrices that follow these, with one factor each.
+    Further programs take the matrices that follow these.
     """
     across, down = tl.cdiv(width, TILE).to(tl.int32), tl.cdiv(depth, TILE).to(tl.int32)
     matrix = (tl.program_id(0) // (across * down)).to(tl.int64)
     row = (tl.program_id(0) // across % down).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     col = (tl.program_id(0) % across).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
-    read = tl.where(row < rows, matrix * rows + row, -1) if INDEX is None else tl.load(INDEX + row, row < rows, -1)
+    read = matrix * rows + row
+    read = tl.where(row < rows, read, -1) if INDEX is None else tl.load(INDEX + read, row < rows, -1)
     x = tl.load(SOURCE + read * stride + col, (read >= 0) & (col < width), 0.0).to(tl.float32)
-    x *= tl.load(FACTORS + matrix + row * factor_stride, row < rows, 0.0)
+    x *= tl.load(FACTORS + matrix * matrix_stride + row * factor_stride, row < rows, 0.0)
     tl.store(OUT + (matrix * width + col) * out_stride + row, x.to(tl.float8e4nv), (row < depth) & (col < width))
 
 
@@ -163,7 +165,7 @@ def turn(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = No
     """`index` picks the source's rows, with -1 for zeros. Factors of `[matrices, rows]` turn a stack of matrices."""
     (source, stride), width, depth = as_rows(source), source.shape[1], out.shape[1]
     programs = len(out) // width * ceil_div(depth, _TILE) * ceil_div(width, _TILE)
-    sizes = factors.shape[-1], factors.stride(-1), width, stride, depth, out.stride(0)
+    sizes = factors.shape[-1], factors.stride(0), factors.stride(-1), width, stride, depth, out.stride(0)
     fp8_turn.configure(8, TILE=_TILE)(programs, source, factors, index, out, *sizes)
 
 

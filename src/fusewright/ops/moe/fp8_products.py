@@ -32,7 +32,7 @@ def fp8_experts_tiles(
     tiles = tl.cdiv(ends - starts, ROWS)
     passed = tl.cumsum(tiles, 0)
     if tile == 0:
-        tl.store(STARTS + each, (passed - tiles) * ROWS, each <= EXPERTS)
+        tl.store(STARTS + each, passed - tiles, each <= EXPERTS)
     is_mine = (passed - tiles <= tile) & (tile < passed)
     top, end = tl.sum(tl.where(is_mine, starts + (tile - passed + tiles) * ROWS, 0)), tl.sum(tl.where(is_mine, ends, 0))
     tl.store(TILES + 3 * tile, tl.sum(tl.where(is_mine, each, 0)))
@@ -53,20 +53,20 @@ def fp8_experts_product(
 ) -> None:  # fmt: skip
     """out = a @ b[expert].T for `[count, K]` and `[EXPERTS, N, K]`, with a scale for each of their rows.
 
-    Without TILES, out[expert] = a @ b.T over its columns of `[K, count]` and `[N, count]`, which have one scale each.
+    Without TILES, out[expert] sums a @ b.T over its tiles of `[count, K, 128]` and `[count, N, 128]`, which have one
+    scale each.
     """
     ACROSS: tl.constexpr = (N + COLS - 1) // COLS
     DOWN: tl.constexpr = (K + ROWS - 1) // ROWS
     size = count.to(tl.int32)
     if TILES is None:
-        size = size // ROWS * ROWS  # it is a multiple already, which the descriptors must know
-        a = tl.make_tensor_descriptor(A, [K, size], [size, 1], [ROWS, 128])
-        b = tl.make_tensor_descriptor(B, [N, size], [size, 1], [COLS, 128])
+        a = tl.make_tensor_descriptor(A, [size * K, 128], [128, 1], [ROWS, 128])
+        b = tl.make_tensor_descriptor(B, [size * N, 128], [128, 1], [COLS, 128])
         down = EXPERTS * DOWN
     else:
         a = tl.make_tensor_descriptor(A, [size, K], [K, 1], [ROWS, 128])
         b = tl.make_tensor_descriptor(B, [EXPERTS * N, K], [K, 1], [COLS, 128])
-        down = tl.load(STARTS + EXPERTS) // ROWS
+        down = tl.load(STARTS + EXPERTS)
 
     for tile in tl.range(tl.program_id(0), down * ACROSS, tl.num_programs(0), flatten=True):
         band, left = tile // ACROSS, tile % ACROSS * COLS
@@ -75,10 +75,13 @@ def fp8_experts_product(
             begin, stop = tl.load(STARTS + expert), tl.load(STARTS + expert + 1)
         else:
             expert, top, end = tl.load(TILES + 3 * band), tl.load(TILES + 3 * band + 1), tl.load(TILES + 3 * band + 2)
-            begin, stop, b_top = 0, K, expert * N + left
+            begin, stop, b_top = 0, (K + 127) // 128, expert * N + left
         sums = tl.zeros([ROWS, COLS], tl.float32)
-        for start in range(begin, stop, 128):
-            sums = tl.dot(a.load([top, start]), b.load([b_top, start]).T, sums)
+        for step in range(begin, stop):
+            if TILES is None:
+                sums = tl.dot(a.load([step * K + top, 0]), b.load([step * N + b_top, 0]).T, sums)
+            else:
+                sums = tl.dot(a.load([top, step * 128]), b.load([b_top, step * 128]).T, sums)
         row, col = top + tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
         if TILES is None:
             sums, out = sums * tl.load(FIRST) * tl.load(SECOND), OUT + (expert * K + row).to(tl.int64) * N
@@ -92,14 +95,14 @@ def fp8_experts_product(
 
 
 class Tiles(NamedTuple):
-    """The sorted rows in tiles, of which each expert starts a new one. A turned operand has a column for each place."""
+    """The sorted rows in tiles, of which each expert starts a new one. Operands are turned tile by tile."""
 
     tiles: Tensor
     """Each one's expert, first row and that expert's end."""
     starts: Tensor
-    """Each expert's first place, then their end."""
+    """Each expert's first tile, then their end."""
     row: Tensor
-    """For each place, or -1 where it is empty."""
+    """For each place in a tile, or -1 where it is empty."""
     token: Tensor
 
     @classmethod
@@ -129,7 +132,8 @@ def operand(weight: Tensor, largest: Tensor | None = None) -> tuple[Scaled, Tens
 
 
 def _launch(tiles: Tiles, k: int, n: int, out: Tensor, *pointers: Tensor | None, count: int) -> Tensor:
-    launch = fp8_experts_product.configure(8, EXPERTS=len(tiles.starts) - 1, K=k, N=n, NUM_STAGES=4, **hopper.TILE)
+    sizes = {"EXPERTS": len(tiles.starts) - 1, "K": k, "N": n, "NUM_STAGES": 4 if out.itemsize == 2 else 3}
+    launch = fp8_experts_product.configure(8, **sizes, **hopper.TILE)
     hopper.launch_persistent(launch, out.numel() // n, n, *pointers, tiles.starts, out, count)  # type: ignore[arg-type]
     return out
 
@@ -143,10 +147,10 @@ def product(rows: Scaled, weight: Scaled, tiles: Tiles, dtype: torch.dtype) -> T
 def outer_product(sides: list[tuple[Scaled, Tensor]], tiles: Tiles, dtype: torch.dtype) -> Tensor:
     """Each expert's `first.T @ second`. A side comes with which of its rows is at each place."""
     first, second = [F.pad(side.scales, (0, 1))[index] for side, index in sides]
-    factors, turned = fp8.STEPS.balance(first, second, False), []
+    factors, turned, count = fp8.STEPS.balance(first, second, False), [], len(tiles.row) // _ROWS
     for (side, index), factor in zip(sides, factors, strict=False):
-        turned.append(side.values.new_empty((side.values.shape[1], len(index))))
-        fp8.turn(side.values, factor, turned[-1], index)
-    m, n = map(len, turned)
+        turned.append(side.values.new_empty((count * side.values.shape[1], _ROWS)))
+        fp8.turn(side.values, factor.view(count, _ROWS), turned[-1], index)
+    m, n = [side.values.shape[1] for side, _ in sides]
     out = first.new_empty((len(tiles.starts) - 1, m, n), dtype=dtype)
-    return _launch(tiles, m, n, out, *turned, *factors[2:], None, count=len(tiles.row))
+    return _launch(tiles, m, n, out, *turned, *factors[2:], None, count=count)

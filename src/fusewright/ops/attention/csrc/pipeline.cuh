@@ -187,7 +187,8 @@ struct Reader {
   FUSEWRIGHT_DEVICE bool next_task() {
     ptx::wait(&shared.own_full[group], parity);
     parity ^= 1;
-    const Task& read = shared.tasks[group];
+    Task read = {};
+    if (lane() == 0) read = shared.tasks[group];  // the lane that releases it
     task = {uniform(read.top),    uniform(read.pack),  uniform(read.start),
             uniform(read.before), uniform(read.steps), uniform(read.after)};
     return task.top >= 0;
