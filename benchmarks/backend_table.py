@@ -24,7 +24,8 @@ NATIVE_TARGETS = tuple(f"sm_{architecture}" for architecture in DEFAULT_ARCHITEC
 
 _TRITON_ON_H100 = """
     add_rms_norm attention attention_residual causal_conv1d chunk_gated_delta_rule chunk_kda clamped_swiglu
-    cross_entropy embedding fused_recurrent_gated_delta_rule fused_recurrent_kda gated_mlp geglu group_norm
+    cross_entropy embedding fp8_experts fp8_linear fused_recurrent_gated_delta_rule fused_recurrent_kda gated_mlp geglu
+    group_norm
     int8_attention int8_cache_append int8_layer_norm int8_linear int8_quantize int8_rms_norm int8_rope int8_swiglu
     int8_ternary_matmul jsd kl_div layer_norm linear_cross_entropy linear_jsd linear_log_probs mrope norm_rope rms_norm
     rope routed_experts situ_glu swiglu
@@ -43,6 +44,8 @@ _DEVICES = {
     "fusewright.ops.kda.native:delta_rule": ("sm_90",),
     "fusewright.ops.block.mlp:in_native": ("sm_90",),
     "fusewright.ops.attention.kernels:in_native": ("sm_90",),
+    "fusewright.ops.fp8.linear:in_triton": ("sm_90", "sm_100", "sm_120"),
+    "fusewright.ops.moe.fp8_pipeline:routed_experts": ("sm_90",),
     "triton": (*_NVIDIA, "gfx942", "XPU"),
     "torch": COLUMNS,
     "sdpa": COLUMNS,
@@ -50,8 +53,8 @@ _DEVICES = {
 }
 """Where a backend takes calls, by its target or else its name."""
 _STOOD_IN = ("npu",)
-_TESTED = {case.op for case in CASES if case.use == "test"} | {"int8_cache_append"}
-"""The suite runs and compiles these. The cache's tests and `cross_compile.compile_caches` stand for the last's case."""
+_TESTED = {case.op for case in CASES if case.use == "test"} | {"int8_cache_append", "fp8_experts", "fp8_linear"}
+"""The suite runs and compiles these. The last three have tests of their own in place of a case."""
 
 
 def _state(op: str, backend: Backend, device: str) -> str:

@@ -14,7 +14,7 @@ from fusewright.bench import results
 from fusewright.bench.tables import tables
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "README.md", ROOT / "docs" / "benchmarks.md", ROOT / "docs" / "backends.md")
+PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "backends", "fp8")))
 
 
 def load(name: str) -> dict:
@@ -74,6 +74,31 @@ def _everyday_blocks() -> dict[str, str]:
         "attention_headline": f"With [our attention kernel](docs/benchmarks.md#attention), Gemma 3 trains {gains[0]} "
         f"as fast as under `torch.compile`, and\ngpt-oss {gains[1]} as fast as stock.",
         "everyday_cpu": f"{cpu['environment']['device']}, two cores, float32. {tables(cpu)[0].markdown()}",
+    }
+
+
+def _fp8_blocks() -> dict[str, str]:
+    run, quality = load("fp8"), load("fp8_quality")
+    used, table = run["environment"], tables(run)[0]
+    gains = sorted(line[table.header.index("over bfloat16")] for line in table.rows[:3])
+    losses = ["| Held-out loss | without FP8 | with it | change |", "| --- | --: | --: | --: |"]
+    for title, curves in quality["curves"].items():
+        for name in (name for name in curves if name.startswith("fp8")):
+            found, stock = curves[name][-1][1], curves[name.replace("fp8", "bf16")][-1][1]
+            losses.append(
+                f"| {title}{name[3:].replace('-', ', seed ')} | {stock:.4f} | {found:.4f} | {found / stock - 1:+.2%} |"
+            )
+    scales = ["| One scale for each | loss | median gradient error | largest |", "| --- | --: | --: | --: |"]
+    for name, found in quality["scales"].items():
+        errors = f"{found['median']:.0%} | {found['largest']:.0%}" if found["largest"] else "– | –"
+        scales.append(f"| {name if found['largest'] else f'(none: {name})'} | {found['loss']:.4f} | {errors} |")
+    return {
+        "fp8": f"{used['device']}, PyTorch {used['torch']}, torchao {used['torchao']}. {table.markdown()}",
+        "fp8_headline": f'With [`precision="fp8"`](docs/fp8.md), Llamas of 1B to 8B train {gains[0]} to {gains[-1]} as fast '
+        "again, with no compiler.",
+        "fp8_quality": "\n".join(losses),
+        "fp8_scales": "SmolLM2-135M-Instruct, with its outlier channels, on 2×512 tokens of that text.\n\n"
+        + "\n".join(scales),
     }
 
 
@@ -167,7 +192,7 @@ def blocks() -> dict[str, str]:
     found["int8_cpu"] = tables({"rows": rows})[0]._replace(title="Two cores, against float32: wall ms").markdown()
     attention = tables(load("int8_attention"))[0]
     found["int8_attention"] = attention._replace(title="Against SDPA on a bfloat16 cache: wall ms").markdown()
-    found |= _everyday_blocks() | _kda_blocks() | _whole_model_blocks() | _whole_run_blocks()
+    found |= _everyday_blocks() | _fp8_blocks() | _kda_blocks() | _whole_model_blocks() | _whole_run_blocks()
     found["step_headline"] = _step_headline(train["rows"])
     found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()

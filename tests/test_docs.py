@@ -63,6 +63,7 @@ PRINTED = {
     "backends": "runs on the torch backend",
     "data": "held",
     "experts": r"\(10, 64\)\n448\.0",
+    "fp8": r"(?s)FP8's rounding, emulated.*relative error 0\.04",
     "int8": r"relative error 0\.0[01]",
     "kda": "decoding equals one pass",
     "model": "generated 4 tokens",

@@ -119,6 +119,17 @@ def test_the_hybrid(experts):
     assert sum(name.endswith("q_proj") for name in found) == 3
 
 
+def test_layers_that_run_by_modules_keep_only_scales_more():
+    def kept(model):
+        saved = {}
+        with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(x.data_ptr(), x), lambda x: x):
+            model.model(layout("full")["input_ids"], use_cache=False)
+        return sum(x.nbytes for x in saved.values() if x.dim() > 1)
+
+    fw.patch(model := tiny("cohere", num_hidden_layers=1))
+    assert kept(in_fp8(model)) <= kept(model)
+
+
 def test_adapters_may_come_after_the_patch():
     stock, batch = tiny("llama", num_hidden_layers=1), layout("right")
     assert distance(step(with_lora(in_fp8(stock)), batch), step(in_fp8(with_lora(stock)), batch)) == 0
@@ -186,6 +197,7 @@ def test_copies_and_pickles_keep_it_and_unpatch_leaves_no_trace():
     stock, batch = tiny("llama", num_hidden_layers=1), layout("full")
     wanted = step(model := in_fp8(stock), batch)
     torch.save(model, file := io.BytesIO())
+    assert b"_fusewright_fp8" in file.getvalue()  # stored pickles have the mark under this name
     for twin in (copy.deepcopy(model), torch.load(io.BytesIO(file.getvalue()), weights_only=False)):
         assert distance(step(twin, batch), wanted) < 1e-4
     assert model.state_dict().keys() == stock.state_dict().keys()
@@ -229,5 +241,6 @@ def test_a_wide_model_with_default_settings_on_changing_batches(way, fp8_kernels
         batch = layout(name, device, tokens)
         with fw.use_backend(None), torch.autocast("cuda", dtype, enabled="autocast" in way):
             found = step(model, batch, lambda outputs: outputs.loss * 1024)
-        assert distance(found, step(stock, batch, lambda outputs: outputs.loss * 1024)) < (0.2 if tokens > 40 else 0.05)
+        exact, wanted = (step(one, batch, lambda outputs: outputs.loss * 1024) for one in (stock, defined(stock)))
+        assert distance(found, exact) < (1.25 if tokens > 40 else 0.5) * distance(wanted, exact)
         assert sum(path in ran(model) for path in IN_A_BLOCK) == {40: 0, 1408: 2}.get(tokens, 3)

@@ -1,5 +1,7 @@
 """`fp8_linear` and the kernels around FP8 products, against exact products of operands that are rounded apart."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -116,6 +118,7 @@ def test_it_keeps_a_byte_for_each_input_and_no_copy_of_the_weight(draw):
         fw.fp8_linear(**inputs)
     own = [x for x in saved if x is not inputs["weight"] and x is not inputs["bias"]]
     assert sum(x.nbytes for x in own) == 500 * 64 + 4 * (500 + 48)
+    check(inputs, draw.normal(500, 48), partial(fw.fp8_linear, keep_input=True))
 
 
 def test_a_write_through_data_is_seen(draw):

@@ -62,6 +62,7 @@ GPU_FP8 = [
     Workload("3B, 2x4096", "Llama-3.2-3B", 2, 4096, 4, ("bfloat16", "torchao"), **_FP8),
     Workload("8B LoRA, 2x2048", "Llama-3-8B", 2, 2048, 4, ("bfloat16",), False, checkpoints=False, in_fp8=True),
     Workload("30B-A3B, 4 layers, 8x2048", "Qwen3-30B-A3B (4 layers)", 8, 2048, 6, ("bfloat16",), **_FP8),
+    GPU[2]._replace(rivals=("bfloat16",), in_fp8=True),
     Workload("1B, 2x2048", "Llama-3.2-1B", 2, 2048, 10, ("bfloat16",), **_FP8),
     Workload("0.6B, 8x2048", "Qwen3-0.6B", 8, 2048, 6, ("bfloat16",), **_FP8),
 ]

@@ -32,9 +32,10 @@ class Fp8Recipe(Recipe):
         if not asks_for_fp8(module):
             note(NOT_IN_FP8, EVALUATING)
             return stock_forward(module, *args)
-        if not (autocast_dtype(args[0]) or args[0].dtype is weight.dtype):
-            return unfused(UNUSUAL, module, *args)
-        return fp8_linear(args[0], weight, bias)
+        if (dtype := autocast_dtype(x := args[0])) is None and x.dtype is not weight.dtype:
+            return unfused(UNUSUAL, module, x)
+        # Its siblings keep the same input, or the attention before it does. Autocast would copy it for each.
+        return fp8_linear(x, weight, bias, keep_input=dtype in (None, x.dtype))
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return (stock_forward if is_exporting() else self.run)(module, *args, **kwargs)

@@ -1,5 +1,7 @@
 """`fp8_linear`: validation, then dispatch."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -7,13 +9,14 @@ from fusewright.ops.common import check_companion, check_device, check_float, wi
 from fusewright.ops.fp8 import choice
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import Backend, Op
+from fusewright.runtime.triton_support import triton_refusal
 
 
-def _triton_refusal(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> str | None:
-    return choice.refusal(x, x.shape[:-1].numel(), *weight.shape)
+def _triton_refusal(x: Tensor, weight: Tensor, bias: Tensor | None, *options: Any) -> str | None:
+    return choice.refusal(x, x.shape[:-1].numel(), *weight.shape) or triton_refusal(weight, bias)
 
 
-def _has_kernels(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
+def _has_kernels(x: Tensor, weight: Tensor, *others: Any) -> bool:
     return not choice.lacks(x.shape[:-1].numel(), *weight.shape)
 
 
@@ -24,7 +27,7 @@ FP8_LINEAR = Op(
 )
 
 
-def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, keep_input: bool = False) -> Tensor:
     """`F.linear`, with the product and both of its gradients in FP8. It takes and gives floats, and follows autocast.
 
     On a GPU, a product that would not gain by FP8 is `F.linear` itself. A CPU emulates the rounding.
@@ -33,6 +36,7 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         x: `[..., inputs]`.
         weight: `[outputs, inputs]`. Unless both are multiples of 16, this is `F.linear` on any device.
         bias: `[outputs]`. It is not rounded to FP8.
+        keep_input: the backward pass reads x itself, and not a copy in FP8. Pass it where other code keeps x anyway.
     """
     check_float("x", x)
     check_float("weight", weight)
@@ -47,8 +51,8 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     for name, tensor in (("weight", weight), ("bias", bias)):
         if dtype is None and tensor is not None and tensor.dtype is not x.dtype:
             raise TypeError(f"{name} is {tensor.dtype} but x is {x.dtype}; cast one of them, or use autocast")
-    args = x, weight, bias, dtype or x.dtype
-    if FP8_LINEAR.guests and (result := FP8_LINEAR.offer((x, weight, bias), *args)) is not None:
+    args = x, weight, bias, dtype or x.dtype, bool(keep_input)
+    if FP8_LINEAR.guests and (result := FP8_LINEAR.offer((x, weight, bias, keep_input), *args)) is not None:
         return result  # type: ignore[no-any-return]
     with without_autocast(x):
         return FP8_LINEAR(*args)  # type: ignore[no-any-return]

@@ -18,6 +18,8 @@ from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, next_po
 _WIDEST, _TILE, _SCALES = 16384, 128, 512
 _DEEPEST_ROUGH = 2**15
 """Hopper's running sum has fewer bits than float32. At 2^14 terms that adds a tenth of E4M3's own error."""
+_DEEPEST_ROUGH_WITH_BIAS = 4096
+"""For a deeper sum and a small result, cuBLAS 13 has no such kernel."""
 
 
 @triton.jit
@@ -166,7 +168,7 @@ def turn(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = No
     (source, stride), width, depth = as_rows(source), source.shape[1], out.shape[1]
     programs = len(out) // width * ceil_div(depth, _TILE) * ceil_div(width, _TILE)
     sizes = factors.shape[-1], factors.stride(0), factors.stride(-1), width, stride, depth, out.stride(0)
-    fp8_turn.configure(8, TILE=_TILE)(programs, source, factors, index, out, *sizes)
+    fp8_turn.configure(4, TILE=_TILE)(programs, source, factors, index, out, *sizes)
 
 
 def _balance(first: Tensor, second: Tensor, is_floats: bool) -> list[Tensor]:
@@ -184,7 +186,8 @@ def _multiply(a: Tensor, b: Tensor, first: Tensor, second: Tensor, dtype: torch.
     if dtype is not torch.bfloat16 and (bias is not None or (first.dim() and not is_hopper(a.device))):
         out = _multiply(a, b, first, second, dtype if is_hopper(a.device) else torch.bfloat16, None).to(dtype)
         return out if bias is None else out.add_(bias)
-    return torch._scaled_mm(a, b.t(), *scales, bias, None, dtype, a.shape[1] <= _DEEPEST_ROUGH)
+    is_rough = a.shape[1] <= (_DEEPEST_ROUGH if bias is None else _DEEPEST_ROUGH_WITH_BIAS)
+    return torch._scaled_mm(a, b.t(), *scales, bias, None, dtype, is_rough)
 
 
 STEPS = Steps(_round, turn, _balance, _multiply)

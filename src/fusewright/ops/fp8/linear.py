@@ -1,4 +1,4 @@
-"""Both backends of `fp8_linear`. The backward pass reads the input in FP8, which halves what is kept."""
+"""Both backends of `fp8_linear`."""
 
 from collections.abc import Callable
 from functools import cache, partial
@@ -18,20 +18,22 @@ from fusewright.runtime.decisions import note
 class Options(NamedTuple):
     dtype: torch.dtype
     input_dtype: torch.dtype
+    keep_input: bool
 
 
 def _forward(steps: Callable[[], Steps], options: Options, x: Tensor, weight: Tensor, bias: Any, dry: bool) -> Any:
     if dry:
         rows, y = Scaled.empty(x, x.shape), x.new_empty((len(x), len(weight)), dtype=options.dtype)
-        return [y], [*rows[:2], rows.scales.new_empty(len(weight))]
-    rows, bias = products.rounded(steps(), x), None if bias is None else bias.to(options.dtype).contiguous()
-    y, scales = products.forward(steps(), rows, [weight], bias, options.dtype)
-    return [y], [*rows[:2], scales]
+        scales = rows.scales.new_empty(len(weight))
+    else:
+        rows, bias = products.rounded(steps(), x), None if bias is None else bias.to(options.dtype).contiguous()
+        y, scales = products.forward(steps(), rows, [weight], bias, options.dtype)
+    return [y], [rows.scales, scales, *([] if options.keep_input else [rows.values])]
 
 
 def _save(inputs: Any, outputs: Any, extras: Any) -> Any:
-    _, weight, bias = inputs
-    return weight, bias, extras[0] if weight.requires_grad else None, *extras[1:]
+    (x, weight, bias), (scales, weight_scales, *values) = inputs, extras
+    return weight, bias, (values or [x])[0] if weight.requires_grad else None, scales, weight_scales
 
 
 def _backward(steps: Callable[[], Steps], options: Options, grads: Any, saved: Any, needs: Any, dry: bool) -> Any:
@@ -51,8 +53,8 @@ def _backend(name: str, steps: Callable[[], Steps]) -> Callable[..., Tensor]:
         backward=partial(_backward, steps), second_derivative=" Use F.linear, or leave precision out.",
     )  # fmt: skip
 
-    def run(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
-        (y,) = op(Options(dtype, x.dtype), x.reshape(-1, x.shape[-1]), weight, bias)
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, keep_input: bool) -> Tensor:
+        (y,) = op(Options(dtype, x.dtype, keep_input), x.reshape(-1, x.shape[-1]), weight, bias)
         return y.view(*x.shape[:-1], len(weight))
 
     return run
@@ -68,9 +70,9 @@ def _kernels() -> Steps:
 in_triton, _emulated = _backend("fp8_linear", _kernels), _backend("fp8_linear_torch", lambda: reference.STEPS)
 
 
-def in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> Tensor:
+def in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, keep_input: bool) -> Tensor:
     if choice.emulates(x, *weight.shape):
         note(choice.EMULATED)
-        return _emulated(x, weight, bias, dtype)
+        return _emulated(x, weight, bias, dtype, keep_input)
     note(choice.NOT_IN_FP8, choice.refusal(x, x.shape[:-1].numel(), *weight.shape))
     return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))

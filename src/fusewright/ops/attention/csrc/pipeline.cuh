@@ -209,6 +209,7 @@ struct Reader {
   }
 
   FUSEWRIGHT_DEVICE void release_streamed() {
+    __syncwarp();
     release(&shared.empty[ring.stage]);
     ring.advance();
   }
@@ -217,7 +218,6 @@ struct Reader {
 #pragma unroll 1
     for (; steps > 0; --steps) {
       streamed();
-      __syncwarp();
       release_streamed();
     }
   }
