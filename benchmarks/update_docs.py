@@ -94,8 +94,8 @@ def _fp8_blocks() -> dict[str, str]:
         scales.append(f"| {name if found['largest'] else f'(none: {name})'} | {found['loss']:.4f} | {errors} |")
     return {
         "fp8": f"{used['device']}, PyTorch {used['torch']}, torchao {used['torchao']}. {table.markdown()}",
-        "fp8_headline": f'With [`precision="fp8"`](docs/fp8.md), Llamas of 1B to 8B train {gains[0]} to {gains[-1]} as fast '
-        "again, with no compiler.",
+        "fp8_headline": 'With [`precision="fp8"`](docs/fp8.md), Llamas of 1B to 8B train '
+        f"{gains[0]} to {gains[-1]} as fast as our bfloat16, with no compiler.",
         "fp8_quality": "\n".join(losses),
         "fp8_scales": "SmolLM2-135M-Instruct, with its outlier channels, on 2×512 tokens of that text.\n\n"
         + "\n".join(scales),

@@ -310,6 +310,17 @@ def test_compiles_as_one_graph(case, device):
     check(case, Draw(device, torch.bfloat16), function=function)
 
 
+def test_the_choice_puts_no_guard_on_a_whole_rows_length():
+    class Attend(torch.nn.Module):
+        def forward(self, q):
+            return fw.attention(q, q, q, causal=True)
+
+    shapes = {"q": {2: torch.export.Dim("tokens", min=32)}}
+    with mock.patch.object(choice, "triton_refusal", return_value=None):
+        program = torch.export.export(Attend(), (torch.randn(1, 8, 64, 64).bfloat16(),), dynamic_shapes=shapes)
+    assert program.module()(torch.randn(1, 8, 33, 64).bfloat16()).shape[2] == 33
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("case", RAGGED[:2], ids=str)
 def test_cuda_graph_replays_on_a_new_mask(case, device):

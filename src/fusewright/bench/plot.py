@@ -13,6 +13,7 @@ _COLOURS = {
     "triton": "#e69f00",
     "float": "#e69f00",
     "bfloat16": "#e69f00",
+    "kept": "#e69f00",
     "torchao": "#0072b2",
     "pytorch": "#999999",
     "compile": "#0072b2",

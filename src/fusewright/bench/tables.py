@@ -9,6 +9,7 @@ NAMES = {
     "triton": "its Triton backend",
     "float": "fusewright in floats",
     "bfloat16": "fusewright in bfloat16",
+    "kept": "fusewright without offloading",
     "pytorch": "PyTorch",
     "compile": "torch.compile",
     "both": "patch, then compile",

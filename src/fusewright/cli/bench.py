@@ -7,7 +7,19 @@ from typing import Annotated, Any
 import torch
 import typer
 
-from fusewright.bench import attention, delta, everyday, inference, ops, results, serving, timing, training, workloads
+from fusewright.bench import (
+    attention,
+    delta,
+    everyday,
+    inference,
+    long_rows,
+    ops,
+    results,
+    serving,
+    timing,
+    training,
+    workloads,
+)
 from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
@@ -23,7 +35,17 @@ from fusewright.testing.environment import versions
 from fusewright.train.shapes import training_dtype
 
 _OPS = list(dict.fromkeys(case.op for case in CASES if case.use != "test"))
-_MODELS = ("everyday", "everyday-trl", "train", "train-experts", "attention-kernels", "attention-steps", "fp8", "serve")
+_MODELS = (
+    "everyday",
+    "everyday-trl",
+    "train",
+    "train-experts",
+    "attention-kernels",
+    "attention-steps",
+    "fp8",
+    "long",
+    "serve",
+)
 _FAMILIES = {
     "alignment": POST_TRAINING,
     "multimodal": MULTIMODAL,
@@ -92,9 +114,12 @@ def bench(
         works += workloads.GPU_TRL * (use == "gpu" and "everyday-trl" in names)
         works += workloads.GPU_ATTENTION * (use == "gpu" and "attention-steps" in names)
         works += workloads.GPU_FP8 * (device_facts(chosen).fp8 and "fp8" in names)
-        if absent := [name for work in works for name in everyday.missing(work)]:
+        long = [row.work for row in long_rows.ROWS if chosen.type == "cuda" and "long" in names]
+        if absent := [name for work in works + long for name in everyday.missing(work)]:
             raise typer.BadParameter(f"its workloads need {absent[0]}; run `pip install {absent[0]}`", param_hint="OP")
         for row in everyday.race(works, contestants, chosen, status.update) if works else ():
+            keep(row)
+        for row in long_rows.race(chosen, status.update) if long else ():
             keep(row)
         for row in (
             attention.race(chosen, dtype, status.update) if use == "gpu" and "attention-kernels" in names else ()

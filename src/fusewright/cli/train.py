@@ -76,6 +76,7 @@ def train(
     gradient_checkpointing: Annotated[
         bool, _option("Memory", "Recompute each layer in the backward pass.", "--gradient-checkpointing")
     ] = False,
+    offload: Annotated[bool, _option("Memory", "Also keep each layer's input in host memory.", "--offload")] = False,
     fsdp: Annotated[bool, _option("Memory", "Under torchrun, shard with FSDP2 in place of DDP.", "--fsdp")] = False,
     device: DeviceOption = None,
 ) -> None:

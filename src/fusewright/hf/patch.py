@@ -4,13 +4,16 @@ from typing import Literal
 
 from torch import nn
 
+from fusewright.hf import activations as offloading
 from fusewright.hf import compiled_loss, sharded, trl_head
 from fusewright.hf.fused_forward import FusedForward, installed
 from fusewright.hf.heads import find_heads
 from fusewright.hf.precision import Fp8Recipe, is_linear, to_mark
+from fusewright.hf.prologue import PrologueRecipe
 from fusewright.hf.recipe import FP8, Recipe, free_slot
 from fusewright.hf.recognise import Recogniser
 from fusewright.hf.report import PatchReport
+from fusewright.ops.common import check_choice
 from fusewright.runtime.errors import PatchError
 
 _REPLACED = "other code has already replaced this instance's forward"
@@ -43,6 +46,12 @@ def survey(model: nn.Module, kinds: frozenset[str]) -> tuple[PatchReport, dict[s
     return report, plan
 
 
+def _stacks(model: nn.Module, plan: dict[str, tuple[nn.Module, Recipe, str]]) -> list[nn.Module]:
+    recipes = {module: fused.recipe for module in model.modules() if (fused := installed(module))}
+    recipes |= {module: recipe for module, recipe, _ in plan.values()}
+    return [module for module, recipe in recipes.items() if type(recipe) is PrologueRecipe]
+
+
 def patch(
     model: nn.Module,
     *,
@@ -57,6 +66,7 @@ def patch(
     loss: bool = True,
     graphs: bool = True,
     precision: Literal["bf16", "fp8"] | None = None,
+    activations: Literal["keep", "offload"] | None = None,
 ) -> PatchReport:
     """Makes this one model use fused ops, wherever a module is found to compute what one of them does.
 
@@ -70,6 +80,8 @@ def patch(
         graphs: False never replays a small step's layers from CUDA graphs.
         precision: "fp8" trains with the layers' large products in FP8, and "bf16" returns to the model's own dtype.
             By default it stays as it is.
+        activations: "offload" switches gradient checkpointing on, and keeps each layer's input in host memory. "keep"
+            undoes that. By default it stays as it is.
     """
     check_model(model)
     options = {"norms": norms, "mlps": mlps, "rope": rope, "delta": delta, "loss": loss}
@@ -82,6 +94,9 @@ def patch(
             report.patched[path], plan[path] = str(Fp8Recipe()), (module, Fp8Recipe(), slot)
         elif is_linear(module) and not installed(module):
             report.skipped[path] = _REPLACED
+    check_choice("activations", activations, offloading.CHOICES)
+    if activations == "offload":
+        offloading.check(stacks := _stacks(model, plan))
     if strict and report.skipped:
         raise PatchError(f"strict=True, and nothing was changed, because\n{PatchReport({}, report.skipped).table()}")
     for module, recipe, slot in plan.values():
@@ -92,6 +107,10 @@ def patch(
         if module.__dict__.pop(FP8, None) and is_linear(module) and (fused := installed(module)):
             fused.remove(module)
             del report.patched[path]
+    for stack in stacks if activations == "offload" else ():
+        offloading.switch_on(stack)
+    for module in model.modules() if activations == "keep" else ():
+        offloading.switch_off(module)
     if loss:
         trl_head.follow()
     return report
@@ -103,5 +122,6 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         compiled_loss.restore(module)
         module.__dict__.pop(FP8, None)
+        offloading.switch_off(module)
         if fused := installed(module):
             fused.remove(module)

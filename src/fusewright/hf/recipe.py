@@ -21,6 +21,8 @@ REDUCE = "__reduce_ex__"
 """The attribute through which `copy.copy` reaches it."""
 FP8 = "_fusewright_fp8"
 """The attribute that marks a module whose products are to run in FP8. Stored pickles hold it."""
+OFFLOAD = "_fusewright_offload"
+"""The same, for a stack whose layers' saved inputs go to host memory."""
 SLOTS = ("forward", "_old_forward")
 """Accelerate's device hooks take `forward`, and call what was there through `_old_forward`."""
 HOOK_STORES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")

@@ -39,6 +39,7 @@ class Recipe:
     seed: int = 0
     accumulate: int = 1
     gradient_checkpointing: bool = False
+    offload: bool = False
     fsdp: bool = False
     eval_every: int | None = None
     save_every: int | None = None
@@ -53,6 +54,7 @@ class Recipe:
             (self.four_bit and self.preset, "--4bit quantises a trained model; pass it with --model and --lora"),
             (self.four_bit and not self.lora, "--4bit freezes the weights, so it needs --lora"),
             (self.four_bit and self.fsdp, "--fsdp cannot shard 4-bit weights; leave it out, and the ranks use DDP"),
+            (self.offload and self.preset, "--offload takes a transformers model; pass it with --model"),
             (self.lora and self.preset, "--lora adapts a trained model; pass it with --model"),
             (self.lora_rank and not self.lora, "--lora-rank needs --lora"),
             (self.steps and self.epochs is not None, "--steps and --epochs both set the length; pass one of them"),

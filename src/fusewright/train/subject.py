@@ -90,7 +90,7 @@ class Subject:
         if self.recipe.gradient_checkpointing:
             _enable_checkpointing(self.model)
         if self.recipe.model or self.recipe.precision == "fp8":
-            patch(self.model, precision=self.recipe.precision)
+            patch(self.model, precision=self.recipe.precision, activations="offload" if self.recipe.offload else None)
         if self.recipe.fsdp:
             shard(self.model, self.ranks)
         else:

@@ -113,7 +113,8 @@ def setting_of(block: Block, x: Tensor, tables: Any, batch: Batch, caches: bool,
     if form.rotary and not turn:
         return "its rotary tables have an unusual shape, or need a gradient"
     rows = CausalRows(batch.rows, batch.length)
-    is_usual = batch.is_causal and not (form.sinks or form.options.softcap)
+    elements = batch.count * (form.heads + 2 * form.shared_heads) * form.size  # cuDNN is untested past 32 bits
+    is_usual = batch.is_causal and not (form.sinks or form.options.softcap) and elements < 2**31
     why, on_cudnn = choice.native_refusal(form.options, (form.size, form.size), dtype, x), None
     if is_usual and rows.suit_cudnn(form.size, dtype, x.device):
         if choice.prefers_cudnn(batch.rows, form.shared_heads, batch.length, form.size, to_native=not why):

@@ -13,14 +13,15 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fusewright.hf import callers
+from fusewright.hf import activations, callers
 from fusewright.hf.attention.masks import as_booleans
 from fusewright.hf.block import watchers
 from fusewright.hf.block.description import MASK
 from fusewright.hf.logits_readers import Watch
 from fusewright.hf.logits_source import saved_tensor_hooks
-from fusewright.hf.recipe import has_hooks, patch_of
+from fusewright.hf.recipe import OFFLOAD, has_hooks, patch_of
 from fusewright.ops.block.batch import Batch
+from fusewright.runtime.offload import Offload
 
 CHECKPOINT = "_gradient_checkpointing_func"
 _PLAIN_OPTIONS = frozenset({"use_reentrant", "preserve_rng_state", "determinism_check", "early_stop"})
@@ -60,11 +61,16 @@ def take_owed() -> Callable[..., Any] | None:
     return owed if torch.is_grad_enabled() else None
 
 
-def _block_of(layer: Any) -> Any:
-    """The layer inside FSDP's and checkpointing's wrappers, if it is patched as a block."""
+def _unwrapped(layer: Any) -> Any:
+    """The layer inside FSDP's and checkpointing's wrappers."""
     while inner := next(filter(None, map(layer._modules.get, _WRAPPED)), None):
         layer = inner
-    if fused := patch_of(layer):
+    return layer
+
+
+def _block_of(layer: Any) -> Any:
+    """The layer, if it is patched as a block."""
+    if fused := patch_of(layer := _unwrapped(layer)):
         fused.recognise_again()
     return layer if fused and getattr(fused.recipe, "block", None) else None
 
@@ -164,14 +170,23 @@ def running(stack: nn.Module, given: dict[str, Any]) -> Iterator[Call]:
     lists = [child for child in stack._modules.values() if isinstance(child, nn.ModuleList)]
     listed = [layer for one in lists for layer in one._modules.values() if layer is not None]
     layers = list(map(_block_of, listed))
-    owing, outer = [], _local.call
+    owing: list[tuple[dict[str, Any], Any]] = []
+    outer = _local.call
     call = _local.call = Call(stack, given, bool(layers) and all(layers), all(map(_is_bare, listed)))
     try:
         for layer in layers:
             if layer is not None and layer.training and _can_owe(layer):
                 owing.append((layer.__dict__, function := layer.__dict__[CHECKPOINT]))
                 layer.__dict__[CHECKPOINT] = Owed(function)
+        marked = [one for one in listed if OFFLOAD in stack.__dict__ and torch.is_grad_enabled()]
+        states = [state for one in marked if (state := _unwrapped(one).__dict__).get("gradient_checkpointing")]
+        moved = Offload(len(states))
+        for state in states:
+            owing.insert(0, (state, function := state[CHECKPOINT]))
+            state[CHECKPOINT] = activations.Offloaded(function, moved)
         yield call
+        if marked:
+            activations.note_moved(moved)
         if call.watch:
             call.watch.hand_to_head()
     finally:

@@ -22,8 +22,8 @@ from fusewright.runtime.dispatch import Backend, Op
 
 ATTENTION = Op(
     "attention",
-    Backend("native", 35, "fusewright.ops.attention.kernels:in_native", choice.native, choice.has_native),
-    Backend("triton", 30, "fusewright.ops.attention.kernels:in_triton", choice.triton, choice.has_kernels),
+    Backend("native", 30, "fusewright.ops.attention.kernels:in_native", choice.native, choice.has_native),
+    Backend("triton", 28, "fusewright.ops.attention.kernels:in_triton", choice.triton, choice.has_kernels),
     Backend("npu", 25, "fusewright.ops.attention.dense:npu", choice.npu, choice.needs_only_a_mask),
     Backend("sdpa", 20, "fusewright.ops.attention.dense:sdpa", choice.sdpa, choice.needs_only_a_mask),
     Backend("torch", 0, "fusewright.ops.attention.reference:attention"),

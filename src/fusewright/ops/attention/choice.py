@@ -21,8 +21,6 @@ _WIDEST_MASK = 4
 _LONGEST_NATIVE, _LEAST_NATIVE_KEYS = {64: 8192, 128: 4096}, 2**15
 """For whole rows. On longer ones cuDNN gains, with five products in its backward pass to our seven. And with fewer keys
 over all key heads, their pass does not fill the GPU."""
-_MOST_NATIVE_TOKENS = 2**27
-"""Times the heads that share a tile, they are counted in 32 bits."""
 _extension_refusal = extension_refusal(extensions.CUDA, "native")
 
 
@@ -70,8 +68,10 @@ def native_refusal(options: AttentionOptions, sizes: tuple[int, int], dtype: tor
 
 def prefers_cudnn(rows: int, heads: int, length: int, size: int, *, to_native: bool) -> bool:
     """On whole rows, whose keys have this shape."""
-    pays = length <= _LONGEST_NATIVE[64 if size <= 64 else 128] and rows * heads * length >= _LEAST_NATIVE_KEYS
-    return not (to_native and (pays or forced_backend() == "native")) and not _is_deterministic()
+    if _is_deterministic() or (to_native and forced_backend() == "native"):
+        return False
+    longest = _LONGEST_NATIVE[64 if size <= 64 else 128]
+    return not (to_native and length <= longest and rows * heads * length >= _LEAST_NATIVE_KEYS)
 
 
 def has_native(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> bool:
@@ -89,17 +89,16 @@ def _slower(
         return "for a few queries, copying a cache into its layout costs more than it saves"
     is_usual = needs_only_a_mask(options, pattern, q, k, v, sinks) and q.shape[3] == v.shape[3]
     is_whole = not pattern.is_ragged or (pattern.share >= _NEARLY_WHOLE and cudnn_faults.is_round(q.shape[2]))
-    if is_usual and is_whole and needs_no_mask(pattern) and prefers_cudnn(*k.shape, to_native=name == "native"):
-        return "SDPA is faster on whole rows of this shape, and on nearly whole ones"
+    if is_usual and is_whole and needs_no_mask(pattern):
+        if prefers_cudnn(*k.shape, to_native=name == "native" and q.shape[2] == k.shape[2]):
+            return "SDPA is faster on whole rows of this shape, and on nearly whole ones"
     return None
 
 
 def native(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:
     call, sizes = (options, pattern, q, k, v, sinks), (q.shape[3], v.shape[3])
     reason = _native_lacks(options, sizes, q.dtype, q) or triton_refusal(q, k, v, sinks) or _kernels_lack(*call)
-    if not reason and q.shape[0] * max(q.shape[2], k.shape[2]) > _MOST_NATIVE_TOKENS:
-        return f"it takes up to {_MOST_NATIVE_TOKENS} tokens"
-    return reason or _slower("native", *call) or native_refusal(options, sizes, q.dtype, q)
+    return reason or native_refusal(options, sizes, q.dtype, q) or _slower("native", *call)
 
 
 def triton(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:

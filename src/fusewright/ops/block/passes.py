@@ -8,10 +8,13 @@ from torch import Tensor
 
 from fusewright.ops.block.branches import Attention, Mlp
 from fusewright.ops.block.norm import Norm
+from fusewright.ops.head.chunks import even_parts
 from fusewright.ops.projection.tape import Gradients, Tape
 from fusewright.runtime.replay import Tensors
 
 RESULTS = ("y", "keys", "values")
+MOST_ELEMENTS = 2**28
+"""Of gate and up in one tile. Where its activations are not kept, an MLP with over twice as many goes tile by tile."""
 
 
 class Part(NamedTuple):
@@ -27,7 +30,8 @@ def forward(parts: Sequence[Part], keeps: str, given: Tensors) -> Tensors:
     """From "x": the RESULTS, and what it `keeps` for the backward pass: "all", "little" or "nothing"."""
     tape, x = Tape(given, keeps == "all"), given["x"]
     for part in parts:
-        x = _forward(part, x, tape, is_read=True)
+        tiles = [] if tape.keeps else _tiles(part, len(x))
+        x = _forward_in_tiles(part, x, tape, tiles) if tiles else _forward(part, x, tape, is_read=True)
     tape.entries["y"] = x
     return {k: v for k, v in tape.entries.items() if k not in given and (keeps != "nothing" or k in RESULTS)}
 
@@ -38,11 +42,15 @@ def backward(parts: Sequence[Part], wanted: dict[int, int], given: Tensors) -> T
     If "x" is given, it makes the activations again.
     """
     tape, grads = Tape(given, keeps=True), Gradients(wanted)
-    if (x := given.get("x")) is not None:
-        tape.brief = {}
-        for part in parts:
-            x = _forward(part, x, tape, is_read=part is not parts[-1])
     dx = given["dy"]
+    if (x := given.get("x")) is not None:
+        tape.brief, last, tiles = {}, parts[-1], _tiles(parts[-1], len(x))
+        parts = parts[:-1] if tiles else parts
+        for part in parts:
+            x = _forward(part, x, tape, is_read=part is not last)
+        if tiles:
+            dx = _backward_in_tiles(last, x, dx, tape, grads, tiles)
+        del x
     for part in reversed(parts):
         dx = _backward(part, dx, tape, grads)
     return {"dx": dx, **{wanted[key]: grad for key, grad in grads.found.items()}}
@@ -89,4 +97,35 @@ def _backward(part: Part, dy: Tensor, tape: Tape, grads: Gradients) -> Tensor:
     elif scale is not None:
         dx = dx + dy
     branch.first.grad_weight(grad, x, tape, grads)
+    return dx
+
+
+def _tiles(part: Part, tokens: int) -> list[slice]:
+    if type(part.branch) is not Mlp or tokens * part.branch.first.width <= 2 * MOST_ELEMENTS:
+        return []
+    size = even_parts(tokens, max(1, MOST_ELEMENTS // part.branch.first.width))
+    return [slice(top, top + size) for top in range(0, tokens, size)]
+
+
+def _forward_in_tiles(part: Part, x: Tensor, tape: Tape, tiles: list[slice]) -> Tensor:
+    y = None
+    for index, rows in enumerate(tiles):
+        result = _forward(part, x[rows], own := Tape({}, keeps=False), is_read=True)
+        y = result.new_empty((len(x), result.shape[1])) if y is None else y
+        y[rows] = result
+        tape.entries.update({(index, key): value for key, value in own.entries.items()})
+    return y  # type: ignore[return-value]
+
+
+def _backward_in_tiles(part: Part, x: Any, dy: Tensor, tape: Tape, grads: Gradients, tiles: list[slice]) -> Tensor:
+    """Each tile's activations are made again just before they are read. The parameters' sums are in float32."""
+    dx, sums, dtypes = torch.empty_like(x), dict[int, Tensor](), {}
+    for index, rows in enumerate(tiles):
+        kept = {key[1]: value for key, value in tape.entries.items() if type(key) is tuple and key[0] == index}
+        own, shares = Tape(kept, keeps=True), Gradients(grads.wanted)
+        _forward(part, x[rows], own, is_read=False)
+        dx[rows] = _backward(part, dy[rows], own, shares)
+        for key, share in shares.found.items():
+            sums[key], dtypes[key] = sums[key].add_(share) if key in sums else share.float(), share.dtype
+    grads.found |= {key: total.to(dtypes[key]) for key, total in sums.items()}
     return dx

@@ -35,13 +35,13 @@ class Tape:
 
 class Gradients:
     def __init__(self, wanted: Collection[int]) -> None:
-        self._wanted = wanted
+        self.wanted = wanted
         self.found: dict[int, Tensor] = {}
         """By the `id` of each parameter."""
 
     def wants(self, parameter: Tensor | None) -> bool:
-        return id(parameter) in self._wanted
+        return id(parameter) in self.wanted
 
     def add(self, parameter: Tensor | None, grad: Any) -> None:
-        if (key := id(parameter)) in self._wanted:
+        if (key := id(parameter)) in self.wanted:
             self.found[key] = self.found[key] + grad if key in self.found else grad

@@ -38,6 +38,7 @@ CUtensorMap describe(const Tensor& x, int shift) {
 Call call_of(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bounds, const Optional& sinks,
              const Tensor& lse, double scale) {
   const int shift = std::min(kLargestShift, __builtin_ctzll(q.size(1) / k.size(1)));
+  STD_TORCH_CHECK(std::max(q.size(0), k.size(0)) << shift < 1 << 30, kName, ": too many tokens; split the batch");
   return {{describe(q, shift)},
           {describe(k, 0), describe(v, 0)},
           {static_cast<int>(q.size(0)), static_cast<int>(q.size(1)), shift},
