@@ -215,12 +215,29 @@ def test_a_compiled_model_rounds_too():
     assert_rounds_as_defined(stock, model, batch)
 
 
+def test_routers_listed_heads_and_lopsided_layers_stay_out():
+    def layer():
+        router = nn.ModuleDict({"inner": nn.Linear(64, 16)})
+        return nn.ModuleDict({"usual": nn.Linear(64, 64), "narrow": nn.Linear(256, 16), "gate": router})
+
+    model = nn.ModuleDict({"layers": nn.ModuleList([layer()]), "heads": nn.ModuleList([nn.Linear(64, 64)])})
+    assert list(fw.patch(model, precision="fp8").patched) == ["layers.0.usual"]
+    assert "not set to FP8: layers.*.narrow" in " ".join(str(fw.explain(model)).split())
+
+
+def test_verify_stays_sharp_where_nothing_rounds_and_quantize_names_the_remedy():
+    model, batch = in_fp8(tiny("llama", num_hidden_layers=1, hidden_size=72)), layout("full")
+    assert (found := fw.verify(model, batch)).ok and found.tolerance == 1e-3
+    with pytest.raises(ValueError, match="precision='bf16'"):
+        fw.quantize(model, [batch["input_ids"]])
+
+
 def test_refusals_change_nothing(monkeypatch):
     model = tiny("llama", num_hidden_layers=1)
     with pytest.raises(ValueError, match="precision is 'int8'"):
         fw.patch(model, precision="int8")
     with pytest.raises(fw.PatchError, match="fp8_linear"):
-        fw.patch(nn.Linear(16, 16), precision="fp8")
+        fw.patch(tiny("falcon", num_hidden_layers=1), precision="fp8")
     ampere = replace(fw.device_facts("cpu"), vendor="nvidia", name="NVIDIA A100", fp8=False)
     monkeypatch.setattr(choice, "read_facts", lambda device: ampere)
     with pytest.raises(fw.PatchError, match=r"A100.*leave precision out"):

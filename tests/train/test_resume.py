@@ -119,7 +119,7 @@ def test_a_run_changes_its_precision_when_it_resumes(subject, documents, tmp_pat
     args = (*model, *subject.split(), "--data", documents, *SCHEDULE, "--learning-rate", 1e-3)
     train(*args, "--out", tmp_path / "floats")
     interrupted(3, *args, "--out", tmp_path / "out")
-    train(*args, "--out", tmp_path / "out", "--resume", "--precision", "fp8")
+    assert train(*args, "--out", tmp_path / "out", "--resume", "--precision", "fp8").count("is emulated") == 1
     found, wanted = curves(tmp_path / "out"), curves(tmp_path / "floats")
     assert found["training", 3] == wanted["training", 3] and found["training", 4] != wanted["training", 4]
     assert found == pytest.approx(wanted, rel=0.005)

@@ -13,7 +13,7 @@ from fusewright.hf import hub, probe
 from fusewright.hf.block.projections import weights_of
 from fusewright.hf.fused_forward import installed
 from fusewright.hf.patch import survey
-from fusewright.hf.precision import Fp8Recipe
+from fusewright.hf.precision import Fp8Recipe, left_out
 from fusewright.hf.recipe import OWN_CODE
 from fusewright.hf.report import without_numbers
 from fusewright.runtime import dispatch
@@ -113,6 +113,9 @@ def _explain_model(model: nn.Module) -> ModelExplanation:
         elif path in patches and (patches[path].recipe or patches[path].record):
             record = patches[path].record
             ran[path] = {_NOT_CALLED: ""} if record is None else dict(record) or {OWN_CODE: ""}
+    if plain := left_out(model):
+        names = _names(map(without_numbers, plain), 0)
+        remarks.append(f"Routers, lopsided layers and layers with their own code are not set to FP8: {names}.")
     if any(module._compiled_call_impl or "_orig_mod" in module._modules for module in modules.values()):
         remarks.append("Calls inside torch.compile's graphs leave no record. It fuses the model's own code there.")
     elif all(fused.record is None for fused in patches.values()):

@@ -1,21 +1,43 @@
 """`patch(precision=...)`: which modules multiply in FP8. Each has a mark, which copies and pickles keep."""
 
-from typing import Any
+from typing import Any, cast
 
+import torch.nn.functional as F
 from torch import nn
 
 from fusewright.hf import probe
+from fusewright.hf.block.projections import is_four_bit
 from fusewright.hf.heads import find_heads
-from fusewright.hf.recipe import UNUSUAL, Recipe, asks_for_fp8, is_exporting, is_plain, stock_forward, unfused
+from fusewright.hf.recipe import (
+    FP8,
+    UNUSUAL,
+    Recipe,
+    asks_for_fp8,
+    is_exporting,
+    is_plain,
+    patch_of,
+    stock_forward,
+    unfused,
+)
 from fusewright.ops.common import check_choice
 from fusewright.ops.fp8.api import fp8_linear
-from fusewright.ops.fp8.choice import EVALUATING, NOT_IN_FP8, PRECISIONS, device_lacks
+from fusewright.ops.fp8.choice import (
+    EMULATED,
+    EVALUATING,
+    IN_FP8,
+    NOT_IN_FP8,
+    PRECISIONS,
+    device_lacks,
+    emulates,
+    refusal,
+)
 from fusewright.runtime.decisions import note
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.errors import PatchError
 
 _NARROWEST, _WIDEST = 1 / 8, 16
 """Outputs over inputs. Beyond them a layer is a router, or half of a low-rank pair: cheap, and sensitive."""
+_ROUTERS = ("gate", "router")
 
 
 class Fp8Recipe(Recipe):
@@ -25,14 +47,17 @@ class Fp8Recipe(Recipe):
         return "fp8_linear"
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        weight: Any = module.weight
-        bias: Any = module.bias
-        if kwargs or len(args) != 1 or not all([is_plain(t) for t in (args[0], weight, bias) if t is not None]):
-            return unfused(UNUSUAL, module, *args, **kwargs)
         if not asks_for_fp8(module):
             note(NOT_IN_FP8, EVALUATING)
-            return stock_forward(module, *args)
-        if (dtype := autocast_dtype(x := args[0])) is None and x.dtype is not weight.dtype:
+            return stock_forward(module, *args, **kwargs)
+        weight: Any = module.weight
+        bias: Any = module.bias
+        if kwargs or len(args) != 1 or not (is_plain(x := args[0]) and is_plain(weight) and x.dim()):
+            return unfused(UNUSUAL, module, *args, **kwargs)
+        if not emulates(x, *weight.shape) and (reason := refusal(x, x.shape[:-1].numel(), *weight.shape)):
+            note(NOT_IN_FP8, reason)
+            return F.linear(x, weight, bias)
+        if (dtype := autocast_dtype(x)) is None and x.dtype is not weight.dtype:
             return unfused(UNUSUAL, module, x)
         # Its siblings keep the same input, or the attention before it does. Autocast would copy it for each.
         return fp8_linear(x, weight, bias, keep_input=dtype in (None, x.dtype))
@@ -45,16 +70,42 @@ def is_linear(module: nn.Module) -> bool:
     return type(module).forward is nn.Linear.forward
 
 
-def _to_mark(module: nn.Module, path: str, is_inside: bool, heads: list[nn.Module]) -> dict[str, nn.Module]:
+def _takes_fp8(layer: nn.Module) -> bool:
+    """A linear layer. A 4-bit one does inside a block or an MLP."""
+    (inputs, outputs), kind = probe.linear_widths(layer) or (0, 0), cast(Any, type(layer))
+    return (is_linear(layer) or is_four_bit(kind)) and _NARROWEST * inputs <= outputs <= _WIDEST * inputs
+
+
+def _children(module: nn.Module) -> dict[str, nn.Module]:
     children = dict(module.named_children())
-    if "base_layer" in children:  # the others are adapters
-        children = {"base_layer": children["base_layer"]}
-    elif (widths := probe.linear_widths(module)) and not _NARROWEST * widths[0] <= widths[1] <= _WIDEST * widths[0]:
-        return {}
-    found = {path: module} if is_inside and module not in heads else {}
-    for name, child in children.items():
-        found |= _to_mark(child, f"{path}.{name}".lstrip("."), is_inside or isinstance(module, nn.ModuleList), heads)
+    return {"base_layer": children["base_layer"]} if "base_layer" in children else children  # the rest are adapters
+
+
+def _is_matrix(module: nn.Module) -> bool:
+    return bool(probe.linear_widths(module)) and "base_layer" not in module._modules
+
+
+def _to_mark(module: nn.Module, path: str, is_inside: bool, heads: list[nn.Module]) -> dict[str, nn.Module]:
+    found, is_list = {path: module} if is_inside else {}, isinstance(module, nn.ModuleList)
+    for name, child in _children(module).items():
+        # Linear layers that are themselves a list's members are heads, as MusicGen's are.
+        is_head = child in heads or (is_list and not is_inside and probe.linear_widths(child))
+        if not (is_head or name in _ROUTERS or (_is_matrix(child) and not _takes_fp8(child))):
+            found |= _to_mark(child, f"{path}.{name}".lstrip("."), is_inside or is_list, heads)
     return found
+
+
+def left_out(model: nn.Module) -> list[str]:
+    """The linear layers without a mark, whose parents have one."""
+    marked = [(path, module) for path, module in model.named_modules() if FP8 in module.__dict__]
+    children = [(f"{path}.{name}", child) for path, module in marked for name, child in _children(module).items()]
+    return [path for path, child in children if probe.linear_widths(child) and FP8 not in child.__dict__]
+
+
+def has_rounded(model: nn.Module) -> bool:
+    """Whether the last call of any module multiplied in FP8."""
+    records = [fused.record or {} for module in model.modules() if (fused := patch_of(module))]
+    return any(ran.endswith((IN_FP8, EMULATED)) for record in records for ran in record)
 
 
 def to_mark(model: nn.Module, precision: str | None) -> dict[str, nn.Module]:
@@ -66,9 +117,9 @@ def to_mark(model: nn.Module, precision: str | None) -> dict[str, nn.Module]:
         if reason := device_lacks(device):
             raise PatchError(f"{reason}. Nothing was changed; leave precision out, to train in 16 bits")
     found = _to_mark(model, "", False, find_heads(model))
-    if not any(map(probe.linear_widths, found.values())):
+    if not any(map(_is_matrix, found.values())):
         raise PatchError(
-            f"this {type(model).__name__} has no nn.Linear inside an nn.ModuleList of layers, so FP8 has nothing to "
-            "multiply. Nothing was changed; leave precision out, or call fusewright.fp8_linear in the model's code"
+            f"this {type(model).__name__} has no plain nn.Linear inside an nn.ModuleList of layers, so FP8 has nothing "
+            "to multiply. Nothing was changed; train it without FP8, or call fusewright.fp8_linear in its code"
         )
     return found

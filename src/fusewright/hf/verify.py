@@ -13,6 +13,7 @@ from fusewright.hf import probe
 from fusewright.hf.fused_forward import installed
 from fusewright.hf.heads import find_heads
 from fusewright.hf.patch import check_model, patch, unpatch
+from fusewright.hf.precision import has_rounded
 from fusewright.hf.recipe import FP8
 from fusewright.runtime.device import autocast_dtype
 
@@ -169,8 +170,8 @@ def verify(model: nn.Module, batch: Mapping[str, Any] | Tensor, *, tolerance: fl
         batch: the model's keyword arguments, token ids, or its one floating-point input. A language model without
             `labels` gets the real `input_ids`. If no loss comes back, the outputs are scored against random targets.
         tolerance: for gradients; the loss gets a tenth of it. By default 1e-3, or 0.02 where products run in float16
-            or TF32 and 0.1 in bfloat16, since the stock model's own rounding is then most of the difference. With
-            `precision="fp8"` it is 0.5.
+            or TF32 and 0.1 in bfloat16, since the stock model's own rounding is then most of the difference. If any
+            runs in FP8, it is 0.5.
     """
     check_model(model)
     args: tuple[Tensor, ...] = ()
@@ -192,9 +193,8 @@ def verify(model: nn.Module, batch: Mapping[str, Any] | Tensor, *, tolerance: fl
             stock_loss, stock = _step(model, loss_of, trained)
         with _patched(model, True):
             patched_loss, patched = _step(model, loss_of, trained)
+            tolerances |= {_FP8_TOLERANCE} if has_rounded(model) else set()
 
-    if any(FP8 in module.__dict__ for module in model.modules()):
-        tolerances.add(_FP8_TOLERANCE)
     norms = {name: float(grad.float().norm()) for name, grad in stock.items()}
     typical = (sum(norm**2 for norm in norms.values()) / max(len(norms), 1)) ** 0.5
     differences = {}

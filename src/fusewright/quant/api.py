@@ -11,7 +11,7 @@ from torch import nn
 
 from fusewright.hf.fused_forward import installed
 from fusewright.hf.patch import check_model
-from fusewright.hf.recipe import is_plain
+from fusewright.hf.recipe import FP8, is_plain
 from fusewright.nn.int8 import Int8Linear
 from fusewright.ops.common import check_choice
 from fusewright.quant.batches import Batch, without_padding
@@ -32,6 +32,8 @@ _TRACED_TOKENS, _CHECKED_TOKENS = 8, 64
 
 def _check_float_model(model: Any) -> None:
     check_model(model)
+    if any(FP8 in module.__dict__ for module in model.modules()):
+        raise ValueError("the model is set to train in FP8; call fusewright.patch(model, precision='bf16') first")
     if hasattr(model, "peft_config"):
         raise ValueError("the model has PEFT adapters; merge them first, with merge_and_unload()")
     if "get_input_embeddings" not in dir(type(model)) or not hasattr(model, "config"):

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from fusewright.data.corpus import Corpus, Layout, fingerprints, prepare_corpus
+from fusewright.hf.precision import has_rounded
 from fusewright.quant.batches import longest_input
 from fusewright.runtime.device import device_facts
 from fusewright.runtime.errors import first_line
@@ -32,6 +33,11 @@ from fusewright.train.tokenizer import BYTES, byte_tokenizer, ensure_chat_templa
 from fusewright.train.trainer import RecipeTrainer, make_optimizer
 
 _FEW_STEPS = 10
+_FP8 = {
+    "gpu": "The layers' large products run in FP8.",
+    "cpu": "FP8's rounding is emulated, which shows its effect on the loss, and is slower.",
+    "none": "No product ran in FP8: the model is too narrow to gain by it, or a pass has too few tokens.",
+}
 
 
 class Run:
@@ -190,6 +196,8 @@ class Run:
             say(f"Evaluating on {len(evaluation.chosen):,} of the {len(evaluation.rows):,} held-out rows.")
 
         optimizer = make_optimizer(subject.model, recipe)
+        if recipe.precision == "fp8":
+            self._say_whether_fp8_ran(subject.model, optimizer)
         start = ranks.on_first(lambda: 0 if folder.state == PREPARING else latest_step(folder.checkpoints))
         if start > plan.steps:
             raise ValueError(f"{folder.checkpoints} holds step {start} of {plan.steps}, so it is another run's")
@@ -210,6 +218,15 @@ class Run:
                 with monitor.saving_on_interrupt():
                     RecipeTrainer(recipe, batches, optimizer, monitor).train()
         return monitor, result
+
+    def _say_whether_fp8_ran(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
+        def say(*_: Any) -> None:
+            if unsaid:
+                self.display.say(_FP8[unsaid.pop() if has_rounded(model) else "none"])
+                unsaid.clear()
+
+        unsaid = ["cpu" if self.ranks.device.type == "cpu" else "gpu"]
+        optimizer.register_step_pre_hook(say)
 
     def _finish(self, monitor: Monitor, result: Result, gathered: dict[str, torch.Tensor]) -> None:
         """The last step's checkpoint goes only once the result is whole."""

@@ -71,7 +71,7 @@ def _peft_is_as_read() -> bool:
 
 
 @cache
-def _is_four_bit(kind: type[nn.Module]) -> bool:
+def is_four_bit(kind: type[nn.Module]) -> bool:
     return (kind.forward.__module__, getattr(kind.forward, "__qualname__", "")) == _FOUR_BIT
 
 
@@ -101,7 +101,7 @@ def _base(layer: Any, dtype: torch.dtype, autocast: bool) -> tuple[Weight, Any] 
         return Dense(weight), bias
     if is_wrapped(layer.__dict__):
         return _WRAPPED
-    return _four_bit(layer, dtype, autocast) if _is_four_bit(type(layer)) else weights_of(layer)  # type: ignore[arg-type]
+    return _four_bit(layer, dtype, autocast) if is_four_bit(type(layer)) else weights_of(layer)  # type: ignore[arg-type]
 
 
 def _adapter(layer: Any, dtype: torch.dtype, autocast: bool) -> Lora | str | None:

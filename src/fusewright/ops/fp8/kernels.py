@@ -1,6 +1,6 @@
 """The triton backend of FP8 products: the kernels that make their operands. The products are PyTorch's."""
 
-from functools import lru_cache
+from functools import cache, lru_cache
 from typing import Any
 
 import torch
@@ -179,12 +179,19 @@ def _balance(first: Tensor, second: Tensor, is_floats: bool) -> list[Tensor]:
     return [left, right, totals[0], totals[4]]  # cuBLAS wants each on 16 bytes
 
 
+@cache
+def _writes_any_dtype(device: torch.device) -> bool:
+    """With a scale for each row. Elsewhere PyTorch takes a kernel of its own, and not cuBLAS's."""
+    return is_hopper(device) and tuple(map(int, str(torch.version.cuda).split("."))) >= (12, 9)
+
+
 def _multiply(a: Tensor, b: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype, bias: Any) -> Any:
     if a.is_cpu:  # in Triton's interpreter
         return reference.multiply(a, b, first, second, dtype, bias)
     scales = (first[:, None], second[None]) if first.dim() else (first, second)
-    if dtype is not torch.bfloat16 and (bias is not None or (first.dim() and not is_hopper(a.device))):
-        out = _multiply(a, b, first, second, dtype if is_hopper(a.device) else torch.bfloat16, None).to(dtype)
+    direct = dtype if not first.dim() or _writes_any_dtype(a.device) else torch.bfloat16
+    if dtype is not torch.bfloat16 and (bias is not None or direct is not dtype):
+        out = _multiply(a, b, first, second, direct, None).to(dtype)
         return out if bias is None else out.add_(bias)
     is_rough = a.shape[1] <= (_DEEPEST_ROUGH if bias is None else _DEEPEST_ROUGH_WITH_BIAS)
     return torch._scaled_mm(a, b.t(), *scales, bias, None, dtype, is_rough)

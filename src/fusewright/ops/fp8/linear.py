@@ -67,7 +67,12 @@ def _kernels() -> Steps:
     return STEPS
 
 
-in_triton, _emulated = _backend("fp8_linear", _kernels), _backend("fp8_linear_torch", lambda: reference.STEPS)
+_in_kernels, _emulated = _backend("fp8_linear", _kernels), _backend("fp8_linear_torch", lambda: reference.STEPS)
+
+
+def in_triton(*call: Any) -> Tensor:
+    note(choice.IN_FP8)
+    return _in_kernels(*call)
 
 
 def in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype, keep_input: bool) -> Tensor:
