@@ -252,7 +252,8 @@ def test_a_wide_model_with_default_settings_on_changing_batches(way, fp8_kernels
     torch.manual_seed(0)
     stock = LlamaForCausalLM(LlamaConfig(vocab_size=256, num_hidden_layers=1, **sizes)).to(device)
     stock = with_lora(stock, r=16) if way == "lora" else stock
-    model = in_fp8(stock if "autocast" in way else copy.deepcopy(stock).bfloat16())
+    model = in_fp8(stock if "autocast" in way else stock.bfloat16())
+    stock.float()  # it keeps the rounded weights and rotary frequencies
     dtype = torch.float16 if "float16 " in way else torch.bfloat16
     for name, tokens in [("full", 3072), ("right", 5001), ("full", 40), *[("full", 1408)] * 4]:
         batch = layout(name, device, tokens)

@@ -95,6 +95,15 @@ def test_offloading_changes_no_gradient_and_frees_each_input(model_type, reentra
     assert [storage() is None for storage in inputs] == [True, False] and loss.requires_grad
 
 
+@pytest.mark.parametrize("name", ["full", "right"])
+def test_a_blocks_input_leaves(name, everything_moves, triton_backend, device):
+    fw.patch(model := tiny("llama", device, num_hidden_layers=2), activations="offload")
+    before, batch = offload._Pinned.now, layout(name, device)
+    loss = model(**batch).loss
+    assert offload._Pinned.now - before == batch["attention_mask"].sum() * model.config.hidden_size * 4
+    assert loss.requires_grad and paths(model)[0].startswith("whole")
+
+
 def test_offloading_blocks_with_adapters_and_a_second_backward_pass(everything_moves, triton_backend, device):
     stock, batch = with_lora(tiny("llama", device, num_hidden_layers=3)), layout("right", device)
     fw.patch(model := copy.deepcopy(stock), activations="offload")
@@ -169,3 +178,6 @@ def test_long_rows_with_default_settings_keep_their_bits(device):
         torch.testing.assert_close(step(model, batch), wanted, rtol=0, atol=0)
         assert_same_step(wanted, whole, 0.02)
     assert OFFLOADED in ran(model) and paths(model) == ["whole"] * 6
+    before = torch.cuda.memory_allocated()
+    loss = model(**batches[0]).loss
+    assert loss.requires_grad and torch.cuda.memory_allocated() - before < 4 * 36003 * 1024 * 2

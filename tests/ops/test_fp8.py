@@ -176,6 +176,18 @@ def test_bad_input(device):
             fw.fp8_linear(**inputs | change)
 
 
+@pytest.mark.parametrize("heights", [(256, 128, 128), (128, 128), (48, 16, 16)], ids=str)
+def test_joined_weights_in_one_launch(fp8_kernels, device, heights):
+    from fusewright.ops.fp8 import kernels, products
+
+    draw = Draw(device, torch.bfloat16 if GPU else torch.float32)
+    weights = [draw.normal(height, 144, std=3.0**-place) for place, height in enumerate(heights)]
+    x, grad, exact = draw.normal(9, 144), draw.normal(9, sum(heights)), fp8.rounded(torch.cat(weights))
+    y, scales = products.forward(kernels.STEPS, products.rounded(kernels.STEPS, x), weights, None, x.dtype)
+    dx = products.grad_input(kernels.STEPS, products.rounded(kernels.STEPS, grad), weights, scales, x.dtype)
+    assert relative_error(y, fp8.rounded(x) @ exact.T) < CLOSE > relative_error(dx, fp8.rounded(grad) @ exact)
+
+
 @pytest.mark.parametrize("width", [48, 8192, 16400] if GPU else [48, 16400])
 def test_the_activation_rounds_its_own_results(fp8_kernels, device, width):
     from fusewright.ops.fp8 import kernels

@@ -144,6 +144,9 @@ def compile_fp8(dtype):
             x, torch.zeros(8, 2, dtype=torch.int64), x[:, :2], up, down, layout=layout, precision="fp8"
         )
         y.backward(y.detach())
+    weights, values = [torch.empty(128, 512, dtype=dtype)] * 3, torch.empty(384, 512, dtype=turned.dtype)
+    fp8.STEPS.round(weights, values, scales := torch.empty(384))
+    fp8.STEPS.turn_weights(weights, scales, values.view(512, 384), torch.empty(512))
     Norm(grad[0, :2048], None, 1e-6, False, 0.0, True).forward(grad[:, :2048], dtype, rounds=True)
 
 

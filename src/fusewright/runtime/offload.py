@@ -57,6 +57,10 @@ def check_room(size: int) -> None:
         )
 
 
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()
+
+
 def _chunks(tensor: Tensor) -> tuple[Tensor, ...]:
     return tensor.view(-1).view(torch.uint8).split(_CHUNK)
 
@@ -77,15 +81,17 @@ class _Layer:
     """What one layer saved. Its tensors are allocated and freed on the main stream, which waits for each copy."""
 
     def __init__(self, before: "_Layer | None", inputs: tuple[Any, ...]) -> None:
-        self.before, self.inputs = before and weakref.ref(before), set(map(id, inputs))
+        self.before = before and weakref.ref(before)
+        self.inputs = {_memory(x) for x in inputs if isinstance(x, Tensor) and can_move(x)}
         self.saved: list[weakref.ref[_Saved]] = []
         self.device: Any = None
         self.copying: tuple[Any, Any, list[Tensor]] | None = None
         """The main stream, the event of the copies, and the tensors that must outlive them."""
 
     def pack(self, tensor: Tensor) -> tuple["_Layer", _Saved]:
-        saved, is_weight = _Saved(tensor), tensor.requires_grad and id(tensor) not in self.inputs
-        if can_move(tensor) and not is_weight and self.device in (None, tensor.device):
+        saved = _Saved(tensor)
+        is_activation = can_move(tensor) and (not tensor.requires_grad or _memory(tensor) in self.inputs)
+        if is_activation and self.device in (None, tensor.device):
             self.device = tensor.device
             self.saved.append(weakref.ref(saved))
         return self, saved

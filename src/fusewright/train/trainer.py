@@ -2,6 +2,8 @@
 
 import inspect
 import math
+from collections.abc import Iterator
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -67,6 +69,20 @@ def _replicated(module: nn.Module, find_unused: bool) -> nn.Module:
     return DistributedDataParallel(module, find_unused_parameters=find_unused, **options)
 
 
+class _Handle(nn.Sequential):
+    """Each step, Trainer would go through every module three times. In a small step the GPU waits for that."""
+
+    @cached_property
+    def _trained(self) -> list[nn.Parameter]:
+        return [parameter for parameter in super().parameters() if parameter.requires_grad]
+
+    def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
+        return iter(self._trained)
+
+    def train(self, mode: bool = True) -> Any:
+        return self if self[0].training == mode else super().train(mode)
+
+
 class RecipeTrainer(Trainer):
     """Takes the steps that `batches` has left. `monitor` logs, evaluates and saves."""
 
@@ -79,7 +95,7 @@ class RecipeTrainer(Trainer):
         self.remove_callback(PrinterCallback)
         self.model_accepts_loss_kwargs = True  # so that Trainer does not divide by the number of passes too
         # Accelerate leaves a wrapped model alone. It would do neither DDP nor FSDP2 on a CPU.
-        self.model_wrapped: nn.Module = nn.Sequential(objective)
+        self.model_wrapped: nn.Module = _Handle(objective.train())
         if self.ranks.count > 1 and not recipe.fsdp:
             self.model_wrapped = _replicated(objective, find_unused=not recipe.preset)
 

@@ -1,5 +1,6 @@
 """The triton backend of FP8 products: the kernels that make their operands. The products are PyTorch's."""
 
+from collections.abc import Sequence
 from functools import cache, lru_cache
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from fusewright.ops.fp8 import reference
 from fusewright.ops.fp8.kernel_math import peak_bits, power_of_two, store_scales
-from fusewright.ops.fp8.products import Scaled, Steps
+from fusewright.ops.fp8.products import ALIGNMENT, Scaled, Steps
 from fusewright.ops.kernel_math import glu
 from fusewright.runtime.device import is_hopper
 from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, next_power_of_2
@@ -42,11 +43,24 @@ def _made(
     return first, second, gated, sizes
 
 
+@triton.jit
+def _stacked(
+    FIRST: tl.tensor, SECOND: tl.tensor, THIRD: tl.tensor, top: tl.tensor, second: tl.tensor, third: tl.tensor,
+    stride: tl.tensor,
+) -> tl.tensor:  # fmt: skip
+    """Where row 0 would be, for the matrix that holds row `top`. The other two begin at rows `second` and `third`."""
+    if SECOND is not None:
+        later = tl.where(top < third, SECOND - second * stride, THIRD - third * stride)
+        FIRST = tl.where(top < second, FIRST, later)
+    return FIRST
+
+
 @Kernel
 @triton.jit(do_not_specialize=["rows"])
 def fp8_rows(
-    X: tl.tensor, GRAD: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, FLOATS: tl.tensor,
-    GATED: tl.tensor, GATED_SCALES: tl.tensor, rows: tl.tensor, stride: tl.tensor,
+    X: tl.tensor, SECOND: tl.tensor, THIRD: tl.tensor, GRAD: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor,
+    FLOATS: tl.tensor, GATED: tl.tensor, GATED_SCALES: tl.tensor, rows: tl.tensor, stride: tl.tensor,
+    second_top: tl.tensor, third_top: tl.tensor,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> None:  # fmt: skip
     """Rounds x. With an ACTIVATION x is `[gate | up]`, and it rounds their gated value, or with GRAD their gradients.
@@ -55,6 +69,7 @@ def fp8_rows(
     input is read once, or twice in a row that is wider than BLOCK.
     """
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
+    X = _stacked(X, SECOND, THIRD, tl.program_id(0) * ROWS, second_top, third_top, stride)
     if WIDTH > BLOCK:
         peak = tl.zeros([ROWS, 1], tl.int32)
         for start in range(0, WIDTH, BLOCK):
@@ -80,9 +95,10 @@ def fp8_rows(
 @Kernel
 @triton.jit(do_not_specialize=["rows", "matrix_stride", "factor_stride"])
 def fp8_turn(
-    SOURCE: tl.tensor, FACTORS: tl.tensor, INDEX: tl.tensor, OUT: tl.tensor,
+    SOURCE: tl.tensor, SECOND: tl.tensor, THIRD: tl.tensor, FACTORS: tl.tensor, INDEX: tl.tensor, OUT: tl.tensor,
+    second_top: tl.tensor, third_top: tl.tensor,
     rows: tl.tensor, matrix_stride: tl.tensor, factor_stride: tl.tensor,
-    width: tl.tensor, stride: tl.tensor, depth: tl.tensor, out_stride: tl.tensor, TILE: tl.constexpr,
+    width: tl.tensor, stride: tl.tensor, depth: tl.tensor, TILE: tl.constexpr,
 ) -> None:  # fmt: skip
     """out = (source · factors).T, from `[rows, width]` to `[width, depth]`: one read and one write.
 
@@ -92,11 +108,28 @@ def fp8_turn(
     matrix = (tl.program_id(0) // (across * down)).to(tl.int64)
     row = (tl.program_id(0) // across % down).to(tl.int64) * TILE + tl.arange(0, TILE)[:, None]
     col = (tl.program_id(0) % across).to(tl.int64) * TILE + tl.arange(0, TILE)[None, :]
+    SOURCE = _stacked(SOURCE, SECOND, THIRD, tl.program_id(0) // across * TILE, second_top, third_top, stride)
     read = matrix * rows + row
     read = tl.where(row < rows, read, -1) if INDEX is None else tl.load(INDEX + read, row < rows, -1)
     x = tl.load(SOURCE + read * stride + col, (read >= 0) & (col < width), 0.0).to(tl.float32)
     x *= tl.load(FACTORS + matrix * matrix_stride + row * factor_stride, row < rows, 0.0)
-    tl.store(OUT + (matrix * width + col) * out_stride + row, x.to(tl.float8e4nv), (row < depth) & (col < width))
+    tl.store(OUT + (matrix * width + col) * depth + row, x.to(tl.float8e4nv), (row < depth) & (col < width))
+
+
+@Kernel
+@triton.jit
+def fp8_largest(
+    SCALES: tl.tensor, LARGEST: tl.tensor, FACTOR: tl.tensor, rows: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr
+) -> None:
+    """One program writes the largest scale `count` times, and its reciprocal."""
+    each, tops = tl.arange(0, BLOCK), tl.zeros([BLOCK], tl.int32)
+    for start in range(0, rows, BLOCK):
+        scales = tl.load(SCALES + start + each, start + each < rows, 0.0)
+        tops = tl.maximum(tops, scales.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    top = tl.max(tops).to(tl.float32, bitcast=True)
+    tl.store(FACTOR, 1 / top)
+    for start in range(0, count, BLOCK):
+        tl.store(LARGEST + start + each, top, start + each < count)
 
 
 @triton.jit
@@ -134,23 +167,36 @@ def fp8_balance(
 @lru_cache(maxsize=256)
 def _rows_plan(width: int, activation: str) -> tuple[Launch, int]:
     block = next_power_of_2(width) if width <= _WIDEST else _WIDEST // 4
-    rows = max(1, 4096 // block)
+    rows = min(max(1, 4096 // block), ALIGNMENT)
     return fp8_rows.configure(max(8, block // 1024), WIDTH=width, BLOCK=block, ROWS=rows, ACTIVATION=activation), rows
 
 
-def _rows(x: Tensor, width: int, activation: str, *pointers: Tensor | None) -> None:
-    (x, stride), (launch, tile) = as_rows(x), _rows_plan(width, activation)
-    launch(ceil_div(len(x), tile), x, *pointers, len(x), stride)
+def _sources(matrices: Sequence[Tensor], tile: int) -> tuple[Any, int, int, int]:
+    """Three pointers, their stride, and the later two's first rows. No tile may reach into two matrices."""
+    first, *others = matrices
+    if others and all(
+        [one.is_contiguous() and one.dtype is first.dtype and not one.shape[0] % tile for one in matrices]
+    ):
+        second = first.shape[0]
+        return (first, others[0], others[-1]), first.shape[1], second, second + others[0].shape[0]
+    first, stride = as_rows(torch.cat([*matrices]) if others else first)
+    return (first, None, None), stride, 0, 0
 
 
-def _round(floats: Tensor, values: Tensor, scales: Tensor) -> None:
-    _rows(floats, floats.shape[1], "", None, values, scales, None, None, None)
+def _rows(matrices: Sequence[Tensor], width: int, activation: str, grad: Any, values: Tensor, *others: Any) -> None:
+    (launch, tile), rows = _rows_plan(width, activation), values.shape[0]
+    pointers, *layout = _sources(matrices, tile)
+    launch(ceil_div(rows, tile), *pointers, grad, values, *others, rows, *layout)
+
+
+def _round(matrices: Sequence[Tensor], values: Tensor, scales: Tensor) -> None:
+    _rows(matrices, values.shape[1], "", None, values, scales, None, None, None)
 
 
 def gated(activation: str, parts: Tensor, with_floats: bool) -> Scaled:
     shape = len(parts), parts.shape[1] // 2
     found = Scaled.empty(parts, shape, parts.new_empty(shape) if with_floats else None)
-    _rows(parts, shape[1], activation, None, *found, None, None)
+    _rows([parts], shape[1], activation, None, *found, None, None)
     return found
 
 
@@ -159,16 +205,25 @@ def gated_gradients(
 ) -> Scaled:
     """`again` gets the gated value, over its `scales` if those are given."""
     found = Scaled.empty(parts, parts.shape, torch.empty_like(parts) if with_floats else None)
-    _rows(parts, grad.shape[1], activation, grad, *found, again, scales)
+    _rows([parts], grad.shape[1], activation, grad, *found, again, scales)
     return found
+
+
+def _turn(matrices: Sequence[Tensor], factors: Tensor, index: Tensor | None, out: Tensor, *layout: int) -> None:
+    (pointers, stride, *tops), width, depth = _sources(matrices, _TILE), matrices[0].shape[1], out.shape[1]
+    programs = out.shape[0] // width * ceil_div(depth, _TILE) * ceil_div(width, _TILE)
+    fp8_turn.configure(4, TILE=_TILE)(programs, *pointers, factors, index, out, *tops, *layout, width, stride, depth)
 
 
 def turn(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = None) -> None:
     """`index` picks the source's rows, with -1 for zeros. Factors of `[matrices, rows]` turn a stack of matrices."""
-    (source, stride), width, depth = as_rows(source), source.shape[1], out.shape[1]
-    programs = len(out) // width * ceil_div(depth, _TILE) * ceil_div(width, _TILE)
-    sizes = factors.shape[-1], factors.stride(0), factors.stride(-1), width, stride, depth, out.stride(0)
-    fp8_turn.configure(4, TILE=_TILE)(programs, source, factors, index, out, *sizes)
+    _turn([source], factors, index, out, factors.shape[-1], factors.stride(0), factors.stride(-1))
+
+
+def _turn_weights(matrices: Sequence[Tensor], scales: Tensor, values: Tensor, largest: Tensor) -> None:
+    (count, rows), factor = values.shape, scales.new_empty(1)
+    fp8_largest.configure(16, BLOCK=8192)(1, scales, largest, factor, rows, count)
+    _turn(matrices, factor, None, values, rows, 0, 0)
 
 
 def _balance(first: Tensor, second: Tensor, is_floats: bool) -> list[Tensor]:
@@ -197,4 +252,4 @@ def _multiply(a: Tensor, b: Tensor, first: Tensor, second: Tensor, dtype: torch.
     return torch._scaled_mm(a, b.t(), *scales, bias, None, dtype, is_rough)
 
 
-STEPS = Steps(_round, turn, _balance, _multiply)
+STEPS = Steps(_round, _turn_weights, turn, _balance, _multiply)

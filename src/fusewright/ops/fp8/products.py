@@ -34,8 +34,10 @@ class Scaled(NamedTuple):
 
 
 class Steps(NamedTuple):
-    round: Callable[[Tensor, Tensor, Tensor], None]
-    """(floats, values, scales) fills the last two."""
+    round: Callable[[Sequence[Tensor], Tensor, Tensor], None]
+    """(up to three matrices, values, scales) fills the last two, with the matrices' rows one after another."""
+    turn_weights: Callable[[Sequence[Tensor], Tensor, Tensor, Tensor], None]
+    """(such matrices, their scales, values, scales) fills the last two with their transpose, in the largest scale."""
     turn: Callable[[Tensor, Tensor, Tensor], None]
     """(source, factors, out) fills `out` with `(source * factors[:, None]).T`, and any further columns with zeros."""
     balance: Callable[[Tensor, Tensor, bool], Sequence[Tensor]]
@@ -47,7 +49,7 @@ class Steps(NamedTuple):
 def rounded(steps: Steps, x: Tensor | Scaled) -> Scaled:
     if isinstance(x, Scaled):
         return x
-    steps.round(x, *(found := Scaled.empty(x, x.shape, x))[:2])
+    steps.round([x], *(found := Scaled.empty(x, x.shape, x))[:2])
     return found
 
 
@@ -55,20 +57,16 @@ def forward(
     steps: Steps, x: Scaled, weights: Sequence[Tensor], bias: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
     """The weights' results side by side, and their scales."""
-    widths = [len(weight) for weight in weights]
-    values, scales, _ = Scaled.empty(x.values, (sum(widths), x.values.shape[1]))
-    for call in zip(weights, _split(values, widths, 0), _split(scales, widths, 0), strict=True):
-        steps.round(*call)
+    values, scales, _ = Scaled.empty(x.values, (sum([weight.shape[0] for weight in weights]), x.values.shape[1]))
+    steps.round(weights, values, scales)
     return steps.multiply(x.values, values, x.scales, scales, dtype, bias), scales
 
 
 def grad_input(steps: Steps, grad: Scaled, weights: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> Tensor:
     """`scales` are the weights', from the forward pass."""
-    widths, inputs, largest = [len(weight) for weight in weights], weights[0].shape[1], scales.max()
-    turned, factor = grad.values.new_empty((inputs, sum(widths))), largest.reciprocal()
-    for weight, columns in zip(weights, _split(turned, widths, 1), strict=True):
-        steps.turn(weight, factor.expand(len(weight)), columns)
-    return steps.multiply(grad.values, turned, grad.scales, largest.repeat(inputs), dtype, None)
+    values, largest, _ = Scaled.empty(scales, (weights[0].shape[1], scales.shape[0]))
+    steps.turn_weights(weights, scales, values, largest)
+    return steps.multiply(grad.values, values, grad.scales, largest, dtype, None)
 
 
 def grad_weight(steps: Steps, grad: Scaled, x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
@@ -79,7 +77,3 @@ def grad_weight(steps: Steps, grad: Scaled, x: Tensor, scales: Tensor, dtype: to
     steps.turn(grad.values, left, turned[0])
     steps.turn(x, right, turned[1])
     return steps.multiply(turned[0], turned[1], totals[0], totals[1], dtype, None)
-
-
-def _split(joined: Tensor, widths: list[int], axis: int) -> Sequence[Tensor]:
-    return (joined,) if len(widths) == 1 else joined.split_with_sizes(widths, axis)

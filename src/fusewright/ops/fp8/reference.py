@@ -1,13 +1,15 @@
 """The torch backend of FP8 products. It rounds as the kernels do, and multiplies in floats."""
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
 from fusewright.ops.fp8.products import Steps, rounded
 
 
-def _round(floats: Tensor, values: Tensor, scales: Tensor) -> None:
-    wide = floats.float()
+def _round(matrices: Sequence[Tensor], values: Tensor, scales: Tensor) -> None:
+    wide = torch.cat([*matrices]).float()
     peak = wide.abs().amax(1)
     fraction, exponent = torch.frexp(peak.clamp(min=2**-118))
     scales.copy_(torch.exp2(exponent - 9.0 + (fraction > 448 / 512)).where(peak.isfinite(), torch.nan))
@@ -17,6 +19,10 @@ def _round(floats: Tensor, values: Tensor, scales: Tensor) -> None:
 def _turn(source: Tensor, factors: Tensor, out: Tensor) -> None:
     out[:, : len(source)] = (source.float() * factors[:, None]).to(out.dtype).t()
     out[:, len(source) :] = 0
+
+
+def _turn_weights(matrices: Sequence[Tensor], scales: Tensor, values: Tensor, largest: Tensor) -> None:
+    _turn(torch.cat([*matrices]), largest.fill_(scales.max())[:1].reciprocal(), values)
 
 
 def _balance(first: Tensor, second: Tensor, is_floats: bool) -> list[Tensor]:
@@ -31,7 +37,7 @@ def multiply(a: Tensor, b: Tensor, first: Tensor, second: Tensor, dtype: torch.d
     return (out if bias is None else out.add_(bias)).to(dtype)
 
 
-STEPS = Steps(_round, _turn, _balance, multiply)
+STEPS = Steps(_round, _turn_weights, _turn, _balance, multiply)
 
 
 def as_rounded(x: Tensor) -> Tensor:

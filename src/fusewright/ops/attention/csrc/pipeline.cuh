@@ -82,7 +82,7 @@ FUSEWRIGHT_DEVICE void start(Shared<S>& shared) {
     }
     for (int stage = 0; stage < S::kStages; ++stage) {
       ptx::init_barrier(&shared.full[stage], 1);
-      ptx::init_barrier(&shared.empty[stage], 4 * S::kGroups);
+      ptx::init_barrier(&shared.empty[stage], (S::kStatistics ? 128 : 4) * S::kGroups);
     }
     ptx::publish_barriers();
   }
@@ -210,7 +210,7 @@ struct Reader {
 
   FUSEWRIGHT_DEVICE void release_streamed() {
     __syncwarp();
-    release(&shared.empty[ring.stage]);
+    if (S::kStatistics || lane() == 0) ptx::arrive(&shared.empty[ring.stage]);  // each lane reads those itself
     ring.advance();
   }
 
