@@ -70,6 +70,7 @@ def _everyday_blocks() -> dict[str, str]:
         f"{times['fusewright']['wall_ms']:.0f} ms patched and {times['pytorch']['wall_ms']:.0f} ms stock.",
         "train_short": f"{small['environment']['device']}. {tables(small)[0].markdown()}",
         "attention_kernels": f"{kernels['environment']['device']}. {tables(kernels)[0].markdown()}",
+        "attention_calls": tables(load("attention"))[0].markdown(),
         "attention_steps": tables(steps)[0]._replace(title="Whole steps: wall ms / peak MiB").markdown(),
         "attention_headline": f"With [our attention kernel](docs/benchmarks.md#attention), Gemma 3 trains {gains[0]} "
         f"as fast as under `torch.compile`, and\ngpt-oss {gains[1]} as fast as stock.",
@@ -97,7 +98,7 @@ def _fp8_blocks() -> dict[str, str]:
         "fp8_headline": 'With [`precision="fp8"`](docs/fp8.md), Llamas of 1B to 8B train '
         f"{gains[0]} to {gains[-1]} as fast as our bfloat16, with no compiler.",
         "fp8_quality": "\n".join(losses),
-        "fp8_scales": "SmolLM2-135M-Instruct, with its outlier channels, on 2×512 tokens of that text.\n\n"
+        "fp8_scales": "One pass of SmolLM2-135M-Instruct, with its outlier channels, over 2×512 tokens of that text.\n\n"
         + "\n".join(scales),
     }
 

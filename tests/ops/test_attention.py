@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from torch.utils.checkpoint import checkpoint
 
 import fusewright as fw
-from fusewright.ops.attention import choice, reference
+from fusewright.ops.attention import bounds, choice, reference
 from fusewright.ops.attention.api import ATTENTION
 from fusewright.ops.attention.cases import CASES, attention_case, masked_sdpa
 from fusewright.ops.case import Draw
@@ -81,12 +81,23 @@ def test_any_padding(draw, batch, queries, keys, causal, padding, window):
     st.lists(st.sampled_from([0, 1, 5, 70, 140]), min_size=1, max_size=4), st.booleans(), st.sampled_from([1, 66, 999])
 )
 def test_any_documents(triton_backend, device, lengths, causal, window):
-    bounds = tuple(accumulate(lengths, initial=3))
-    shape = 1, 2, 1, bounds[-1] + 2, bounds[-1] + 2, 16
-    case = attention_case(*shape, causal=causal, cu_seqlens=bounds, window=window, sinks=True)
+    edges = tuple(accumulate(lengths, initial=3))
+    shape = 1, 2, 1, edges[-1] + 2, edges[-1] + 2, 16
+    case = attention_case(*shape, causal=causal, cu_seqlens=edges, window=window, sinks=True)
     assert_near_float64(
         case.inputs(draw := Draw(device, torch.float32)), case.options, draw.normal(*shape[:2], *shape[4:])
     )
+
+
+@given(st.lists(st.integers(0, 4), min_size=2, max_size=6), st.integers(1, 3), st.booleans())
+def test_the_bounds_of_documents_are_the_rows_and_columns_of_their_mask(lengths, after, causal):
+    edges = torch.tensor(lengths).cumsum(0)
+    token = torch.arange(int(edges[-1]) + after)
+    document = torch.bucketize(token, edges, right=True)
+    mask = (document == document[:, None]) & (document > 0) & (document < len(edges))
+    mask = mask.tril() if causal else mask
+    first, last = bounds.of_documents(edges, len(token), causal)[..., None].unbind(1)
+    assert torch.equal((first <= token) & (token < last), torch.cat([mask, mask.T])) and (first <= last).all()
 
 
 @pytest.mark.parametrize(("size", "v"), [(64, 64), (80, 80), (96, 64), (192, 128), (256, 256), (72, 8)])

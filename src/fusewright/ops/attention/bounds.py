@@ -5,6 +5,7 @@ blind ones between them.
 """
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 
@@ -24,6 +25,16 @@ def from_runs(first: Tensor, last: Tensor, keys: int) -> Tensor:
     key = torch.arange(keys, device=first.device, dtype=first.dtype)
     latest, earliest = (torch.searchsorted(edges, key, right=True) for edges in _edges(first, last, keys))
     return torch.stack([torch.cat([first, earliest]), torch.cat([last, latest])], 1).int()
+
+
+def of_documents(edges: Tensor, tokens: int, causal: bool) -> Tensor:
+    """For documents that attend to themselves. It takes a third of the launches that `of_rows` would."""
+    token = torch.arange(tokens + 1, device=edges.device)
+    own = F.pad(edges.unfold(0, 2, 1), (0, 0, 1, 1))[torch.searchsorted(edges, token[:-1], right=True)]
+    both = own.expand(2, -1, -1).int()
+    if causal:
+        both[0, :, 1], both[1, :, 0] = own[:, 1].minimum(token[1:]), own[:, 1].minimum(token[:-1])
+    return both.reshape(-1, 2)
 
 
 def of_rows(

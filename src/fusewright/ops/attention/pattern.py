@@ -112,7 +112,10 @@ class Pattern:
 
     def _intervals(self) -> Intervals:
         (batch, _, keys), real = self.shape, self.real[1]
-        make = bounds.unseen_of_rows if torch.compiler.is_compiling() else bounds.of_rows
+        is_compiling = torch.compiler.is_compiling()
+        if self.packed and self.packed[0] is self.packed[1] and self.window is None and not is_compiling:
+            return Intervals(bounds.of_documents(self.packed[0], keys, self.causal), None)
+        make = bounds.unseen_of_rows if is_compiling else bounds.of_rows
         found, order = make(*self.runs(), real, batch, keys, self.adjacent)
         return Intervals(found, None if real is None or self.adjacent else order)
 
