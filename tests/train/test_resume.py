@@ -113,7 +113,7 @@ def test_a_second_ctrl_c_stops_at_once(unbroken, tmp_path):
 
 
 @pytest.mark.skipif(GPU, reason="a GPU does not round so small a model")
-@pytest.mark.parametrize("subject", ["--preset tiny --experts", "--lora --accumulate 2"])
+@pytest.mark.parametrize("subject", ["--preset tiny --experts", "--lora --accumulate 2 --offload"])
 def test_a_run_changes_its_precision_when_it_resumes(subject, documents, tmp_path):
     model = () if "preset" in subject else ("--model", save_model(tmp_path / "base"))
     args = (*model, *subject.split(), "--data", documents, *SCHEDULE, "--learning-rate", 1e-3)
