@@ -27,14 +27,14 @@ NO_SEAM = not hasattr(transformers.models.gptj.modeling_gptj, "ALL_ATTENTION_FUN
 def skipped_padding(monkeypatch):
     """Counts the calls of the kernels. They run in float32, and only attention's are forced."""
     pytest.importorskip("triton")
-    from fusewright.ops.attention import kernels
+    from fusewright.ops.attention.intervals import Call
 
     monkeypatch.setattr(functions, "_LEAST_QUERIES", 2)
     monkeypatch.setattr(choice, "device_refusal", lambda q: None)
     monkeypatch.setattr(choice, "triton_refusal", lambda *tensors: None)
     monkeypatch.setattr(choice, "_LEAST_QUERIES", 2)
-    monkeypatch.setattr(kernels, "_attend", run := mock.Mock(side_effect=kernels._attend))
-    return run
+    with mock.patch.object(Call, "forward", autospec=True, side_effect=Call.forward) as run:
+        yield run
 
 
 def build(name, device, padding):

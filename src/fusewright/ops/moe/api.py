@@ -132,8 +132,11 @@ def routed_experts(
     rule = "" if torch.compiler.is_compiling() else f"it must be an expert in [0, {experts}), or {experts} for none"
     check_values(chosen.clamp(0, experts) != chosen, chosen, "indices", rule, "fusewright: an index is not an expert")
     args = (gating, x.reshape(tokens, x.shape[-1]), chosen, weights.reshape(chosen.shape), *parameters)
-    public = (x, indices, weights, up_weight, down_weight, up_bias, down_bias, activation, layout, alpha, limit, offset)
-    if ROUTED_EXPERTS.guests and (result := ROUTED_EXPERTS.offer((*public, precision), *args)) is not None:
+    public = (
+        x, indices, weights, up_weight, down_weight, up_bias, down_bias, activation, layout, alpha, limit, offset,
+        precision,
+    )  # fmt: skip
+    if ROUTED_EXPERTS.guests and (result := ROUTED_EXPERTS.offer(public, *args)) is not None:
         return result  # type: ignore[no-any-return]
     op = _op_for_fp8(*args) if precision == "fp8" else ROUTED_EXPERTS
     with without_autocast(x):
