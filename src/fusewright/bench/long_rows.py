@@ -1,14 +1,14 @@
 """One long row under gradient checkpointing, with the layers' inputs offloaded and kept."""
 
-import gc
 import time
 from collections.abc import Callable, Iterator
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
-from fusewright.bench.workers import check_losses
+from fusewright.bench.workers import check_losses, release
 from fusewright.bench.workloads import Workload, batches, build
 from fusewright.hf.patch import patch
 from fusewright.runtime.device import synchronize
@@ -44,7 +44,7 @@ def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
     optimizer.step()
     module.reset_peak_memory_stats(device)
     losses: list[float] = []
-    for _, batch in zip(range(row.work.steps), batches(row.work, model.config.vocab_size), strict=False):
+    for batch in islice(batches(row.work, model.config.vocab_size), row.work.steps):
         start = time.perf_counter()
         with torch.autocast(device.type, torch.bfloat16):
             loss = model(**{name: value.to(device) for name, value in batch.items()}).loss
@@ -63,7 +63,6 @@ def race(device: torch.device, announce: Callable[[str], object]) -> Iterator[di
         for name in row.contestants:
             announce(f"{row.work.label}: {name}")
             results[name] = _measure(name, row, device)
-            gc.collect()
-            torch.get_device_module(device).empty_cache()
+            release(device)
         check_losses(row.work.label, results, "kept")
         yield {"op": "train", "case": row.work.label, "bound": "step", "tokens": row.work.tokens, "results": results}

@@ -20,7 +20,7 @@ def start(stack: ExitStack, names: Iterable[str], prepare: Callable[[str], objec
     return workers
 
 
-def _release(device: torch.device) -> None:
+def release(device: torch.device) -> None:
     gc.collect()
     if device.type != "cpu":
         torch.get_device_module(device).empty_cache()
@@ -37,7 +37,7 @@ def take_turn(
         return {"failed": f"{type(error).__name__}: {error}"[:200]}
     finally:
         with suppress(BrokenProcessPool):
-            worker.submit(_release, device).result()
+            worker.submit(release, device).result()
 
 
 def check_losses(label: str, results: dict[str, Any], rival: str, tolerance: float = 2e-3) -> None:

@@ -23,6 +23,7 @@ from fusewright.hf.recipe import (
     Recipe,
     Waiting,
     free_slot,
+    is_linear,
     patch_of,
     stock_forward,
 )
@@ -43,7 +44,7 @@ def installed(module: nn.Module) -> "FusedForward | None":
 def _pass_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     old = parent._modules.get(name)
     fused = None if old is None else installed(old)
-    if fused and fused.is_head and fused.recipe and new is not None and type(new).forward is nn.Linear.forward:
+    if fused and fused.is_head and fused.recipe and new is not None and is_linear(new):
         if not installed(new) and (slot := free_slot(new)):
             FusedForward(new, HeadRecipe(), fused.kinds).install(slot)
 

@@ -14,6 +14,7 @@ from fusewright.hf.recipe import (
     UNUSUAL,
     Declined,
     Recipe,
+    is_linear,
     is_plain,
     may_break_graph,
     run_eagerly,
@@ -85,7 +86,7 @@ class HeadRecipe(Recipe):
 
 
 def recognise(module: nn.Module) -> HeadRecipe:
-    if type(module).forward is not nn.Linear.forward:
+    if not is_linear(module):
         kind = f"{type(module).__module__.split('.')[0]}.{type(module).__name__}"
         raise Declined(f"the head is a {kind}, not a plain nn.Linear, so it must be called to make the logits")
     return HeadRecipe()

@@ -8,9 +8,9 @@ from fusewright.hf import activations as offloading
 from fusewright.hf import compiled_loss, sharded, trl_head
 from fusewright.hf.fused_forward import FusedForward, installed
 from fusewright.hf.heads import find_heads
-from fusewright.hf.precision import Fp8Recipe, is_linear, to_mark
+from fusewright.hf.precision import Fp8Recipe, to_mark
 from fusewright.hf.prologue import PrologueRecipe
-from fusewright.hf.recipe import FP8, Recipe, free_slot
+from fusewright.hf.recipe import FP8, Recipe, free_slot, is_linear
 from fusewright.hf.recognise import Recogniser
 from fusewright.hf.report import PatchReport
 from fusewright.ops.common import check_choice
@@ -50,6 +50,13 @@ def _stacks(model: nn.Module, plan: dict[str, tuple[nn.Module, Recipe, str]]) ->
     recipes = {module: fused.recipe for module in model.modules() if (fused := installed(module))}
     recipes |= {module: recipe for module, recipe, _ in plan.values()}
     return [module for module, recipe in recipes.items() if type(recipe) is PrologueRecipe]
+
+
+def _leave_fp8(model: nn.Module, report: PatchReport) -> None:
+    for path, module in model.named_modules():
+        if module.__dict__.pop(FP8, None) and is_linear(module) and (fused := installed(module)):
+            fused.remove(module)
+            del report.patched[path]
 
 
 def patch(
@@ -103,14 +110,14 @@ def patch(
         (installed(module) or FusedForward(module, recipe, kinds)).install(slot)
     for module in marked.values():
         module.__dict__[FP8] = True
-    for path, module in model.named_modules() if precision == "bf16" else ():
-        if module.__dict__.pop(FP8, None) and is_linear(module) and (fused := installed(module)):
-            fused.remove(module)
-            del report.patched[path]
-    for stack in stacks if activations == "offload" else ():
-        offloading.switch_on(stack)
-    for module in model.modules() if activations == "keep" else ():
-        offloading.switch_off(module)
+    if precision == "bf16":
+        _leave_fp8(model, report)
+    if activations == "offload":
+        for stack in stacks:
+            offloading.switch_on(stack)
+    elif activations == "keep":
+        for module in model.modules():
+            offloading.switch_off(module)
     if loss:
         trl_head.follow()
     return report

@@ -14,6 +14,7 @@ from fusewright.hf.recipe import (
     Recipe,
     asks_for_fp8,
     is_exporting,
+    is_linear,
     is_plain,
     patch_of,
     stock_forward,
@@ -28,8 +29,7 @@ from fusewright.ops.fp8.choice import (
     NOT_IN_FP8,
     PRECISIONS,
     device_lacks,
-    emulates,
-    refusal,
+    why_unrounded,
 )
 from fusewright.runtime.decisions import note
 from fusewright.runtime.device import autocast_dtype
@@ -54,7 +54,7 @@ class Fp8Recipe(Recipe):
         bias: Any = module.bias
         if kwargs or len(args) != 1 or not (is_plain(x := args[0]) and is_plain(weight) and x.dim()):
             return unfused(UNUSUAL, module, *args, **kwargs)
-        if not emulates(x, *weight.shape) and (reason := refusal(x, x.shape[:-1].numel(), *weight.shape)):
+        if reason := why_unrounded(x, *weight.shape):
             note(NOT_IN_FP8, reason)
             return F.linear(x, weight, bias)
         if (dtype := autocast_dtype(x)) is None and x.dtype is not weight.dtype:
@@ -64,10 +64,6 @@ class Fp8Recipe(Recipe):
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return (stock_forward if is_exporting() else self.run)(module, *args, **kwargs)
-
-
-def is_linear(module: nn.Module) -> bool:
-    return type(module).forward is nn.Linear.forward
 
 
 def _takes_fp8(layer: nn.Module) -> bool:

@@ -187,6 +187,10 @@ def asks_for_fp8(module: nn.Module) -> bool:
     return FP8 in module.__dict__ and (module.training or torch.is_grad_enabled())
 
 
+def is_linear(module: nn.Module) -> bool:
+    return type(module).forward is nn.Linear.forward
+
+
 def linear_parameters(module: Any) -> tuple[Any, Any] | None:
     """The plain weight and bias, if calling the module is `F.linear` on them, global hooks and FP8 aside."""
     if type(module) is not nn.Linear or is_wrapped(state := module.__dict__):

@@ -23,7 +23,7 @@ from fusewright.hf import (
 from fusewright.hf.attention import seam
 from fusewright.hf.block import layer as blocks
 from fusewright.hf.delta import backbone, gate, layer
-from fusewright.hf.recipe import FP8, Declined, Recipe, Waiting
+from fusewright.hf.recipe import FP8, Declined, Recipe, Waiting, is_linear
 
 KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "embeddings", "delta", "loss", "graphs"})
 _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
@@ -58,7 +58,7 @@ class Recogniser:
             return None
         if is_head:
             return self._ask(heads.recognise, module, id(module)) if "loss" in self._kinds else None
-        if FP8 in module.__dict__ and precision.is_linear(module):
+        if FP8 in module.__dict__ and is_linear(module):
             return precision.Fp8Recipe()
         if verdict := self._stack(module):
             return verdict

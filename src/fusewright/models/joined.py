@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from fusewright.hf.recipe import asks_for_fp8, has_global_hooks, is_plain, linear_parameters
 from fusewright.ops.common import add_product_, autocast_operands
-from fusewright.ops.fp8.choice import rounds
+from fusewright.ops.fp8.choice import why_unrounded
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import under_transform
 
@@ -68,7 +68,7 @@ def run_joined(children: Sequence[Any], x: Any, call: Callable[[], Any]) -> Any:
         return call()
     if not (torch.is_grad_enabled() and is_plain(x) and x.requires_grad and all(map(linear_parameters, children))):
         return call()
-    children = [child for child in children if not (asks_for_fp8(child) and rounds(x, *child.weight.shape))]
+    children = [child for child in children if not asks_for_fp8(child) or why_unrounded(x, *child.weight.shape)]
     if len(children) < 2 or x.dim() < 2 or under_transform() or has_global_hooks():
         return call()
     own = [child.__dict__.get("forward") for child in children]

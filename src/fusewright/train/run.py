@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -33,11 +34,9 @@ from fusewright.train.tokenizer import BYTES, byte_tokenizer, ensure_chat_templa
 from fusewright.train.trainer import RecipeTrainer, make_optimizer
 
 _FEW_STEPS = 10
-_FP8 = {
-    "gpu": "The layers' large products run in FP8.",
-    "cpu": "FP8's rounding is emulated, which shows its effect on the loss, and is slower.",
-    "none": "No product ran in FP8: the model is too narrow to gain by it, or a pass has too few tokens.",
-}
+_IN_FP8 = "The layers' large products run in FP8."
+_EMULATED = "FP8's rounding is emulated, which shows its effect on the loss, and is slower."
+_NOT_IN_FP8 = "No product ran in FP8: the model is too narrow to gain by it, or a pass has too few tokens."
 
 
 class Run:
@@ -220,13 +219,12 @@ class Run:
         return monitor, result
 
     def _say_whether_fp8_ran(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
-        def say(*_: Any) -> None:
-            if unsaid:
-                self.display.say(_FP8[unsaid.pop() if has_rounded(model) else "none"])
-                unsaid.clear()
+        @cache  # so that it speaks once
+        def say() -> None:
+            rounded = _EMULATED if self.ranks.device.type == "cpu" else _IN_FP8
+            self.display.say(rounded if has_rounded(model) else _NOT_IN_FP8)
 
-        unsaid = ["cpu" if self.ranks.device.type == "cpu" else "gpu"]
-        optimizer.register_step_pre_hook(say)
+        optimizer.register_step_pre_hook(lambda *_: say())
 
     def _finish(self, monitor: Monitor, result: Result, gathered: dict[str, torch.Tensor]) -> None:
         """The last step's checkpoint goes only once the result is whole."""

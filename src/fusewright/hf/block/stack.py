@@ -178,14 +178,15 @@ def running(stack: nn.Module, given: dict[str, Any]) -> Iterator[Call]:
             if layer is not None and layer.training and _can_owe(layer):
                 owing.append((layer.__dict__, function := layer.__dict__[CHECKPOINT]))
                 layer.__dict__[CHECKPOINT] = Owed(function)
-        marked = [one for one in listed if OFFLOAD in stack.__dict__ and torch.is_grad_enabled()]
-        states = [state for one in marked if (state := _unwrapped(one).__dict__).get("gradient_checkpointing")]
-        moved = Offload(len(states))
-        for state in states:
-            owing.insert(0, (state, function := state[CHECKPOINT]))
-            state[CHECKPOINT] = activations.Offloaded(function, moved)
+        moved = None
+        if listed and OFFLOAD in stack.__dict__ and torch.is_grad_enabled():
+            states = [state for one in listed if (state := _unwrapped(one).__dict__).get("gradient_checkpointing")]
+            moved = Offload(len(states))
+            for state in states:
+                owing.insert(0, (state, function := state[CHECKPOINT]))
+                state[CHECKPOINT] = activations.Offloaded(function, moved)
         yield call
-        if marked:
+        if moved:
             activations.note_moved(moved)
         if call.watch:
             call.watch.hand_to_head()

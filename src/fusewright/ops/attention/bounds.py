@@ -28,7 +28,7 @@ def from_runs(first: Tensor, last: Tensor, keys: int) -> Tensor:
 
 
 def of_documents(edges: Tensor, tokens: int, causal: bool) -> Tensor:
-    """For documents that attend to themselves. It takes a third of the launches that `of_rows` would."""
+    """For documents that attend to themselves. It takes fewer launches than `of_rows` would."""
     token = torch.arange(tokens + 1, device=edges.device)
     own = F.pad(edges.unfold(0, 2, 1), (0, 0, 1, 1))[torch.searchsorted(edges, token[:-1], right=True)]
     both = own.expand(2, -1, -1).int()

@@ -57,13 +57,17 @@ def _native_lacks(options: AttentionOptions, sizes: tuple[int, int], dtype: torc
     return None
 
 
+def _native_declines(sizes: tuple[int, int], like: Tensor) -> str | None:
+    if forced_backend() == "triton":
+        return "the triton backend is forced"
+    if max(sizes) <= 32 and forced_backend() != "native":
+        return "it pays on heads of more than 32"
+    return _extension_refusal(like)
+
+
 def native_refusal(options: AttentionOptions, sizes: tuple[int, int], dtype: torch.dtype, like: Tensor) -> str | None:
     """For heads of these sizes, on the device of `like`."""
-    if reason := _native_lacks(options, sizes, dtype, like):
-        return reason
-    if forced_backend() == "triton" or (max(sizes) <= 32 and forced_backend() != "native"):
-        return "the triton backend is forced" if forced_backend() == "triton" else "it pays on heads of more than 32"
-    return _extension_refusal(like)
+    return _native_lacks(options, sizes, dtype, like) or _native_declines(sizes, like)
 
 
 def prefers_cudnn(rows: int, heads: int, length: int, size: int, *, to_native: bool) -> bool:
@@ -98,7 +102,7 @@ def _slower(
 def native(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:
     call, sizes = (options, pattern, q, k, v, sinks), (q.shape[3], v.shape[3])
     reason = _native_lacks(options, sizes, q.dtype, q) or triton_refusal(q, k, v, sinks) or _kernels_lack(*call)
-    return reason or native_refusal(options, sizes, q.dtype, q) or _slower("native", *call)
+    return reason or _native_declines(sizes, q) or _slower("native", *call)
 
 
 def triton(options: AttentionOptions, pattern: Pattern, q: Tensor, k: Tensor, v: Tensor, sinks: Any) -> str | None:

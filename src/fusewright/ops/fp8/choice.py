@@ -67,6 +67,6 @@ def emulates(x: Tensor, outputs: int, inputs: int) -> bool:
     return (x.is_cpu or forced_backend() == "torch") and not lacks(x.shape[:-1].numel(), outputs, inputs)
 
 
-def rounds(x: Tensor, outputs: int, inputs: int) -> bool:
-    """Whether `fp8_linear` does, on whichever backend."""
-    return emulates(x, outputs, inputs) or not refusal(x, x.shape[:-1].numel(), outputs, inputs)
+def why_unrounded(x: Tensor, outputs: int, inputs: int) -> str | None:
+    """None if `fp8_linear` rounds, on whichever backend."""
+    return None if emulates(x, outputs, inputs) else refusal(x, x.shape[:-1].numel(), outputs, inputs)

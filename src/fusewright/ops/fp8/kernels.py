@@ -28,7 +28,7 @@ def _made(
     X: tl.tensor, GRAD: tl.tensor, row: tl.tensor, col: tl.tensor, mask: tl.tensor, stride: tl.tensor,
     WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """A tile of the result, the one WIDTH further if there is one, the gated value, and each row's peak."""
+    """A tile of the result, the one WIDTH further if there is one, the gated value, and what sets the scale."""
     first = tl.load(X + row * stride + col, mask, 0.0).to(tl.float32)
     second, gated = first, first
     if ACTIVATION != "":

@@ -79,5 +79,5 @@ def in_torch(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype,
     if choice.emulates(x, *weight.shape):
         note(choice.EMULATED)
         return _emulated(x, weight, bias, dtype, keep_input)
-    note(choice.NOT_IN_FP8, choice.refusal(x, x.shape[:-1].numel(), *weight.shape))
+    note(choice.NOT_IN_FP8, choice.why_unrounded(x, *weight.shape))
     return F.linear(x.to(dtype), weight.to(dtype), None if bias is None else bias.to(dtype))

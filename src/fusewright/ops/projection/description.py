@@ -2,6 +2,7 @@
 
 from typing import NamedTuple, Protocol
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
@@ -75,11 +76,15 @@ class Projection(NamedTuple):
     in_fp8: bool = False
     """Whether the weight's three products round their operands to FP8."""
 
+    def floats(self, like: Tensor, dtype: torch.dtype) -> Tensor:
+        """The weight as it is stored, or else expanded to `dtype`."""
+        if (matrix := self.weight.matrix) is None:
+            self.weight.write(matrix := like.new_empty(self.weight.shape, dtype=dtype))
+        return matrix
+
     def of(self, x: Tensor) -> Tensor:
         """Its definition, but for FP8's rounding."""
-        if (matrix := self.weight.matrix) is None:
-            self.weight.write(matrix := x.new_empty(self.weight.shape))
-        y = F.linear(x, matrix, self.bias)
+        y = F.linear(x, self.floats(x, x.dtype), self.bias)
         if self.lora is None:
             return y
         down, up, scale, dropout = self.lora

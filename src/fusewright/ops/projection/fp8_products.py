@@ -16,12 +16,7 @@ class Fp8Products(Products):
     in_fp8 = True
 
     def _weights(self, like: Tensor) -> list[Tensor]:
-        found = []
-        for projection in self.projections:
-            if (matrix := projection.weight.matrix) is None:
-                projection.weight.write(matrix := like.new_empty(projection.weight.shape, dtype=self.dtype))
-            found.append(matrix)
-        return found
+        return [projection.floats(like, self.dtype) for projection in self.projections]
 
     def forward(self, x: Any, tape: Tape, onto: Tensor | None = None) -> Tensor:
         x = products.rounded(STEPS, x)

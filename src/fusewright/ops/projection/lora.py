@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 
 
 NARROW, WIDEN, ADD, GRADIENT = Tile(64, 128, 4, 4), Tile(64, 64, 4, 1), Tile(64, 128, 4, 1), Tile(128, 64, 4, 5)
-"""For rank 16 in 16 bits, measured on an H200."""
+"""For rank 16 in 16 bits, measured on an H200. ADD is not tuned."""
 _PROGRAMS, _SUMMED = 512, 512
 """As many as fill a large GPU, and the elements that one program of the sum takes."""
 

@@ -4,8 +4,8 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
-#include <optional>
 
+#include "../../csrc/address.h"
 #include "../../csrc/current_stream.h"
 #include "../../csrc/tensor_map.h"
 #include "call.h"
@@ -15,15 +15,9 @@ namespace {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
-using Optional = std::optional<Tensor>;
 
 constexpr const char* kName = "attention";
 constexpr int kLargestShift = 3;
-
-template <typename T>
-T* data(const Optional& tensor) {
-  return tensor ? static_cast<T*>(tensor->data_ptr()) : nullptr;
-}
 
 CUtensorMap describe(const Tensor& x, int shift) {
   CUtensorMap map;
@@ -46,16 +40,16 @@ Call call_of(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bo
           static_cast<int>(q.size(2)),
           static_cast<int>(v.size(2)),
           static_cast<float>(scale),
-          data<int2>(bounds),
-          data<float>(sinks),
+          address<int2>(bounds),
+          address<float>(sinks),
           {},
-          data<float>(lse)};
+          address<float>(lse)};
 }
 
 void run_on(const CurrentStream& current, Pass pass, Call& call, const Tensor& q) {
   const int64_t items = int64_t{spans(pass, call)} * call.mine.packs();
   const Tensor order = torch::stable::new_empty(q, {1 + items}, ScalarType::Int);
-  call.order = data<int>(order);
+  call.order = address<int>(order);
   current.check(run(pass, call, q.scalar_type() == ScalarType::Half, current.attribute(cudaDevAttrMultiProcessorCount),
                     current.stream()));
 }
@@ -63,7 +57,7 @@ void run_on(const CurrentStream& current, Pass pass, Call& call, const Tensor& q
 void forward(Tensor q, Tensor k, Tensor v, Tensor bounds, Optional sinks, double scale, Tensor out, Tensor lse) {
   const CurrentStream current(kName, q.get_device_index());
   Call call = call_of(q, k, v, bounds, sinks, lse, scale);
-  call.results[0] = data<uint16_t>(out);
+  call.results[0] = address<uint16_t>(out);
   run_on(current, Pass::kForward, call, q);
 }
 
@@ -75,16 +69,16 @@ void backward(Tensor q, Tensor k, Tensor v, Tensor bounds, Optional sinks, doubl
   call.own[2] = describe(out, call.mine.shift);
   call.statistics_rows = spans(Pass::kQueries, call) * groups(Pass::kQueries, width_of(call)) * kRows;
   const Tensor statistics = torch::stable::new_empty(lse, {call.mine.packs(), call.statistics_rows, 2});
-  call.statistics = data<float>(statistics);
-  call.dsinks = data<float>(dsinks);
-  call.results[0] = data<uint16_t>(dq);
+  call.statistics = address<float>(statistics);
+  call.dsinks = address<float>(dsinks);
+  call.results[0] = address<uint16_t>(dq);
   run_on(current, Pass::kQueries, call, q);
 
   call.bounds += call.mine.tokens;
   std::swap(call.mine, call.theirs);
   std::swap_ranges(call.streamed, call.streamed + 2, call.own);
-  call.results[0] = data<uint16_t>(dk);
-  call.results[1] = data<uint16_t>(dv);
+  call.results[0] = address<uint16_t>(dk);
+  call.results[1] = address<uint16_t>(dv);
   run_on(current, Pass::kKeys, call, q);
 }
 

@@ -3,8 +3,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include <optional>
-
+#include "../../csrc/address.h"
 #include "../../csrc/current_stream.h"
 #include "../../csrc/tensor_map.h"
 #include "call.h"
@@ -13,11 +12,8 @@ namespace fusewright::glu {
 namespace {
 
 using torch::stable::Tensor;
-using Optional = std::optional<Tensor>;
 
 constexpr const char* kName = "the gated MLP";
-
-uint16_t* data(const Optional& tensor) { return tensor ? static_cast<uint16_t*>(tensor->data_ptr()) : nullptr; }
 
 CUtensorMap describe(const Tensor& matrix, int box_rows) {
   CUtensorMap map;
@@ -33,9 +29,9 @@ void run(Tensor x, Tensor first, Optional second, Optional parts, Optional hidde
   const Call call = {describe(x, 128),
                      describe(first, dparts ? 64 : 128),
                      second ? describe(*second, 128) : CUtensorMap{},
-                     data(parts),
-                     data(hidden),
-                     data(dparts),
+                     address<uint16_t>(parts),
+                     address<uint16_t>(hidden),
+                     address<uint16_t>(dparts),
                      static_cast<int>(x.size(0)),
                      static_cast<int>(x.size(1)),
                      static_cast<int>(first.size(dparts ? 1 : 0))};

@@ -3,8 +3,7 @@
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include <optional>
-
+#include "../../csrc/address.h"
 #include "../../csrc/current_stream.h"
 #include "../../csrc/tensor_map.h"
 #include "call.h"
@@ -14,14 +13,8 @@ namespace {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
-using Optional = std::optional<Tensor>;
 
 constexpr const char* kName = "the delta rule";
-
-template <typename T>
-T* address(const Optional& tensor) {
-  return tensor ? static_cast<T*>(tensor->data_ptr()) : nullptr;
-}
 
 CUtensorMap describe(const Tensor& tensor, int64_t columns, int64_t stride) {
   CUtensorMap map;
