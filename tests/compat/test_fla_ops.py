@@ -178,14 +178,14 @@ Q, BETA, X = torch.zeros(1, 3, 2, 8), torch.zeros(1, 3, 2), torch.zeros(1, 3, 8)
 @pytest.mark.parametrize(
     ("call", "error", "named"),
     [
-        (lambda: chunk_kda(Q, Q, Q, Q, BETA, cp_context=object()), NotImplementedError, "cp_context"),
+        (lambda: chunk_kda(Q, Q, Q, Q, BETA, cp_context=object()), TypeError, "pass a ProcessGroup"),
         (lambda: chunk_kda(Q, Q, Q, Q, BETA, head_first=True), TypeError, "head_first"),
         (lambda: chunk_kda(Q, Q, Q, BETA, BETA), ValueError, "g has shape"),
         (lambda: fused_recurrent_kda(Q, Q, Q, Q, BETA, ssm_state_indices=BETA), TypeError, "ssm_state_indices"),
         (lambda: fused_recurrent_gated_delta_rule(Q, Q, Q, BETA, BETA), NotImplementedError, "gk or gv"),
         (lambda: fused_recurrent_gated_delta_rule(Q, Q, Q, use_gate_in_kernel=True), ValueError, "g is None"),
         (lambda: causal_conv1d(X, torch.ones(8, 4), seq_idx=BETA), NotImplementedError, "seq_idx"),
-        (lambda: causal_conv1d(X, torch.ones(8, 4), cp_context=object()), NotImplementedError, "cp_context"),
+        (lambda: causal_conv1d(X, torch.ones(8, 4), cp_context=object()), TypeError, "pass a ProcessGroup"),
         (lambda: ShortConvolution(8, 4, activation="gelu"), ValueError, "activation"),
         (lambda: ShortConvolution(8, 4, dilation=2), TypeError, "dilation"),
         (lambda: KimiDeltaAttention(8, use_gate=False), TypeError, "use_gate"),

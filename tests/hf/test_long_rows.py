@@ -10,6 +10,7 @@ import torch
 
 import fusewright as fw
 from fusewright.hf.activations import KEPT, OFFLOADED
+from fusewright.hf.packing import masks
 from fusewright.runtime import offload
 from tests.support.blocks import layers_of, layout, paths, same_step, with_lora
 from tests.support.models import assert_same_step, ran, step, tiny, twins
@@ -21,9 +22,9 @@ GPU = torch.cuda.is_available()
 @pytest.fixture
 def tiles(triton_backend, monkeypatch):
     """The tokens of each pass of an MLP."""
-    from fusewright.ops.block import branches, passes
+    from fusewright.ops.block import branches
 
-    monkeypatch.setattr(passes, "MOST_ELEMENTS", 2**11)
+    monkeypatch.setattr("fusewright.ops.tiles.MOST_ELEMENTS", 2**11)
     with mock.patch.object(branches.Mlp, "forward", autospec=True, side_effect=branches.Mlp.forward) as forward:
         yield lambda: [len(call.args[1]) for call in forward.call_args_list]
 
@@ -73,6 +74,74 @@ def test_tiles_in_fp8(tiles, fp8_kernels, device):
     model.gradient_checkpointing_enable({"use_reentrant": False})
     assert_same_step(step(model, batch), wanted, 2e-3)
     assert len(tiles()) > 4
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_so_does_an_mlp_outside_a_block(reentrant, tiles, device):
+    stock = tiny("cohere", device, num_hidden_layers=1)
+    fw.patch(model := copy.deepcopy(stock))
+    step(model, batch := layout("full", device))
+    assert tiles() == [63]
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
+    assert same_step(stock, model, batch) == ["modules"]
+    assert len(tiles()) > 4 and max(tiles()[1:]) * 2 * stock.config.intermediate_size <= 2**11
+
+
+@pytest.mark.parametrize("model_type", ["qwen3_moe", "gpt_oss"])
+def test_so_do_experts(model_type, backend, monkeypatch, device):
+    from fusewright.ops.moe.api import ROUTED_EXPERTS
+
+    monkeypatch.setattr("fusewright.ops.tiles.MOST_ELEMENTS", 2**12)
+    stock, model = twins(model_type, device, num_hidden_layers=1)
+    model.gradient_checkpointing_enable({"use_reentrant": False})
+    with mock.patch("fusewright.ops.moe.api.ROUTED_EXPERTS", side_effect=ROUTED_EXPERTS, guests=()) as op:
+        same_step(stock, model, layout("full", device))
+    assert op.call_count > 4 and max(len(call.args[1]) for call in op.call_args_list) < 32
+
+
+def packed(device):
+    batch = layout("right", device)
+    return batch | {"position_ids": (torch.arange(21, device=device) % 8).expand(3, -1)}
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma3_text", "gpt_oss", "qwen3_5_text"])
+def test_a_long_row_gets_no_mask_of_tokens_by_tokens(model_type, backend, monkeypatch, device):
+    window = {"sliding_window": 5} if model_type.startswith("g") else {}
+    stock, model = twins(model_type, device, **window)
+    jumping = layout("full", device) | {"attention_mask": None, "position_ids": torch.arange(21, device=device)[None]}
+    jumping["position_ids"][:, 9:] += 3
+    batches = [layout(name, device) for name in ("full", "right", "both sides")] + [jumping]
+    batches = batches[: 2 if model_type == "gpt_oss" else None]  # eager attention's left padding takes the whole mask
+    wanted = [step(stock, batch) for batch in batches] + [step(model, packed(device))]
+    monkeypatch.setattr(masks, "LONG", 20)
+    with mock.patch.object(masks, "_whole", side_effect=masks._whole) as built:
+        for batch, result in zip([*batches, packed(device)], wanted, strict=True):
+            assert_same_step(step(model, batch), result)
+    assert not [call for call in built.call_args_list if call.kwargs["inputs_embeds"].shape[1] > 20]
+    assert model_type != "llama" or paths(model) == ["whole flat" if backend == "triton" else "modules flat"] * 2
+
+
+def test_code_that_reads_a_long_rows_mask_gets_it(monkeypatch, device):
+    (stock, model), seen = twins("mistral", device, sliding_window=5), []
+    monkeypatch.setattr(masks, "LONG", 20)
+    for one in (model, stock):
+        attention = layers_of(one)[1].self_attn
+        attention.register_forward_pre_hook(
+            lambda _, __, given: seen.append(given["attention_mask"][:]), with_kwargs=True
+        )
+    same_step(stock, model, layout("left", device) | {"use_cache": True})
+    assert torch.equal(*seen)
+
+
+def test_the_hybrid_offloads(everything_moves, device):
+    from fusewright.models import KdaHybridConfig, KdaHybridForCausalLM
+    from fusewright.models.presets import PRESETS
+
+    model = KdaHybridForCausalLM(KdaHybridConfig(vocab_size=256, **PRESETS["tiny"].shape)).to(device)
+    wanted, before = step(model, batch := layout("full", device)), offload._Pinned.now
+    fw.patch(model, activations="offload")
+    assert_same_step(step(model, batch), wanted)
+    assert model(**batch).loss.requires_grad and offload._Pinned.most > before
 
 
 def offloading(model_type, device, **overrides):
@@ -180,4 +249,5 @@ def test_long_rows_with_default_settings_keep_their_bits(device):
     assert OFFLOADED in ran(model) and paths(model) == ["whole"] * 6
     before = torch.cuda.memory_allocated()
     loss = model(**batches[0]).loss
-    assert loss.requires_grad and torch.cuda.memory_allocated() - before < 4 * 36003 * 1024 * 2
+    # The last layer's input, the final norm's input and result, and the head's gradient. Five more have left.
+    assert loss.requires_grad and torch.cuda.memory_allocated() - before < 4.5 * 36003 * 1024 * 2

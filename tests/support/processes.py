@@ -31,7 +31,8 @@ def assert_sanitized(tool, family, backend):
     assert "every result is right" in result.stdout and " 0 " in result.stdout.splitlines()[-1]
 
 
-def passed_on_two_ranks(module, **environment):
-    environment |= {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
-    output = run_python("-m", f"tests.support.{module}", **environment).stdout
+def passed_on_ranks(module, *args, on_gpu=False, **environment):
+    environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    environment |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
+    output = run_python("-m", f"tests.support.{module}", *args, **environment).stdout
     return [line[4:] for line in output.splitlines() if line.startswith("ok: ")]

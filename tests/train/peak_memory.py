@@ -4,8 +4,14 @@ import re
 import sys
 import threading
 import time
+from contextlib import nullcontext
+from importlib import import_module
 from pathlib import Path
+from unittest import mock
 
+import torch
+
+from fusewright.train.ranks import joined
 from tests.train.support import train
 
 
@@ -21,8 +27,10 @@ def watch(readings):
 
 if __name__ == "__main__":
     folder, small, large, *flags = sys.argv[1:]
-    train("--model", small, *flags, "--out", Path(folder, "first"))
-    readings = [anonymous()]
-    threading.Thread(target=watch, args=[readings], daemon=True).start()
-    train("--model", large, *flags, "--out", Path(folder, "second"))
-    print(max(readings) - readings[0])
+    command = import_module("fusewright.cli.train")
+    with joined(torch.device("cpu")) as ranks, mock.patch.object(command, "joined", lambda _: nullcontext(ranks)):
+        train("--model", small, *flags, "--out", Path(folder, "first"))
+        readings = [anonymous()]
+        threading.Thread(target=watch, args=[readings], daemon=True).start()
+        train("--model", large, *flags, "--out", Path(folder, "second"))
+    print(f"{max(readings) - readings[0]}\n", end="")

@@ -88,7 +88,7 @@ def test_each_epoch_takes_every_row_once_in_a_new_order():
 
 def test_a_pass_without_labels_has_no_weight_and_a_finite_loss():
     objective = Objective(tiny(), torch.device("cpu"), Convention())
-    batch = collate([row(5, labelled=False)], objective)
+    batch = collate([row(5, labelled=False)], objective, Ranks(objective.device))
     assert batch["labels"] == 0 and objective(batch["inputs"]).isfinite()
 
 

@@ -8,28 +8,31 @@ import subprocess
 import sys
 
 import pytest
+import torch
+from transformers import AutoModelForCausalLM
 
 from fusewright.train.log import read_log
 from fusewright.train.scratch import latest_step
 from tests.support.processes import run_python
-from tests.train.support import assert_same_run, chat, interrupted, save_chat_model, train, write_chats
+from tests.support.tiny_models import tiny_config
+from tests.train.support import assert_same_run, chat, interrupted, save_chat_model, save_model, train, write_chats
 
 TOLERANCE = 2e-5
 SCHEDULE = ("--steps", 4, "--tokens", 64, "--batch", 4, "--eval-every", 2, "--held-out", 0.1, "--device", "cpu")
-WAYS = {"ddp": ("--accumulate", 2), "fsdp": ("--fsdp", "--gradient-checkpointing")}
+WAYS = {"ddp": ("--accumulate", 2), "fsdp": ("--fsdp", "--gradient-checkpointing"), "split": ("--split-rows", 2)}
 SUBJECTS = ("dense", "experts", "llama", "lora", "markers")
 ENVIRONMENT = {"CUDA_VISIBLE_DEVICES": "", "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 ENVIRONMENT["DS_ACCELERATOR"] = "cpu"  # Accelerate imports DeepSpeed if it is there, which else warns on every rank
 
 
-def launcher():
+def launcher(ranks=2):
     with socket.create_server(("127.0.0.1", 0)) as server:
         port = server.getsockname()[1]
-    return f"-m torch.distributed.run --nproc-per-node 2 --master-addr 127.0.0.1 --master-port {port}".split()
+    return f"-m torch.distributed.run --nproc-per-node {ranks} --master-addr 127.0.0.1 --master-port {port}".split()
 
 
-def torchrun(*args):
-    return run_python(*launcher(), *map(str, args), **ENVIRONMENT).stdout
+def torchrun(*args, ranks=2, **environment):
+    return run_python(*launcher(ranks), *map(str, args), **ENVIRONMENT, **environment).stdout
 
 
 @pytest.fixture(scope="module")
@@ -60,6 +63,8 @@ def runs(flags, tmp_path_factory):
             add(subject, f"{subject}-{way}", *options)
     train(*flags["lora"], "--4bit", "--out", root / "4bit")
     add("lora", "4bit-ddp", "--4bit")
+    add("markers", "both", "--fsdp", "--split-rows", 2, "--offload", "--accumulate", 2)
+    add("dense", "thirds", "--split-rows", 3, error="a multiple of so many ranks")
     interrupted(2, *flags["experts"], "--out", root / "begun-on-one")
     add("experts", "begun-on-one", "--fsdp", "--resume")
     add("experts", "sharded", "--fsdp", stop=2)
@@ -79,6 +84,8 @@ def test_two_ranks_match_one(flags, runs, subtests, tmp_path):
         for way in WAYS:
             with subtests.test(f"{subject} under {way}"):
                 assert_same_run(runs / f"{subject}-{way}", runs / subject, TOLERANCE)
+    with subtests.test("split rows on sharded weights"):
+        assert_same_run(runs / "both", runs / "markers", TOLERANCE)
     with subtests.test("4-bit weights under ddp"):
         assert_same_run(runs / "4bit-ddp", runs / "4bit", TOLERANCE)
     with subtests.test("one rank's checkpoint resumes in shards"):
@@ -97,6 +104,40 @@ def test_two_ranks_match_one(flags, runs, subtests, tmp_path):
         )
         assert output.count("Resuming after step 2") == 1 and "2 ranks" in output
         assert_same_run(runs / "sharded", runs / "experts-fsdp", TOLERANCE)
+
+
+def test_four_ranks_as_two_groups_with_uneven_shares(documents, tmp_path):
+    model = save_model(tmp_path / "model", "qwen3_5_text")
+    args = ("--model", model, "--data", documents, *SCHEDULE, "--tokens", 63, "--learning-rate", 1e-3)
+    train(*args, "--out", tmp_path / "one")
+    output = torchrun("-m", "fusewright", "train", *args, "--split-rows", 2, "--out", tmp_path / "four", ranks=4)
+    assert "each row over 2" in output
+    assert_same_run(tmp_path / "four", tmp_path / "one", TOLERANCE)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+@pytest.mark.parametrize("model_type", ["llama", "qwen3_moe"])
+def test_no_rank_holds_a_sharded_model_whole(model_type, documents, llama, tmp_path):
+    """It is stored in bfloat16, so that loading it converts every weight."""
+    sizes = {"hidden_size": 512, "intermediate_size": 2560, "moe_intermediate_size": 256, "num_hidden_layers": 32}
+    model = AutoModelForCausalLM.from_config(tiny_config(model_type, **sizes), dtype=torch.bfloat16)
+    model.save_pretrained(large := shutil.copytree(llama, tmp_path / "large"))
+    flags = (
+        "--data",
+        documents,
+        *SCHEDULE,
+        "--steps",
+        1,
+        "--lora",
+        "--lora-rank",
+        1,
+        "--fsdp",
+        "--gradient-checkpointing",
+    )
+    output = torchrun(
+        "-m", "tests.train.peak_memory", tmp_path, llama, large, *flags, ranks=4, MALLOC_MMAP_THRESHOLD_="65536"
+    )
+    assert max(map(int, output.split())) < 0.6 * 4 * model.num_parameters()
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="SIGTERM cannot be caught there")

@@ -78,6 +78,7 @@ def train(
     ] = False,
     offload: Annotated[bool, _option("Memory", "Also keep each layer's input in host memory.", "--offload")] = False,
     fsdp: Annotated[bool, _option("Memory", "Under torchrun, shard with FSDP2 in place of DDP.", "--fsdp")] = False,
+    split_rows: Annotated[int, _option("Memory", "Under torchrun, split each row over this many ranks.", min=1)] = 1,
     device: DeviceOption = None,
 ) -> None:
     """Pretrain a preset, or fine-tune a Hugging Face model. It runs under torchrun too."""

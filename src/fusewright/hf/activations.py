@@ -1,9 +1,11 @@
 """`patch(activations=...)`: which stacks offload what their checkpointed layers keep. Each has a mark."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -12,6 +14,7 @@ from fusewright.runtime import offload
 from fusewright.runtime.decisions import note
 from fusewright.runtime.errors import PatchError
 
+CHECKPOINT = "_gradient_checkpointing_func"
 CHOICES = (None, "keep", "offload")
 OFFLOADED, KEPT = "its layers' saved inputs, in host memory", "its layers' saved inputs, where they are"
 
@@ -26,7 +29,21 @@ class Offloaded(NamedTuple):
         return self.offload.run(partial(self.checkpoint, function, **kwargs), args)
 
 
-def note_moved(moved: offload.Offload) -> None:
+@contextmanager
+def offloading(layers: Iterable[nn.Module]) -> Iterator[None]:
+    """For one forward pass of a stack that has the mark."""
+    states = [layer.__dict__ for layer in layers if layer.__dict__.get("gradient_checkpointing")]
+    if torch.compiler.is_compiling() or not torch.is_grad_enabled():
+        yield
+        return
+    moved, functions = offload.Offload(len(states)), [state[CHECKPOINT] for state in states]
+    try:
+        for state in states:
+            state[CHECKPOINT] = Offloaded(state[CHECKPOINT], moved)
+        yield
+    finally:
+        for state, function in zip(states, functions, strict=True):
+            state[CHECKPOINT] = function
     why = "" if moved.size else "only a checkpointed layer's input on a GPU is offloaded, from 1 MiB"
     note(KEPT if why else OFFLOADED, why)
 

@@ -112,6 +112,7 @@ def _gating(copy: Any) -> Gating:
 def _narrow(module: Any, names: tuple[str, ...]) -> Any:
     """A stand-in with as many experts and as wide an input, but a tiny inner width."""
     experts, *sizes = getattr(module, names[0]).shape
+    experts = min(experts, getattr(module, "num_experts", experts))  # under expert parallelism, this rank's
     hidden, wide = sizes[not module.is_transposed], _INNER * (1 + module.has_gate)
     shapes = [(wide, hidden), (hidden, _INNER), (wide,), (hidden,)]
     copy = probe.shell(module)

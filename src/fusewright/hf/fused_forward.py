@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusewright.hf import hub, sharded
+from fusewright.hf import hub, parallel, sharded
 from fusewright.hf.heads import HeadRecipe
 from fusewright.hf.logits_readers import Readers
 from fusewright.hf.recipe import (
@@ -144,6 +144,7 @@ class FusedForward:
 
     def install(self, slot: str) -> None:
         state = self.module.__dict__
+        parallel.make_room(self.module, slot)
         self.hub_kernel = hub.kernel_in(self.module, state.get(slot))
         self.shadowed = slot in state and self.hub_kernel is None
         state[slot], state[HANDLE] = self.forward, self.replicate
@@ -160,7 +161,9 @@ class FusedForward:
             self.recipe = self.replays = self.memo = None  # in case a later wrapper still calls this object
         del module.__dict__[HANDLE]
         for slot in self._slots(module):
-            if self.hub_kernel or self.shadowed or slot != "forward":
+            if parallel.AROUND in module.__dict__:
+                module.__dict__[slot] = module.__dict__.pop(parallel.AROUND)
+            elif self.hub_kernel or self.shadowed or slot != "forward":
                 module.__dict__[slot] = MethodType(self.hub_kernel or type(module).forward, module)
             else:
                 del module.__dict__[slot]

@@ -23,6 +23,7 @@ from fusewright.hf import early_labels, logits_steps, sharded
 from fusewright.hf.logits_source import LogitsSource
 from fusewright.hf.logits_steps import Folded, Step
 from fusewright.ops.cross_entropy.api import cross_entropy, linear_cross_entropy
+from fusewright.ops.head import sharding
 from fusewright.ops.head.chunks import expecting
 from fusewright.runtime.autograd import forbid_second_derivative, keeps_graph
 from fusewright.runtime.decisions import recorded
@@ -82,7 +83,7 @@ class LazyLogits(Tensor):
 
     @staticmethod
     def of(source: LogitsSource) -> "LazyLogits":
-        shape = (*source.hidden.shape[:-1], source.weight.shape[0])
+        shape = (*source.hidden.shape[:-1], source.classes)
         step = Step(lambda x: x, lambda f: f, torch.empty(shape, dtype=source.hidden.dtype, device="meta"))
         return _born(_Head.apply(source, step, *source.tensors()))
 
@@ -226,7 +227,7 @@ class LazyLogits(Tensor):
             expecting(early_labels.counted_share(source.caller, options.get("ignore_index", -100))),
         ):
             folded = logits_steps.fold_all(Folded(*source.tensors()), (link._step for link in chain))
-            if folded is None:
+            if folded is None or (source.mesh is not None and folded.weight is not source.weight):
                 return None
             outer = folded.outer * options.pop("logit_scale", 1.0)
             if folded.capped and (options.get("softcap") is not None or outer == 0):
@@ -236,9 +237,9 @@ class LazyLogits(Tensor):
                 source.record,
                 linear_cross_entropy,
                 folded.hidden,
-                folded.weight,
+                source.spread(folded.weight),
                 target,
-                linear_bias=folded.bias,
+                linear_bias=source.spread(folded.bias),
                 weight=weight,
                 logit_scale=outer * folded.inner,
                 memory_budget=_GPU_BUDGET if self.is_cuda else None,
@@ -292,7 +293,11 @@ class _Head(torch.autograd.Function):
             return (None,) * 5
         weight = source.weight if source.is_current() else source.parameters()[0]
         rows = grad.reshape(-1, grad.shape[-1])
+        if source.mesh is not None:
+            rows = rows[:, (first := sharding.first_class(source.mesh, source.classes)) : first + len(weight)]
         dhidden = (rows @ weight).view(source.hidden.shape) if needs[0] else None
+        if source.mesh is not None and dhidden is not None:
+            dhidden = sharding.all_reduce(dhidden, source.mesh.get_group())
         dweight = rows.t() @ source.hidden.reshape(rows.shape[0], -1) if needs[1] else None
         return None, None, dhidden, dweight, rows.sum(0) if needs[2] else None
 

@@ -9,17 +9,14 @@ from torch import Tensor
 
 from fusewright.hf import logits_readers
 from fusewright.hf.callers import LabelledCall
+from fusewright.ops.head import sharding
 from fusewright.runtime import decisions
+from fusewright.runtime.autograd import saved_tensor_hooks
 from fusewright.runtime.dense_gradients import announced
 from fusewright.runtime.device import autocast_dtype, is_capturing
 from fusewright.runtime.errors import StaleLogitsError
 
 _UNREAD = "nothing, since its logits were not used"
-
-
-def saved_tensor_hooks() -> Any:
-    """The innermost hooks that are in force, such as activation checkpointing's, or None."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(True)
 
 
 def _version(tensor: Tensor) -> int:
@@ -30,11 +27,15 @@ class LogitsSource:
     """`hidden`, `weight` and `bias`, in the dtype in which the head would multiply them.
 
     With `transient` the parameters are copied, differentiably: a sharding wrapper frees its own when the call ends.
+    With `whole`, the DTensor of a head under tensor parallelism, they are this rank's classes of it.
     """
 
     def __init__(
-        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, transient: bool, caller: LabelledCall | None
-    ) -> None:
+        self, hidden: Tensor, weight: Tensor, bias: Tensor | None, transient: bool, caller: LabelledCall | None,
+        whole: Any = None,
+    ) -> None:  # fmt: skip
+        self.mesh: Any = None if whole is None else whole.device_mesh
+        self.classes = len(weight if whole is None else whole)
         self.caller = caller
         self.record = decisions.current()
         """The head's, since the loss is taken after its call."""
@@ -44,7 +45,9 @@ class LogitsSource:
             weakref.finalize(self, self._watch.dropped).atexit = False
         dtype = autocast_dtype(hidden) or hidden.dtype
         self.hidden = hidden.to(dtype)
-        announces = not transient and weight.requires_grad and torch.is_grad_enabled()  # to a tied embedding
+        announces = (
+            not transient and whole is None and weight.requires_grad and torch.is_grad_enabled()
+        )  # to a tied embedding
         self.weight: Tensor = (announced(weight) if announces else weight).to(dtype, copy=transient)
         self.bias = None if bias is None else bias.to(dtype, copy=transient)
         self.snapshot: tuple[Tensor, Tensor | None] | None = None
@@ -128,4 +131,9 @@ class LogitsSource:
         if self._watch:
             self._watch.read(self.hidden)
         with torch.no_grad(), torch.autocast(self.hidden.device.type, enabled=False):
-            return F.linear(self.hidden, *self.parameters())
+            logits = F.linear(self.hidden, *self.parameters())
+            return logits if self.mesh is None else self.spread(logits, -1).full_tensor().contiguous()
+
+    def spread(self, part: Tensor | None, dim: int = 0) -> Any:
+        """The DTensor of which this rank holds these classes, if the head is sharded."""
+        return part if self.mesh is None or part is None else sharding.spread(part, self.mesh, dim, self.classes)

@@ -5,9 +5,10 @@ from typing import Literal
 from torch import nn
 
 from fusewright.hf import activations as offloading
-from fusewright.hf import compiled_loss, sharded, trl_head
+from fusewright.hf import compiled_loss, parallel, sharded, trl_head
+from fusewright.hf.experts import ExpertsRecipe
 from fusewright.hf.fused_forward import FusedForward, installed
-from fusewright.hf.heads import find_heads
+from fusewright.hf.heads import HeadRecipe, find_heads
 from fusewright.hf.precision import Fp8Recipe, to_mark
 from fusewright.hf.prologue import PrologueRecipe
 from fusewright.hf.recipe import FP8, Recipe, free_slot, is_linear
@@ -35,6 +36,8 @@ def survey(model: nn.Module, kinds: frozenset[str]) -> tuple[PatchReport, dict[s
             if fused := installed(module):
                 fused.recognise_again()
             verdict, slot = fused.recipe if fused else recognise(module, id(module) in heads), free_slot(module)
+            if not slot and isinstance(verdict, (HeadRecipe, ExpertsRecipe)):
+                slot = parallel.slot_for(module, isinstance(verdict, HeadRecipe))
             if isinstance(verdict, str):
                 report.skipped[path] = verdict
             elif verdict is not None and (slot or fused):
@@ -49,7 +52,7 @@ def survey(model: nn.Module, kinds: frozenset[str]) -> tuple[PatchReport, dict[s
 def _stacks(model: nn.Module, plan: dict[str, tuple[nn.Module, Recipe, str]]) -> list[nn.Module]:
     recipes = {module: fused.recipe for module in model.modules() if (fused := installed(module))}
     recipes |= {module: recipe for module, recipe, _ in plan.values()}
-    return [module for module, recipe in recipes.items() if type(recipe) is PrologueRecipe]
+    return [one for one in model.modules() if type(recipes.get(one)) is PrologueRecipe or hasattr(one, "_can_offload")]
 
 
 def _leave_fp8(model: nn.Module, report: PatchReport) -> None:

@@ -10,15 +10,16 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
-from fusewright.hf.logits_source import saved_tensor_hooks
+from fusewright.hf.parallel import AROUND
 from fusewright.hf.recipe import FP8, HANDLE, OFFLOAD, REDUCE, SLOTS, Declined, is_replaced
+from fusewright.runtime.autograd import saved_tensor_hooks
 
 SCALES = (1.0, 1e-3, 1e-6, 100.0, 1e4)
 """A wrong epsilon shows only at small inputs, and a clamp only at large ones."""
 
 _BASE_STATE = frozenset(nn.Module().__dict__)
 _WRAPPERS = frozenset(
-    {*SLOTS, HANDLE, REDUCE, FP8, OFFLOAD, "_hf_hook", "_compiled_call_impl", "_kernel_repo"}
+    {*SLOTS, AROUND, HANDLE, REDUCE, FP8, OFFLOAD, "_hf_hook", "_compiled_call_impl", "_kernel_repo"}
 ) | frozenset(
     "ds_id ds_recompute_parameters ds_grads_remaining applied_pre_backward_ref_cnt pre_bwd_fn post_bwd_fn "
     "_original_parameters _external_params ds_external_parameters".split()

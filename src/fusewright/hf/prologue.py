@@ -5,7 +5,7 @@ packed documents, which one copy shows. Positions that the stack makes itself ne
 """
 
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from inspect import unwrap
@@ -17,9 +17,10 @@ from torch import Tensor, nn
 from fusewright.hf import early_labels, probe, rebind, trl_head
 from fusewright.hf.block import stack
 from fusewright.hf.delta import backbone
-from fusewright.hf.packing import end_to_end, masks
+from fusewright.hf.packing import end_to_end, marks, masks, split_rows
 from fusewright.hf.packing.stack import Packing
-from fusewright.hf.recipe import Declined, Recipe, is_exporting, stock_forward
+from fusewright.hf.recipe import Declined, Recipe, is_exporting, run_eagerly, stock_forward
+from fusewright.runtime.decisions import note
 from fusewright.runtime.device import may_wait
 from fusewright.runtime.dispatch import is_watched
 
@@ -46,11 +47,26 @@ class PrologueRecipe(Recipe):
         forward = self.packing.forward if type(module).forward is self.stock else stock_forward
         given = dict(zip(self.packing.names, args, strict=False)) | kwargs
         with stack.running(module, given) as call:
-            if self.packing.has_delta_layers and forward is self.packing.forward:
-                forward = partial(end_to_end.run, self.packing, call, forward)
-            return self.packing.call(self.packing.forward, module, args, kwargs, plain=forward)
+            if (result := split_rows.run(self.packing, forward, module, dict(given))) is not None:
+                return result
+            kwargs.pop(split_rows.GROUP, None)
+            with self._sparing_masks(module, marks.tokens_of(given)):
+                if self.packing.has_delta_layers and forward is self.packing.forward:
+                    forward = partial(end_to_end.run, self.packing, call, forward)
+                return self.packing.call(self.packing.forward, module, args, kwargs, plain=forward)
+
+    def _sparing_masks(self, module: nn.Module, x: Tensor | None) -> AbstractContextManager[None]:
+        """Long rows get no mask of tokens by tokens, if the stack is known to do without one."""
+        if x is None or x.shape[1] < masks.LONG or not may_wait(x) or is_watched():
+            return nullcontext()
+        if reason := self.packing.objection_to_splitting(module):
+            note("any mask of tokens by tokens, built whole", reason)
+            return nullcontext()
+        return masks.describing(None)
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        if kwargs.get(split_rows.GROUP) is not None or split_rows.has_engine():
+            return run_eagerly(module, *args, **kwargs)
         if is_exporting():
             return stock_forward(module, *args, **kwargs)
         return self.packing.call(self.traceable, module, args, kwargs, plain=stock_forward)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from torch.nn.modules import module as shared
 from torch.utils._python_dispatch import _disable_current_modes
 
-from fusewright.hf import hub, sharded
+from fusewright.hf import hub, parallel, sharded
 from fusewright.runtime.decisions import Record, note
 from fusewright.runtime.dispatch import trace_constant
 
@@ -23,7 +23,7 @@ FP8 = "_fusewright_fp8"
 """The attribute that marks a module whose products are to run in FP8. Stored pickles hold it."""
 OFFLOAD = "_fusewright_offload"
 """The same, for a stack whose layers' saved inputs go to host memory."""
-SLOTS = ("forward", "_old_forward")
+SLOTS = ("forward", "_old_forward", parallel.INSIDE)
 """Accelerate's device hooks take `forward`, and call what was there through `_old_forward`."""
 HOOK_STORES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 OWN_CODE = "the model's own code"

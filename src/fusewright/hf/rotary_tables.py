@@ -88,3 +88,18 @@ def recognise(module: nn.Module) -> TablesRecipe | None:
     except Exception:
         return None
     return TablesRecipe(kind.forward, forward)
+
+
+def threshold_of(module: Any) -> int | None:
+    """The length up to which its tables stay the same. None if they always do."""
+    kind = getattr(module, "rope_type", None)
+    if not isinstance(kind, str | dict) or not hasattr(module, "config") or any(module.children()):
+        return None
+    config, found = module.config, []
+    for layer, name in kind.items() if isinstance(kind, dict) else [(None, kind)]:
+        if name == "longrope":
+            settings = config.rope_parameters[layer] if layer else config.rope_parameters
+            found.append(settings["original_max_position_embeddings"])
+        elif "dynamic" in name:
+            found.append(config.max_position_embeddings)
+    return min(found, default=None)

@@ -1,5 +1,6 @@
 """The hybrid as transformers models. Importing this file registers them with the Auto classes."""
 
+from contextlib import nullcontext
 from typing import Any
 
 import torch
@@ -9,8 +10,10 @@ from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
 
+from fusewright.hf import activations
 from fusewright.hf.fused_forward import FusedForward
 from fusewright.hf.heads import HeadRecipe
+from fusewright.hf.recipe import OFFLOAD
 from fusewright.models.config import KdaHybridConfig
 from fusewright.models.feed_forward import Experts, Router, balance
 from fusewright.models.layer import KdaHybridLayer, Reader
@@ -54,6 +57,8 @@ class _Pretrained(PreTrainedModel):
 class KdaHybridModel(_Pretrained):
     """The embedding, the layers and the final norm."""
 
+    _can_offload = True
+
     def __init__(self, config: KdaHybridConfig) -> None:
         super().__init__(config)
         self.embed_tokens = nn.Embedding(config.vocab_size, config.hidden_size)
@@ -81,7 +86,10 @@ class KdaHybridModel(_Pretrained):
         cache: Any = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
-        """`position_ids`, `cu_seq_lens_q` or `seq_idx` mark packed documents. Positions have no other effect."""
+        """`position_ids`, `cu_seq_lens_q` or `seq_idx` mark packed documents. Positions have no other effect.
+
+        With `sequence_group`, the arguments are this rank's share of each row.
+        """
         if (input_ids is None) == (inputs_embeds is None):
             raise ValueError("pass exactly one of input_ids and inputs_embeds")
         if kwargs.get("output_attentions"):
@@ -92,15 +100,16 @@ class KdaHybridModel(_Pretrained):
         cache = cache if past_key_values is None else past_key_values  # versions of transformers differ in the name
         sequences = find_sequences(x, attention_mask, position_ids, self._past(cache), kwargs)
         wanted = self.config.use_cache if use_cache is None else use_cache
-        if cache is None and wanted and not self.training and sequences.bounds is None:
+        if cache is None and wanted and not self.training and sequences.bounds is sequences.pieces is None:
             cache = DynamicCache(config=self.config)
 
         states = [x] if kwargs.get("output_hidden_states", self.config.output_hidden_states) else None
         blocks, total = (autocast_operands(x)[0][None], None) if self.config.residual_block_layers else (None, x)
-        for layer in self.layers:
-            blocks, total = layer(blocks, total, sequences, cache)
-            if states:
-                states.append(total)
+        with activations.offloading(self.layers) if OFFLOAD in self.__dict__ else nullcontext():
+            for layer in self.layers:
+                blocks, total = layer(blocks, total, sequences, cache)
+                if states:
+                    states.append(total)
         y = self.norm(blocks, total)[0]
         return BaseModelOutputWithPast(y, cache, (*states[:-1], y) if states else None)
 

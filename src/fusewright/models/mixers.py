@@ -6,13 +6,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.hf.delta.documents import end_to_end
 from fusewright.models.config import KdaHybridConfig
 from fusewright.models.joined import run_joined
 from fusewright.models.sequences import Sequences
 from fusewright.nn.kda import KDACache, KimiDeltaAttention
 from fusewright.nn.norm import RMSNorm
 from fusewright.ops.attention.api import attention
+from fusewright.ops.attention.split import across_ranks
+from fusewright.ops.packing import end_to_end
 
 _CONVOLVED = ("q", "k", "v")
 _LATENT_EPS = 1e-6
@@ -36,7 +37,9 @@ class DeltaAttention(KimiDeltaAttention):
             rows = x if sequences.bounds is None else end_to_end(x)
             gate = self.g_proj[0] if isinstance(self.g_proj, nn.Sequential) else self.g_proj
             readers = self.q_proj, self.k_proj, self.v_proj, self.f_proj[0], self.b_proj, gate
-            y = run_joined(readers, rows, partial(self._mix, rows, own, sequences.bounds, rows.shape[1]))
+            y = run_joined(
+                readers, rows, partial(self._mix, rows, own, sequences.bounds, rows.shape[1], sequences.pieces)
+            )
         if own is not None:
             self._write(cache, own, x.shape[1])
         return y.view(x.shape)
@@ -95,5 +98,6 @@ class LatentAttention(nn.Module):
         k, v = self.kv_b_proj(latent).unflatten(2, (self.heads, -1)).split(self.head_sizes, 3)
         k = torch.cat([k, shared[:, :, None].expand(-1, -1, self.heads, -1)], 3)
         heads = (part.transpose(1, 2) for part in (q.unflatten(2, (self.heads, -1)), k, v))
-        y = attention(*heads, plan=sequences.plan).transpose(1, 2).flatten(2)
+        attend: Any = attention if sequences.pieces is None else partial(across_ranks, sequences.pieces.split)
+        y = attend(*heads, plan=sequences.plan).transpose(1, 2).flatten(2)
         return self.o_proj(y * self.g_proj(x).sigmoid() if self.g_proj else y)  # type: ignore[no-any-return]

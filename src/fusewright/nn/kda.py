@@ -13,6 +13,7 @@ from fusewright.ops.common import check_choice, check_float
 from fusewright.ops.convolution.api import causal_conv1d
 from fusewright.ops.kda.api import chunk_kda, fused_recurrent_kda
 from fusewright.ops.kda.checks import MAX_KEY_SIZE, check_bound
+from fusewright.ops.split import Pieces, pieces_for
 
 
 def _is_writable(state: Tensor) -> bool:
@@ -150,6 +151,7 @@ class KimiDeltaAttention(nn.Module):
         *,
         cache: KDACache | None = None,
         cu_seqlens: Tensor | None = None,
+        group: Any = None,
     ) -> Tensor:
         """The output at a padded token is zero, and no other token sees it.
 
@@ -157,6 +159,7 @@ class KimiDeltaAttention(nn.Module):
             attention_mask: `[B, T]`, zero at padding. A longer one also covers earlier calls, and its end counts.
             cache: read, and then updated once the call has succeeded.
             cu_seqlens: `[N + 1]` boundaries of the sequences packed into a batch of 1, in place of a mask.
+            group: the process group over which the sequences are split, as in `chunk_kda`.
         """
         x = hidden_states
         check_float("hidden_states", x)
@@ -164,6 +167,12 @@ class KimiDeltaAttention(nn.Module):
             raise ValueError(
                 f"hidden_states has shape {tuple(x.shape)}; it must be [batch, tokens, {self.hidden_size}]"
             )
+        if group is not None:
+            if attention_mask is not None:
+                raise ValueError("attention_mask and group are both given; pad at the end of a row, and pass no mask")
+            pieces = pieces_for(group, x, cu_seqlens, cache is not None)
+            real = packing.locate(pieces.cu_seqlens, x.shape[:2].numel()).only_real(packing.end_to_end(x))
+            return self._mix(real.view(x.shape), None, None, x.shape[1], pieces)
         sequences = packing.count_sequences(cu_seqlens, "hidden_states", x)
         if cache is not None:
             if not isinstance(cache, KDACache):
@@ -188,9 +197,12 @@ class KimiDeltaAttention(nn.Module):
         y = self._mix(packed, cache, nn.functional.pad(real.sum(1).cumsum(0), (1, 0)), length)
         return torch.zeros_like(y).index_copy(1, order, y).reshape(x.shape)
 
-    def _mix(self, x: Tensor, cache: KDACache | None, cu_seqlens: Tensor | None, length: int) -> Tensor:
+    def _mix(
+        self, x: Tensor, cache: KDACache | None, cu_seqlens: Tensor | None, length: int, pieces: Pieces | None = None
+    ) -> Tensor:
         old, new = {} if cache is None else cache.states, {}
         shared: dict[str, Any] = {"output_final_state": cache is not None, "cu_seqlens": cu_seqlens}
+        shared |= {} if pieces is None else {"group": pieces}
         heads = []
         for name, count in (("q", self.num_heads), ("k", self.num_heads), ("v", self.num_v_heads)):
             y = getattr(self, f"{name}_proj")(x)
@@ -201,7 +213,7 @@ class KimiDeltaAttention(nn.Module):
             heads.append(y.unflatten(2, (count, y.shape[2] // count)))
 
         decoding = self.mode == "fused_recurrent" or (not torch.is_grad_enabled() and length <= 64)
-        rule: Any = fused_recurrent_kda if decoding else chunk_kda
+        rule: Any = fused_recurrent_kda if decoding and pieces is None else chunk_kda
         o, new["recurrent"] = rule(
             *heads,
             self.f_proj(x).unflatten(2, (self.num_v_heads, self.head_dim)),

@@ -11,6 +11,11 @@ from torch import Tensor
 from fusewright.ops.common import check_device
 
 
+def end_to_end(x: Tensor) -> Tensor:
+    """`[B, T, ...]` as `[1, B * T, ...]`."""
+    return x if x.shape[0] == 1 else x.flatten(0, 1)[None]
+
+
 def count_sequences(cu_seqlens: Any, name: str, x: Tensor, check_values: bool = True, label: str = "cu_seqlens") -> int:
     """For x of shape `[B, T, ...]`. A caller that turns `check_values` off owes the check of `check_bounds`."""
     if cu_seqlens is None:

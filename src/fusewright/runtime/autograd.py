@@ -34,6 +34,24 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
+def saved_tensor_hooks() -> Any:
+    """The innermost hooks that are in force, such as activation checkpointing's, or None."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def is_inside_a_checkpoint() -> bool:
+    """Of the kind that is not reentrant. Its second run has other callers, and must save what the first did."""
+    hooks = saved_tensor_hooks()
+    return hooks is not None and getattr(hooks[0], "__module__", None) == "torch.utils.checkpoint"
+
+
+def saves_memory() -> bool:
+    """Whether the caller gives time for memory: it takes no gradient, or is in either run of a checkpoint."""
+    if torch._C._len_torch_dispatch_stack():  # selective checkpointing must see each operator
+        return False
+    return not torch.is_grad_enabled() or is_inside_a_checkpoint() or torch._C._current_graph_task_id() >= 0
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """The C entry point. The Python one around it only serves torch.func, so the caller must keep that away."""
     return super(torch.autograd.Function, function).apply  # type: ignore[misc, no-any-return]

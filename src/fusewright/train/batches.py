@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fusewright.data.rows import IGNORE
-from fusewright.train.objective import Objective
+from fusewright.train.objective import Objective, shifted
 from fusewright.train.ranks import Ranks
 
 _TRIM = 64
@@ -28,18 +28,23 @@ def fetch(rows: Any, index: int, objective: Objective) -> dict[str, Any]:
     return rows[index] | ({"length": rows.length(index)} if objective.needs_lengths else {})
 
 
-def collate(rows: Sequence[dict[str, np.ndarray]], objective: Objective) -> dict[str, Any]:
+def collate(rows: Sequence[dict[str, np.ndarray]], objective: Objective, ranks: Ranks) -> dict[str, Any]:
     """One forward pass: the model's `inputs`, and the counts of `labels` and of `tokens` before the padding."""
     ids, positions, labels = (np.stack([row[key] for row in rows]) for key in ("input_ids", "position_ids", "labels"))
     learned = labels != IGNORE
     lengths = (learned * np.arange(1, ids.shape[1] + 1)).max(1)
     if objective.needs_lengths:
         lengths = np.array([row["length"] for row in rows])
-    if not (count := int(learned[:, 1:].sum())):
-        labels[0, 1] = ids[0, 1]  # it gets no weight, but a mean over nothing would be NaN
-    end = None if objective.convention.documents else (int(lengths.max()) // _TRIM + 1) * _TRIM
-    inputs = objective.inputs(ids[:, :end], positions[:, :end], labels[:, :end], lengths)
-    return {"inputs": inputs, "labels": count, "tokens": int(lengths.sum())}
+    end = ids.shape[1] if objective.convention.documents else (int(lengths.max()) // _TRIM + 1) * _TRIM
+    ids, positions, labels = ids[:, :end], positions[:, :end], labels[:, :end]
+    is_split, own = ranks.group is not None, ranks.own_tokens(ids.shape[1])
+    labels = shifted(labels) if is_split else labels
+    scored = labels[:, own] if is_split else labels[:, 1:]
+    if not (count := int((scored != IGNORE).sum())):
+        scored[0, 0] = ids[0, 1]  # it gets no weight, but a mean over nothing would be NaN
+    arrays = ids, positions, labels, lengths
+    inputs = objective.share(*arrays, ranks) if is_split else objective.inputs(*arrays)
+    return {"inputs": inputs, "labels": count, "tokens": int((lengths.clip(own.start, own.stop) - own.start).sum())}
 
 
 class Batches:
@@ -53,13 +58,12 @@ class Batches:
         return (self.plan.steps - self.start) * self.plan.accumulate
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        batch = self.plan.batch
-        size = batch // (self.ranks.count * self.plan.accumulate)
-        for first in range(
-            self.start * batch + self.ranks.index * size, self.plan.steps * batch, self.ranks.count * size
-        ):
+        batch, ranks = self.plan.batch, self.ranks
+        size = batch // (ranks.teams * self.plan.accumulate)
+        for first in range(self.start * batch + ranks.team * size, self.plan.steps * batch, ranks.teams * size):
             rows = [self._row(place) for place in range(first, first + size)]
-            yield collate(rows, self.objective) | {"seed": (self.plan.seed * 0x9E3779B1 + first) % 2**63}
+            seed = self.plan.seed * 0x9E3779B1 + first + (ranks.index % ranks.parts << 48)
+            yield collate(rows, self.objective, ranks) | {"seed": seed % 2**63}
 
     def _row(self, place: int) -> dict[str, np.ndarray]:
         epoch, place = divmod(place, len(self.rows))

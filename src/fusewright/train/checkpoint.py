@@ -5,7 +5,8 @@ first dimension, so any number of ranks can load it. The step fixes the rows, th
 """
 
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -93,8 +94,8 @@ def _fill(target: Tensor, key: str, files: list[Any], ranks: Ranks, where: Path)
     if not target.dim():
         mine.copy_(files[0].get_tensor(key))
         return
-    # FSDP2 cuts as torch.chunk does. `offset` is where this rank's rows begin, counted from the part in hand.
-    offset = -(-len(target) // ranks.count) * ranks.index if isinstance(target, DTensor) else 0
+    # `offset` is where this rank's rows begin, counted from the part in hand.
+    offset = ranks.own_rows(len(target)).start if isinstance(target, DTensor) else 0
     for part, (length, *_) in zip(parts, shapes, strict=True):
         low, high = max(offset, 0), min(offset + len(mine), length)
         if low < high:
@@ -102,9 +103,9 @@ def _fill(target: Tensor, key: str, files: list[Any], ranks: Ranks, where: Path)
         offset -= length
 
 
-@torch.no_grad()
-def load_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, ranks: Ranks) -> None:
-    source = folder / f"step-{step}"
+@contextmanager
+def _opened(source: Path, step: int, ranks: Ranks) -> Iterator[dict[str, list[Any]]]:
+    """The files that hold each key, once they are checked."""
     record = read_versioned(path := source / CHECKPOINT_RECORD, step=int, shards=int)
     if record["step"] != step:
         raise damaged(path, f"it is of step {record['step']}")
@@ -119,6 +120,22 @@ def load_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, r
             file = stack.enter_context(open_file(source / _shard_name(rank)))
             for key in file.keys():
                 holders.setdefault(key, []).append(file)
+        yield holders
+
+
+def last_weights(folder: Path, model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
+    """Each trained tensor of a model that is not sharded, with its value in the latest checkpoint, one at a time."""
+    source, alone = folder / f"step-{(step := latest_step(folder))}", Ranks(torch.device("cpu"))
+    with _opened(source, step, alone) as holders:
+        for name, tensor in trained_tensors(model).items():
+            whole, key = torch.empty(tensor.shape, dtype=tensor.dtype), f"model/{name}"
+            _fill(whole, key, holders.get(key, []), alone, source)
+            yield tensor, whole
+
+
+@torch.no_grad()
+def load_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, ranks: Ranks) -> None:
+    with _opened(source := folder / f"step-{step}", step, ranks) as holders:
         for name, tensor in trained_tensors(model).items():
             targets = {"model": tensor}
             if f"step/{name}" in holders:  # a parameter that has had no gradient has no state

@@ -25,9 +25,9 @@ class Evaluation:
         totals = torch.zeros(2, device=ranks.device)
         together = self.plan.batch // self.plan.accumulate
         for start in range(0, len(self.chosen), together):
-            mine = self.chosen[start : start + together][ranks.index :: ranks.count]
+            mine = self.chosen[start : start + together][ranks.team :: ranks.teams]
             # Under FSDP2, a rank with no rows left must still take part in the pass.
-            batch = collate([fetch(self.rows, place, objective) for place in mine or self.chosen[:1]], objective)
+            batch = collate([fetch(self.rows, place, objective) for place in mine or self.chosen[:1]], objective, ranks)
             weight = batch["labels"] if mine else 0
             totals[0] += objective(batch["inputs"]) * weight
             totals[1] += weight

@@ -11,7 +11,9 @@ from torch import Tensor, nn
 from fusewright.data.rows import IGNORE
 from fusewright.hf import logits_readers
 from fusewright.hf.block.layer import BlockRecipe
+from fusewright.hf.packing.split_rows import GROUP
 from fusewright.hf.recipe import patch_of
+from fusewright.train.ranks import Ranks
 from fusewright.train.rotary import DocumentTables
 from fusewright.train.shapes import training_dtype
 
@@ -25,6 +27,10 @@ class Convention:
     documents: Literal["boundaries", "positions"] | None = "boundaries"
     """What tells it where packed documents begin: `cu_seq_lens_q` with the positions, those alone, or nothing does."""
     shifts_labels: bool = True
+
+
+def shifted(labels: np.ndarray) -> np.ndarray:
+    return np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE)
 
 
 class Objective(nn.Module):
@@ -58,12 +64,10 @@ class Objective(nn.Module):
         lengths: np.ndarray | None = None,
     ) -> dict[str, Any]:
         """What `outputs` takes, for `[rows, tokens]` arrays that are padded after `lengths`. Nothing here waits."""
-        if (highest := ids.max()) >= self.vocabulary:
-            raise ValueError(f"the data holds token {highest}, but the model has {self.vocabulary}; use its tokenizer")
-        inputs: dict[str, Any] = {"input_ids": self._sent(ids)}
+        inputs: dict[str, Any] = {"input_ids": self._sent(self._checked(ids))}
         if labels is not None:
             if not self.convention.shifts_labels:
-                labels = np.pad(labels[:, 1:], ((0, 0), (0, 1)), constant_values=IGNORE)
+                labels = shifted(labels)
             inputs["labels"] = self._sent(labels)
         if self.convention.documents:
             inputs["position_ids"] = self._sent(positions)
@@ -78,6 +82,22 @@ class Objective(nn.Module):
             inputs["cu_seq_lens_q"] = inputs["cu_seq_lens_k"] = self._sent(edges)
             inputs["max_length_q"] = inputs["max_length_k"] = int(np.diff(edges).max())
         return inputs
+
+    def share(
+        self, ids: np.ndarray, positions: np.ndarray, labels: np.ndarray, lengths: np.ndarray, ranks: Ranks
+    ) -> dict[str, Any]:
+        """The same for this rank's tokens of the rows, with `labels` that are shifted already."""
+        own = ranks.own_tokens(ids.shape[1])
+        arrays = {"input_ids": self._checked(ids), "position_ids": positions, "labels": labels}
+        if self.balances:
+            arrays["attention_mask"] = (np.arange(ids.shape[1]) < lengths[:, None]).astype(np.int64)
+        inputs = {name: self._sent(array[:, own]) for name, array in arrays.items()}
+        return inputs | {"shift_labels": inputs["labels"], GROUP: ranks.group}
+
+    def _checked(self, ids: np.ndarray) -> np.ndarray:
+        if (highest := ids.max()) >= self.vocabulary:
+            raise ValueError(f"the data holds token {highest}, but the model has {self.vocabulary}; use its tokenizer")
+        return ids
 
     def outputs(self, inputs: dict[str, Any]) -> Any:
         inputs = dict(inputs)

@@ -6,8 +6,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import count
 from pathlib import Path
+from typing import Any
 
+import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from fusewright.quant.checkpoint.shards import open_file, write_file
 
@@ -30,3 +33,16 @@ def parking(folder: Path) -> Iterator[Park]:
 
         yield park
         gc.collect()
+
+
+class ParkingCopies(TorchFunctionMode):
+    """For `save_pretrained`, which gives all weights their checkpoint's layout before it writes the first."""
+
+    def __init__(self, park: Park) -> None:
+        super().__init__()
+        self.park = park
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        is_copy = func in (Tensor.contiguous, Tensor.clone, torch.cat, torch.stack) and result is not args[0]
+        return self.park(result) if is_copy and result.nbytes >= 2**20 else result

@@ -6,9 +6,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.data.rows import IGNORE
-from fusewright.runtime.errors import first_line
+from fusewright.runtime.errors import PatchError, first_line
 from fusewright.train.objective import Convention, Objective
-from fusewright.train.ranks import reshard
+from fusewright.train.ranks import Ranks, reshard
 
 _FIRST, _SECOND = 11, 13
 """The lengths of the two documents in a row."""
@@ -19,6 +19,11 @@ def _distance(found: Tensor, wanted: Tensor) -> float:
     # A shift of all logits changes no prediction, and is most of bfloat16's error in a model such as GPT-2.
     found, wanted = (logits - logits.mean(-1, keepdim=True) for logits in (found, wanted))
     return float(((found - wanted).norm(dim=-1) / wanted.norm(dim=-1).clamp_min(1e-20)).max())
+
+
+def _alike(objective: Objective) -> float:
+    """Equal shapes repeat their rounding, in any dtype. A document in another place does not."""
+    return 2e-3 if objective.dtype is torch.float32 else 0.2
 
 
 def _logits(objective: Objective, *documents: np.ndarray) -> Tensor:
@@ -39,8 +44,7 @@ def _shifts_labels(objective: Objective, ids: np.ndarray) -> bool:
 
 @torch.no_grad()
 def _probe(objective: Objective) -> tuple[Convention, str | None]:
-    # Equal shapes repeat their rounding, in any dtype. A document in another place does not.
-    unmoved, alike = 1e-4, 2e-3 if objective.dtype is torch.float32 else 0.2
+    unmoved, alike = 1e-4, _alike(objective)
     random = np.random.RandomState(0)
     low, high = objective.vocabulary // 8, objective.vocabulary // 2  # special tokens sit at the ends
     first, other, second = (random.randint(low, high, (2, n), dtype=np.int64) for n in (_FIRST, _FIRST, _SECOND))
@@ -67,6 +71,23 @@ def _probe(objective: Objective) -> tuple[Convention, str | None]:
         else:
             return convention, None
     return Convention(None, shifts), reason
+
+
+@torch.no_grad()
+def check_splitting(objective: Objective, ranks: Ranks) -> None:
+    """Raises unless a share of a row gets the logits that it has in the whole, and a loss from `shift_labels`."""
+    ids = np.random.RandomState(0).randint(objective.vocabulary // 8, objective.vocabulary // 2, (1, 8 * ranks.parts))
+    row, own = (ids, np.indices(ids.shape)[1], ids), ranks.own_tokens(ids.shape[1])
+    whole = objective.eval().outputs(objective.inputs(*row)).logits[:, own].float()
+    share = objective.share(*row, np.array([ids.shape[1]]), ranks)
+    try:
+        found = objective.outputs(share).logits.float()
+    except PatchError as error:
+        raise ValueError(f"{error}; leave out --split-rows") from error
+    losses = [float(objective(share | {"shift_labels": ends})) for ends in (whole.argmax(-1), whole.argmin(-1))]
+    reshard(objective.model)
+    if not all(ranks.each(lambda: _distance(found, whole) <= _alike(objective) and losses[0] < losses[1])):
+        raise ValueError("this model takes no sequence_group or shift_labels; leave out --split-rows")
 
 
 def settle_convention(objective: Objective) -> str | None:

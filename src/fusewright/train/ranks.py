@@ -1,10 +1,9 @@
 """The processes of a run: one, or those that torchrun started."""
 
 import os
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -24,10 +23,38 @@ class Ranks:
     device: torch.device
     index: int = 0
     count: int = 1
+    group: Any = None
+    """Of the ranks that share this one's rows, if rows are split."""
 
     @property
     def first(self) -> bool:
         return self.index == 0
+
+    @property
+    def parts(self) -> int:
+        """Into which each row is split."""
+        return 1 if self.group is None else self.group.size()
+
+    @property
+    def teams(self) -> int:
+        """The groups of ranks that take rows of their own."""
+        return self.count // self.parts
+
+    @property
+    def team(self) -> int:
+        return self.index // self.parts
+
+    def splitting_rows(self, parts: int) -> "Ranks":
+        return self if parts == 1 else replace(self, group=dist.new_subgroups(parts, timeout=_PATIENCE)[0])
+
+    def own_tokens(self, tokens: int) -> slice:
+        part = self.index % self.parts
+        return slice(tokens * part // self.parts, tokens * (part + 1) // self.parts)
+
+    def own_rows(self, rows: int) -> slice:
+        """Of a tensor that FSDP2 shards. It cuts as `torch.chunk` does."""
+        each = -(-rows // self.count)
+        return slice(min(rows, each * self.index), min(rows, each * (self.index + 1)))
 
     def sum(self, tensor: Tensor) -> Tensor:
         """In place."""
@@ -71,22 +98,6 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     dist.init_process_group(backend, timeout=_PATIENCE, device_id=device if device.type == "cuda" else None)
     yield Ranks(device, dist.get_rank(), dist.get_world_size())
     dist.destroy_process_group()  # not after a failure, when it could wait for a rank that is gone
-
-
-def shard(model: Any, ranks: Ranks) -> None:
-    """FSDP2, with a group for each layer. It moves one group at a time to the device."""
-    from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
-
-    # The hybrid's layers pass their blocks on as a view. That harms only a caller who writes to it, and none does.
-    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPKdaHybridLayer\) returned a view tensor")
-    mesh = init_device_mesh(ranks.device.type, (ranks.count,))
-    layers = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
-    outside = {model.get_input_embeddings(), model.get_output_embeddings()}  # they may share a weight
-    for module in reversed(list(model.modules())):
-        if type(module).__name__ in layers and outside.isdisjoint(module.modules()):
-            fully_shard(module, mesh=mesh)
-    fully_shard(model, mesh=mesh)
 
 
 def reshard(model: nn.Module) -> None:

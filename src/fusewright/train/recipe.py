@@ -41,6 +41,7 @@ class Recipe:
     gradient_checkpointing: bool = False
     offload: bool = False
     fsdp: bool = False
+    split_rows: int = 1
     eval_every: int | None = None
     save_every: int | None = None
     resume: bool = False
@@ -54,7 +55,6 @@ class Recipe:
             (self.four_bit and self.preset, "--4bit quantises a trained model; pass it with --model and --lora"),
             (self.four_bit and not self.lora, "--4bit freezes the weights, so it needs --lora"),
             (self.four_bit and self.fsdp, "--fsdp cannot shard 4-bit weights; leave it out, and the ranks use DDP"),
-            (self.offload and self.preset, "--offload takes a transformers model; pass it with --model"),
             (self.lora and self.preset, "--lora adapts a trained model; pass it with --model"),
             (self.lora_rank and not self.lora, "--lora-rank needs --lora"),
             (self.steps and self.epochs is not None, "--steps and --epochs both set the length; pass one of them"),
@@ -93,9 +93,16 @@ class Recipe:
     def check_ranks(self, ranks: int) -> None:
         if self.fsdp and ranks == 1:
             raise ValueError("--fsdp shards the model over several processes; start them with torchrun")
+        if ranks % self.split_rows:
+            raise ValueError(
+                f"--split-rows {self.split_rows} needs a multiple of so many ranks; start them with torchrun"
+            )
+        if self.tokens and self.tokens < 2 * self.split_rows:
+            raise ValueError(f"--tokens {self.tokens} leaves a rank under 2 of them; lower --split-rows")
+        ranks, kind = ranks // self.split_rows, "rank" if self.split_rows == 1 else "group"
         if self.batch and self.batch % (parts := ranks * self.accumulate):
             raise ValueError(
-                f"--batch {self.batch} does not divide among {ranks} rank{'s' * (ranks > 1)} with "
+                f"--batch {self.batch} does not divide among {ranks} {kind}{'s' * (ranks > 1)} with "
                 f"--accumulate {self.accumulate}; pass a multiple of {parts}"
             )
 

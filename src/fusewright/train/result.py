@@ -15,8 +15,9 @@ from fusewright.quant.checkpoint.layout import CONFIG, GENERATION_CONFIG
 from fusewright.quant.checkpoint.manifest import MANIFEST
 from fusewright.quant.checkpoint.shards import Tensors, open_file, read_json
 from fusewright.runtime.errors import first_line
-from fusewright.train.parking import Park, parking
+from fusewright.train.parking import ParkingCopies, parking
 from fusewright.train.records import verify
+from fusewright.train.shares import while_loading
 from fusewright.train.subject import Subject
 from fusewright.train.whole import put_back
 
@@ -69,24 +70,30 @@ class Result:
                 for name in (_ADAPTER_WEIGHTS, "adapter_config.json", "README.md"):
                     (draft / ADAPTER / name).touch()
 
-    def _write_weights(self, draft: Path, gathered: dict[str, torch.Tensor], park: Park | None) -> None:
+    def _write_weights(self, draft: Path, checkpoints: Path, park: Any) -> None:
         from transformers import GenerationConfig
 
-        subject = self.subject
-        model, adapters = subject.in_float(park) if park else subject.unsharded(gathered)
+        subject, recipe = self.subject, self.subject.recipe
+        model, adapters = subject.model, subject.adapters
+        if park:
+            model, adapters = subject.unsharded(checkpoints, park) if recipe.fsdp else subject.in_float(park)
         if adapters:
-            adapters.save_and_merge(draft / ADAPTER, subject.recipe.seed, park)
+            adapters.save_and_merge(draft / ADAPTER, recipe.seed, park)
         if subject.whole_config:
-            model = put_back(model, subject.stored(True, park) if park else subject.load(model.dtype, True))
+            with while_loading(lambda _, weight: park(weight.data)) if recipe.fsdp else nullcontext():
+                whole = subject.stored(True, park) if recipe.four_bit else subject.load(model.dtype, True)
+            model = put_back(model, whole)
         model.generation_config = GenerationConfig()  # the real one is among those that are ready
-        model.save_pretrained(draft)
+        with ParkingCopies(park) if park else nullcontext():
+            model.save_pretrained(draft)
 
     @torch.no_grad()
-    def write(self, folder: Path, gathered: dict[str, torch.Tensor]) -> Files:
+    def write(self, folder: Path, checkpoints: Path) -> Files:
         """With LoRA it holds the merged model, and the adapter in a folder of its own."""
+        recipe = self.subject.recipe
         with replacing(folder) as draft:
-            with parking(draft) if self.subject.recipe.four_bit else nullcontext() as park:
-                self._write_weights(draft, gathered, park)
+            with parking(draft) if recipe.four_bit or recipe.fsdp else nullcontext() as park:
+                self._write_weights(draft, checkpoints, park)
             self._write_ready(draft)
             for weights in draft.rglob("*.safetensors"):
                 shutil.copymode(draft / CONFIG, weights)  # safetensors lets only the owner read them

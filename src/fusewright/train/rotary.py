@@ -9,20 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-
-def _threshold(module: Any) -> int | None:
-    """The length up to which its tables stay the same. None if they always do."""
-    kind = getattr(module, "rope_type", None)
-    if not isinstance(kind, str | dict) or not hasattr(module, "config") or any(module.children()):
-        return None
-    config, found = module.config, []
-    for layer, name in kind.items() if isinstance(kind, dict) else [(None, kind)]:
-        if name == "longrope":
-            settings = config.rope_parameters[layer] if layer else config.rope_parameters
-            found.append(settings["original_max_position_embeddings"])
-        elif "dynamic" in name:
-            found.append(config.max_position_embeddings)
-    return min(found, default=None)
+from fusewright.hf.rotary_tables import threshold_of
 
 
 class DocumentTables:
@@ -31,7 +18,7 @@ class DocumentTables:
     def __init__(self, model: nn.Module) -> None:
         self.lengths: list[int] = []
         """Of the documents and the padding of the pass in hand, row after row. A recomputed layer reads them too."""
-        self.thresholds = {module: limit for module in model.modules() if (limit := _threshold(module))}
+        self.thresholds = {module: limit for module in model.modules() if (limit := threshold_of(module))}
         for module in self.thresholds:
             module.register_forward_hook(self._remake, with_kwargs=True)
 

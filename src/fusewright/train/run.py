@@ -23,7 +23,7 @@ from fusewright.train.identity import identity, sampled_weights
 from fusewright.train.log import rewind_log
 from fusewright.train.monitor import Monitor
 from fusewright.train.objective import Convention, Objective
-from fusewright.train.probe import settle_convention
+from fusewright.train.probe import check_splitting, settle_convention
 from fusewright.train.ranks import Ranks
 from fusewright.train.recipe import Recipe
 from fusewright.train.result import Result, check_result
@@ -42,7 +42,7 @@ _NOT_IN_FP8 = "No product ran in FP8: the model is too narrow to gain by it, or 
 class Run:
     def __init__(self, recipe: Recipe, ranks: Ranks, display: Display) -> None:
         recipe.check_ranks(ranks.count)
-        self.recipe, self.ranks, self.display = recipe, ranks, display
+        self.recipe, self.ranks, self.display = recipe, ranks.splitting_rows(recipe.split_rows), display
         self.folder = RunFolder(recipe.out, recipe.data_cache)
 
     def complete(self, load_tokenizer: Callable[[str], Any], load_model: Loader) -> None:
@@ -73,8 +73,7 @@ class Run:
                     f"{self.ranks.device} ran out of memory; raise --accumulate or pass --gradient-checkpointing, "
                     f"which leave the losses as they are, {remedy}"
                 ) from error
-            gathered = subject.gather()
-            self.ranks.on_first(lambda: self._finish(monitor, result, gathered))
+            self.ranks.on_first(lambda: self._finish(monitor, result))
         if monitor.timed_seconds:
             say(f"Trained at {monitor.timed_tokens / monitor.timed_seconds:,.0f} tokens/s.")
         say(f"Wrote the model, {folder.log.name} and {folder.plot.name} to {folder.path}. Try it:")
@@ -105,14 +104,14 @@ class Run:
             return
         found = self.ranks.on_first(lambda: identity(name))
         if SAMPLED in folder.settings:
-            folder.expect({SAMPLED: sampled_weights(subject.model)})
+            folder.expect({SAMPLED: sampled_weights(subject.build() if self.recipe.fsdp else subject.model)})
             del folder.settings[SAMPLED]
             folder.settings |= found
         folder.expect(found)
 
     def _expect_plan(self, rows: int) -> Plan:
         recipe = self.recipe
-        batch = recipe.rows_a_step(rows, self.ranks.count)
+        batch = recipe.rows_a_step(rows, self.ranks.teams)
         plan = Plan(recipe.step_count(rows, batch), batch, recipe.accumulate, recipe.seed)
         self.folder.expect({"batch": plan.batch, "steps": plan.steps})
         self.folder.facts["rows"] = rows
@@ -175,12 +174,15 @@ class Run:
         if recipe.model and (reason := settle_convention(objective)):
             say(f"Documents are not packed for this model, because {reason}. Each gets a row of its own.")
             layout = replace(layout, pack=False)
+        if ranks.group is not None:
+            check_splitting(objective, ranks)
         corpus, plan, evaluation = self._rows(subject.tokenizer, layout)
         rows, result = corpus.train, Result(subject, corpus.stop_tokens)
 
         where = device_facts(ranks.device).name
         if ranks.count > 1:
             where = f"{ranks.count} ranks of {where} with {'FSDP2' if recipe.fsdp else 'DDP'}"
+            where += f", each row over {ranks.parts}" * (ranks.parts > 1)
         epochs = f"{plan.steps * plan.batch / len(rows):.3g}"
         say(
             f"{plan.steps:,} step{'s' * (plan.steps > 1)} of {plan.batch}x{layout.tokens} tokens "
@@ -226,11 +228,11 @@ class Run:
 
         optimizer.register_step_pre_hook(lambda *_: say())
 
-    def _finish(self, monitor: Monitor, result: Result, gathered: dict[str, torch.Tensor]) -> None:
+    def _finish(self, monitor: Monitor, result: Result) -> None:
         """The last step's checkpoint goes only once the result is whole."""
         folder = self.folder
         try:
-            folder.facts["files"] = result.write(folder.path, gathered)
+            folder.facts["files"] = result.write(folder.path, folder.checkpoints)
             monitor.draw()
             folder.record(FINISHED)
         except Exception as error:  # safetensors, transformers and PEFT have no common base for their failures

@@ -1,21 +1,23 @@
 """The model that a run trains: building it, and placing it on the ranks."""
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any, Protocol
 
 import torch
-from torch.distributed.tensor import DTensor
 
 from fusewright.data.corpus import Corpus
 from fusewright.hf.patch import patch
 from fusewright.train import four_bit
 from fusewright.train.adapters import Adapters
-from fusewright.train.checkpoint import trained_tensors
+from fusewright.train.checkpoint import last_weights, trained_tensors
 from fusewright.train.parking import Park
-from fusewright.train.ranks import Ranks, shard
+from fusewright.train.ranks import Ranks
 from fusewright.train.recipe import Recipe
 from fusewright.train.shapes import training_dtype
+from fusewright.train.shares import hollow, keeping_own_rows, shard, while_loading
 from fusewright.train.targets import Targets, find_targets
 from fusewright.train.whole import whole_config
 
@@ -39,12 +41,13 @@ def _enable_checkpointing(model: Any) -> None:
 class Subject:
     def __init__(self, recipe: Recipe, tokenizer: Any, load: Loader, ranks: Ranks) -> None:
         self.recipe, self.tokenizer, self.load, self.ranks = recipe, tokenizer, load, ranks
-        self.model = self._build()
+        with keeping_own_rows(ranks) if recipe.fsdp and recipe.model else nullcontext():
+            self.model = self.build()
         self.whole_config = whole_config(recipe.model, self.model) if recipe.model else None
         self.additions: dict[str, Any] = {}
         self.adapters: Adapters | None = None
 
-    def _build(self) -> Any:
+    def build(self) -> Any:
         """On the CPU, so that a seed gives the same weights on every device. A 4-bit one is made on its device."""
         recipe = self.recipe
         torch.manual_seed(recipe.seed)
@@ -89,7 +92,7 @@ class Subject:
         self.adapters = self._add_to(self.model)
         if self.recipe.gradient_checkpointing:
             _enable_checkpointing(self.model)
-        if self.recipe.model or self.recipe.precision == "fp8":
+        if self.recipe.model or self.recipe.precision == "fp8" or self.recipe.offload:
             patch(self.model, precision=self.recipe.precision, activations="offload" if self.recipe.offload else None)
         if self.recipe.fsdp:
             shard(self.model, self.ranks)
@@ -113,26 +116,24 @@ class Subject:
     def result_bytes(self) -> int:
         """The least disk space that writing the result takes."""
         if not self.recipe.four_bit:
-            return sum(parameter.numel() * parameter.element_size() for parameter in self.model.parameters())
+            size = sum(parameter.numel() * parameter.element_size() for parameter in self.model.parameters())
+            return size * (1 + self.recipe.fsdp)  # the shards are joined on disk
         width = four_bit.stored_width(self.recipe.model or "")
         parked = [layer.weight for layer in four_bit.layers_of(self.model).values()]
         return width * sum(map(four_bit.count, [*self.model.parameters(), *parked]))
 
-    def gather(self) -> dict[str, torch.Tensor]:
-        """Under FSDP2, the trained tensors, whole and on the first rank. Every rank must call it."""
-        gathered = {}
-        for name, tensor in trained_tensors(self.model).items() if self.recipe.fsdp else ():
-            whole = tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-            if self.ranks.first:
-                gathered[name] = whole.detach().cpu()
-        return gathered
+    def unsharded(self, checkpoints: Path, park: Park) -> tuple[Any, Adapters | None]:
+        """The whole model, from the ranks' files of the last step. Its tensors are mapped from disk."""
 
-    def unsharded(self, gathered: dict[str, torch.Tensor]) -> tuple[Any, Adapters | None]:
-        if not gathered:
-            return self.model, self.adapters
-        adapters = self._add_to(model := self._build())
-        for name, tensor in trained_tensors(model).items():
-            tensor.detach().copy_(gathered.pop(name))
+        def put_aside(module: Any, parameter: torch.nn.Parameter) -> torch.Tensor:
+            is_replaced = parameter.requires_grad and not (self.recipe.lora or self.additions)
+            return hollow(parameter.data) if is_replaced else park(parameter.data)
+
+        with while_loading(put_aside) if self.recipe.model else nullcontext():
+            model = self.build()
+        adapters = self._add_to(model)
+        for tensor, whole in last_weights(checkpoints, model):
+            tensor.data = park(whole)
         return model, adapters
 
     def stored(self, whole: bool, park: Park) -> Any:

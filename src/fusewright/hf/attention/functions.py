@@ -8,16 +8,21 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf.attention.eager import Definition
+from fusewright.hf.attention.long_mask import LongMask
 from fusewright.hf.attention.masks import Runs, runs_of, without_blind_queries
 from fusewright.hf.block import watchers
+from fusewright.hf.placeholder import computed
 from fusewright.hf.recipe import UNUSUAL, is_plain
+from fusewright.hf.sharded import engine_of
 from fusewright.ops.attention import choice, cudnn_faults
 from fusewright.ops.attention.api import attention
 from fusewright.ops.attention.options import LARGEST_HEAD
+from fusewright.ops.attention.split import across_ranks
 from fusewright.ops.common import autocast_operands
 from fusewright.runtime.decisions import note
 from fusewright.runtime.device import may_wait
 from fusewright.runtime.dispatch import forced_backend, under_transform
+from fusewright.runtime.errors import PatchError
 
 EAGER = "attention, in the model's eager code"
 _BLIND = "under a mask of floats, a query that sees no key gets the mean of all values"
@@ -86,6 +91,50 @@ def instead_of_sdpa(stock: Callable[..., Any], module: nn.Module, *args: Any, **
             ), None
         note("attention, in PyTorch's SDPA with the whole mask", runs if isinstance(runs, str) else _BLIND)
     return _past_cudnn_faults(partial(stock, module), q, k, v, mask, kwargs)
+
+
+def is_context_parallel() -> bool:
+    """Inside PyTorch's `context_parallel`, which Accelerate uses. It replaces SDPA for the whole process."""
+    return engine_of(torch.nn.functional.scaled_dot_product_attention) == "torch.distributed"
+
+
+def in_replaced_sdpa(
+    definition: Definition | None, stock: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
+    """Other code has put its function in SDPA's place, which may reach other ranks. So no call goes past it."""
+    has_options = definition is not None and any(one is not None for one in definition.options(module, kwargs))
+    if has_options and is_context_parallel():
+        raise PatchError(
+            "PyTorch's context parallelism takes only plain SDPA, with no soft cap or sinks; use DeepSpeed's sequence "
+            "parallelism, or sequence_group="
+        )
+    if definition is not None and has_options:
+        return as_defined(definition, stock, module, *args, **kwargs)
+    note("attention, in the function that has replaced PyTorch's SDPA")
+    return stock(module, *args, **kwargs)
+
+
+def with_whole_mask(function: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+    args, kwargs = computed((args, kwargs))
+    return function(module, *args, **kwargs)
+
+
+def over_long_rows(
+    definition: Definition | None, function: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any
+) -> Any:
+    """Takes a call with a `LongMask`, and leaves any other to `function`."""
+    if not isinstance(mask := args[3] if len(args) > 3 else kwargs.get("attention_mask"), LongMask):
+        return function(module, *args, **kwargs)
+    args, config = _positional(args, kwargs), getattr(module, "config", None)
+    if definition is None:
+        softcap, sinks, lacking = None, None, _first_given(kwargs, "softcap", "s_aux", "position_bias")
+    else:
+        (softcap, sinks), lacking = definition.options(module, kwargs), definition.unknown(kwargs)
+    is_read = getattr(config, "_attn_implementation", None) == "eager" and wants_weights(config, kwargs)
+    if lacking or is_read or len(args) != 4 or mask.value is not None or not _is_readable(*args[:3]):
+        return with_whole_mask(function, module, *args, **kwargs)
+    options = {"dropout": kwargs.get("dropout", 0.0), "scale": kwargs.get("scaling"), "softcap": softcap}
+    return across_ranks(mask.split, *args[:3], sinks, plan=mask.plan, **options).transpose(1, 2).contiguous(), None
 
 
 def as_defined(definition: Definition, sdpa: Callable[..., Any], module: nn.Module, *args: Any, **kwargs: Any) -> Any:

@@ -9,11 +9,20 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any, NamedTuple
 
+import torch.nn.functional as F
 from torch import nn
 
 from fusewright.hf import rebind
 from fusewright.hf.attention.eager import Definition, definition_of
-from fusewright.hf.attention.functions import as_defined, attention_forward, instead_of_eager, instead_of_sdpa
+from fusewright.hf.attention.functions import (
+    as_defined,
+    attention_forward,
+    in_replaced_sdpa,
+    instead_of_eager,
+    instead_of_sdpa,
+    over_long_rows,
+    with_whole_mask,
+)
 from fusewright.hf.block import unpadded
 from fusewright.hf.recipe import Declined, Recipe, stock_forward
 from fusewright.runtime.decisions import note
@@ -22,23 +31,30 @@ FUSED = "attention, which skips padding, other documents and what a window hides
 INTERFACE, _SDPA = "ALL_ATTENTION_FUNCTIONS", "transformers.integrations.sdpa_attention"
 _TAKEN = "only 'sdpa' is taken over, and 'eager' where it can have sinks or a soft cap"
 _KERNELS = {"softmax", "scaled_dot_product_attention"}
+ULYSSES = "deepspeed.runtime.sequence_parallel.ulysses_sp"
+
+
+def sdpa_is_replaced() -> bool:
+    return not inspect.isbuiltin(F.scaled_dot_product_attention)
 
 
 class _Interface:
     def __init__(self, stock: Any, definition: Definition | None) -> None:
         self._stock, self._definition = stock, definition
 
-    def _fused(self, function: Callable[..., Any]) -> Callable[..., Any]:
-        definition = self._definition
-        if getattr(function, "__module__", None) == _SDPA:
-            function = partial(instead_of_sdpa, function)
+    def _fused(self, stock: Callable[..., Any]) -> Callable[..., Any]:
+        definition, function, home = self._definition, stock, getattr(stock, "__module__", None)
+        if sdpa_is_replaced() and (home == _SDPA or stock is attention_forward):
+            function = partial(in_replaced_sdpa, definition, stock)
+        elif home == _SDPA:
+            function = partial(instead_of_sdpa, stock)
             function = function if definition is None else partial(as_defined, definition, function)
-        elif definition is not None and function is definition.function:
+        elif definition is not None and stock is definition.function:
             function = partial(instead_of_eager, definition)
-        elif function is not attention_forward:
+        elif stock is not attention_forward and home != ULYSSES:
             note("attention, in the implementation that the model is set to", _TAKEN)
-            return function
-        return partial(unpadded.attend, function)
+            return partial(unpadded.attend, partial(with_whole_mask, stock))
+        return partial(unpadded.attend, partial(over_long_rows, definition, function))
 
     def get_interface(self, *args: Any, **kwargs: Any) -> Callable[..., Any]:
         return self._fused(self._stock.get_interface(*args, **kwargs))

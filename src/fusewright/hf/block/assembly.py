@@ -17,12 +17,13 @@ from fusewright.ops.attention.intervals import CausalRows
 from fusewright.ops.attention.options import LARGEST_HEAD
 from fusewright.ops.block.api import LEAST_NATIVE_ROWS, native_refusal
 from fusewright.ops.block.batch import Batch
-from fusewright.ops.block.branches import Attention, Mlp
+from fusewright.ops.block.branches import Attention, Mlp, SplitAttention
 from fusewright.ops.block.node import Program
 from fusewright.ops.block.norm import Norm
 from fusewright.ops.block.passes import Part
 from fusewright.ops.block.rotation import Rotation, Turn
 from fusewright.ops.projection.description import Projection
+from fusewright.ops.split import Split
 from fusewright.runtime.decisions import note
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import forced_backend, path_of
@@ -100,6 +101,7 @@ class Setting(NamedTuple):
     fp8_tokens: int
     """Rounded down to a power of two, or 0 if no product is to run in FP8."""
     backend: str | None
+    split: Split | None
 
 
 def setting_of(block: Block, x: Tensor, tables: Any, batch: Batch, caches: bool, in_fp8: bool) -> Setting | str:
@@ -112,16 +114,18 @@ def setting_of(block: Block, x: Tensor, tables: Any, batch: Batch, caches: bool,
     turn = _turn(form, tables, batch, x) if form.rotary else None
     if form.rotary and not turn:
         return "its rotary tables have an unusual shape, or need a gradient"
-    rows = CausalRows(batch.rows, batch.length)
+    split = batch.split
+    rows, key_heads = CausalRows(batch.rows, split.total if split else batch.length), form.shared_heads
+    key_heads = max(1, key_heads // split.ranks) if split else key_heads
     elements = batch.count * (form.heads + 2 * form.shared_heads) * form.size  # cuDNN is untested past 32 bits
     is_usual = batch.is_causal and not (form.sinks or form.options.softcap) and elements < 2**31
     why, on_cudnn = choice.native_refusal(form.options, (form.size, form.size), dtype, x), None
     if is_usual and rows.suit_cudnn(form.size, dtype, x.device):
-        if choice.prefers_cudnn(batch.rows, form.shared_heads, batch.length, form.size, to_native=not why):
+        if choice.prefers_cudnn(rows.rows, key_heads, rows.length, form.size, to_native=not why):
             why, on_cudnn = why or "cuDNN is faster on whole rows of this shape", rows
     kind, is_long = (x.dtype, x.device, x.shape[2]), batch.count >= LEAST_NATIVE_ROWS
     fp8_tokens = 2 ** batch.count.bit_length() // 2 * in_fp8
-    return Setting(kind, dtype, cast is not None, turn, on_cudnn, why, caches, is_long, fp8_tokens, backend)
+    return Setting(kind, dtype, cast is not None, turn, on_cudnn, why, caches, is_long, fp8_tokens, backend, split)
 
 
 def program(block: Block, setting: Setting, layer: nn.Module, x: Tensor) -> tuple[Program | None, str]:
@@ -157,8 +161,11 @@ def _attention(block: Block, setting: Setting, layer: nn.Module, x: Tensor) -> P
         return "its sinks are sharded, or lie elsewhere"
     first = settled(projections[:-1], "attention's input", x, setting.fp8_tokens)
     projections = first + settled(projections[-1:], "attention's output", x, setting.fp8_tokens)
-    ways = setting.caches, setting.on_cudnn, not setting.not_native
-    return _part(Attention(projections, setting.dtype, rotation, form.options, sinks, *ways), half, children, x)
+    fields = projections, setting.dtype, rotation, form.options, sinks, setting.caches, setting.on_cudnn
+    is_native, split = not setting.not_native, setting.split
+    return _part(
+        SplitAttention(*fields, is_native, split) if split else Attention(*fields, is_native), half, children, x
+    )
 
 
 def _feed_forward(half: Half, setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:

@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from functools import cache, partial, wraps
 from typing import Any, NamedTuple
 
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusewright.hf import rebind
+from fusewright.hf.activations import CHECKPOINT
 from fusewright.hf.attention import seam
 from fusewright.hf.attention.functions import wants_weights
+from fusewright.hf.attention.long_mask import LongMask
 from fusewright.hf.attention.masks import is_whole
 from fusewright.hf.block import recognition, stack, uncompiled
 from fusewright.hf.block.description import (
@@ -49,7 +50,6 @@ _UNREAD = frozenset(
     "output_router_logits".split()
 )
 """Arguments that pass through a block to SDPA, which ignores them."""
-_SDPA = F.scaled_dot_product_attention
 
 
 def _described(block: Block, config: Any, x: Any, given: dict[str, Any]) -> str | None:
@@ -62,11 +62,14 @@ def _described(block: Block, config: Any, x: Any, given: dict[str, Any]) -> str 
     form, chosen = block.form, config._attn_implementation
     if not all([getattr(config, name) == value for name, value in form.config]):
         return "the model's config has changed since it was patched"
-    if F.scaled_dot_product_attention is not _SDPA or not seam.is_taken_over(form.forward, chosen, form.knows_eager):
+    is_split = isinstance(mask := given.get(MASK), LongMask) and mask.split.group is not None
+    if seam.sdpa_is_replaced() or not (is_split or seam.is_taken_over(form.forward, chosen, form.knows_eager)):
         return "other code has replaced the attention function"
     if (is_eager := chosen == "eager") and wants_weights(config, given):
         return "the call asks for attention's weights"
-    if (mask := given.get(MASK)) is None:
+    if isinstance(mask, LongMask):
+        return None if mask.value is None else "other code has read its mask"
+    if mask is None:
         if is_eager or not form.is_causal:
             return "its attention has no mask, and is not causal"
     elif not is_whole(mask, x) or mask.is_floating_point() != is_eager or not may_wait(mask):
@@ -203,7 +206,7 @@ class BlockRecipe(Recipe):
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """In training, a block is faster than any graph that the compiler makes of the layer."""
-        is_owed = type(getattr(module, stack.CHECKPOINT, None)) is stack.Owed  # its stack was not traced
+        is_owed = type(getattr(module, CHECKPOINT, None)) is stack.Owed  # its stack was not traced
         if is_owed or (uncompiled.stays_out(self.block, module, args) and may_break_graph()):
             return uncompiled.run(self, module, *args, **kwargs)
         return stock_forward(module, *args, **kwargs)

@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fusewright.hf.logits_source import saved_tensor_hooks
 from fusewright.hf.recipe import patch_of
 from fusewright.ops.block.batch import Batch
 from fusewright.ops.block.node import Program
 from fusewright.runtime import graphs
+from fusewright.runtime.autograd import saved_tensor_hooks
 from fusewright.runtime.decisions import note
 from fusewright.runtime.replay import Replays
 
@@ -44,7 +44,7 @@ class LayerReplays(Replays):
 
 def _size(fused: Any, program: Program, x: Tensor, batch: Batch, recomputes: bool) -> int | None:
     most = MOST_WORK * (1 + (recomputes or program.has_adapters))
-    if batch.count > MOST_TOKENS or batch.count * program.weights > most:
+    if batch.split or batch.count > MOST_TOKENS or batch.count * program.weights > most:
         return None
     if reason := _refusal("graphs" in fused.kinds, x):
         note(LAUNCHED, reason)

@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Callable, Hashable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -14,28 +14,22 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
 from fusewright.hf import activations, callers
+from fusewright.hf.activations import CHECKPOINT
+from fusewright.hf.attention.long_mask import LongMask
 from fusewright.hf.attention.masks import as_booleans
 from fusewright.hf.block import watchers
 from fusewright.hf.block.description import MASK
 from fusewright.hf.logits_readers import Watch
-from fusewright.hf.logits_source import saved_tensor_hooks
 from fusewright.hf.recipe import OFFLOAD, has_hooks, patch_of
 from fusewright.ops.block.batch import Batch
-from fusewright.runtime.offload import Offload
+from fusewright.runtime.autograd import is_inside_a_checkpoint
 
-CHECKPOINT = "_gradient_checkpointing_func"
 _PLAIN_OPTIONS = frozenset({"use_reentrant", "preserve_rng_state", "determinism_check", "early_stop"})
 _WRAPPED = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 _STOCK = "transformers.models."
 _SCORERS = (_STOCK, "trl.")
 """Their losses read a position only for its own label or the next."""
 _OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
-
-
-def _is_inside_a_checkpoint() -> bool:
-    """Its second run has neither the stack's call nor its callers, and must save what the first did."""
-    hooks = saved_tensor_hooks()
-    return hooks is not None and getattr(hooks[0], "__module__", None) == checkpoint.__module__
 
 
 class Owed(NamedTuple):
@@ -47,7 +41,7 @@ class Owed(NamedTuple):
     checkpoint: Callable[..., Any]
 
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
-        if _is_inside_a_checkpoint():
+        if is_inside_a_checkpoint():
             return self.checkpoint(function, *args)
         _local.owed = self.checkpoint
         try:
@@ -103,7 +97,7 @@ class Call:
         self._owner: Any = values.get("self")
         self._labels: tuple[Any, Any] = values.get("labels"), values.get("shift_labels", given.get("shift_labels"))
         self._mask: Any = given.get(MASK) if isinstance(given.get(MASK), Tensor) else values.get(MASK)
-        self._is_checkpointed = _is_inside_a_checkpoint()
+        self._is_checkpointed = is_inside_a_checkpoint()
         if has_only_blocks:
             _ = self.scored  # now, while the GPU is still busy with the last step
 
@@ -178,16 +172,8 @@ def running(stack: nn.Module, given: dict[str, Any]) -> Iterator[Call]:
             if layer is not None and layer.training and _can_owe(layer):
                 owing.append((layer.__dict__, function := layer.__dict__[CHECKPOINT]))
                 layer.__dict__[CHECKPOINT] = Owed(function)
-        moved = None
-        if listed and OFFLOAD in stack.__dict__ and torch.is_grad_enabled():
-            states = [state for one in listed if (state := _unwrapped(one).__dict__).get("gradient_checkpointing")]
-            moved = Offload(len(states))
-            for state in states:
-                owing.insert(0, (state, function := state[CHECKPOINT]))
-                state[CHECKPOINT] = activations.Offloaded(function, moved)
-        yield call
-        if moved:
-            activations.note_moved(moved)
+        with activations.offloading(map(_unwrapped, listed)) if OFFLOAD in stack.__dict__ else nullcontext():
+            yield call
         if call.watch:
             call.watch.hand_to_head()
     finally:
@@ -215,7 +201,9 @@ def causal_batch(x: Tensor) -> Batch:
     return known.get(key) or known.setdefault(key, Batch(*key))  # type: ignore[no-any-return]
 
 
-def _batch(mask: Tensor, rows: int, for_kernels: bool, has_sinks: bool) -> tuple[Batch | None, str]:
+def _batch(mask: Tensor | LongMask, rows: int, for_kernels: bool, has_sinks: bool) -> tuple[Batch | None, str]:
+    if isinstance(mask, LongMask) and mask.split.ranks > 1:
+        return Batch.of_share(mask.split, mask.plan) if for_kernels else None, ""
     read: Tensor | str = "the layer was called by itself"
     if call := _local.call:
         read = call.scored if call.has_only_blocks else "some of the model's layers are not blocks, and may read it"
@@ -224,26 +212,31 @@ def _batch(mask: Tensor, rows: int, for_kernels: bool, has_sinks: bool) -> tuple
     scored, why = (None, read) if isinstance(read, str) else (read.to(mask.device), "")
     if why and not for_kernels:
         return None, why
-    if (seen := as_booleans(mask)) is None:
+    if isinstance(mask, LongMask):
+        batch = Batch.of_plan(mask.plan, mask.real, scored)
+    elif (seen := as_booleans(mask)) is None:
         return None, "its mask does more than hide keys"
-    batch = Batch.of_mask(seen[:, 0].expand(rows, -1, -1), scored, for_kernels)
-    if seen is not mask and batch.has_blind and not has_sinks:
-        return None, "padding on the left may be scored, and in eager attention it sees every position"
+    else:
+        batch = Batch.of_mask(seen[:, 0].expand(rows, -1, -1), scored, for_kernels)
+        if seen is not mask and batch.has_blind and not has_sinks:
+            return None, "padding on the left may be scored, and in eager attention it sees every position"
     if call and batch.left_out:
         call.note_left_out()
     return batch, why
 
 
-def batch_of(mask: Tensor, rows: int, for_kernels: bool, has_sinks: bool) -> tuple[Batch | None, str]:
+def batch_of(mask: Tensor | LongMask, rows: int, for_kernels: bool, has_sinks: bool) -> tuple[Batch | None, str]:
     """For a mask of `[rows or 1, 1, length, length]`; and why padding, if there is any, is computed.
 
     Without the kernels, a batch is of use only if it leaves something out. Else it is None.
     """
-    call, storage = _local.call, mask.untyped_storage()
-    version = None if mask.is_inference() else mask._version  # without one, a batch is used only within its call
-    key = rows, for_kernels, has_sinks, mask.storage_offset(), mask.shape, mask.stride(), version
-    known = _batches.setdefault(storage, {})
-    if key not in known or not (known[key][0]() is call if call else not mask.is_inference()):
+    call, key = _local.call, [rows, for_kernels, has_sinks]
+    if isinstance(mask, LongMask):
+        known, lasts = mask.batches, True
+    else:
+        known, lasts = _batches.setdefault(mask.untyped_storage(), {}), not mask.is_inference()
+        key += mask.storage_offset(), mask.shape, mask.stride(), lasts and mask._version  # type: ignore[arg-type]
+    if (name := tuple(key)) not in known or not (known[name][0]() is call if call else lasts):
         with _disable_current_modes():  # selective checkpointing matches a pass's operators with its second run's
-            known[key] = weakref.ref(call) if call else lambda: None, _batch(mask, rows, for_kernels, has_sinks)
-    return known[key][1]  # type: ignore[no-any-return]
+            known[name] = weakref.ref(call) if call else lambda: None, _batch(mask, rows, for_kernels, has_sinks)
+    return known[name][1]  # type: ignore[no-any-return]

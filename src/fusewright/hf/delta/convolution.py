@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.hf import probe
-from fusewright.hf.delta.documents import INDEX_KEYWORD, Documents, end_to_end
+from fusewright.hf.delta.documents import INDEX_KEYWORD, Documents
 from fusewright.hf.delta.function import FusedFunction, parameters, unusual
 from fusewright.hf.recipe import Declined
 from fusewright.ops.common import compute_dtype
 from fusewright.ops.convolution.api import causal_conv1d
+from fusewright.ops.packing import end_to_end
 
 _ACTIVATIONS = (None, "silu", "swish")
 _SHARED = ["weight", "bias", "activation"]
@@ -93,8 +94,8 @@ class FusedConvolution(FusedFunction):
             )
             state.copy_(final)
             return y.mT
-        if documents is None:
-            return causal_conv1d(x, weight, bias, activation=activation)[0].mT
+        if documents is None or documents.pieces is not None:
+            return causal_conv1d(x, weight, bias, activation=activation, group=documents and documents.pieces)[0].mT
 
         cached = x.shape[1] - documents.tokens  # a cache puts its last inputs in front of each row
         if documents.starts is not None:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.packing import check_bounds
+from fusewright.ops.split import Pieces
 from fusewright.runtime.device import is_capturing
 
 KEYWORD = "fusewright_documents"
@@ -24,6 +25,8 @@ class Documents(NamedTuple):
     """`cu_seqlens` of the rows laid end to end."""
     starts: Tensor | None = None
     """`[rows, tokens]`, True where a document follows another. It serves where they are many, or uncounted."""
+    pieces: Pieces | None = None
+    """If the rows are split over ranks."""
 
     def numbers(self) -> Tensor:
         """int32 `[rows, tokens]`: each token's document, counted from 0 in its row."""
@@ -32,7 +35,7 @@ class Documents(NamedTuple):
             assert self.bounds is not None
             places = torch.arange(self.rows * self.tokens, device=self.bounds.device, dtype=self.bounds.dtype)
             sequences = torch.searchsorted(self.bounds, places, right=True).view(self.rows, self.tokens)
-            starts = F.pad(sequences[:, 1:] != sequences[:, :-1], (1, 0))
+            starts = starts_of(sequences)
         return starts.cumsum(1, dtype=torch.int32)
 
     def sequence_at(self, column: int, bounds: Tensor) -> Tensor:
@@ -41,9 +44,9 @@ class Documents(NamedTuple):
         return (torch.searchsorted(bounds, places, right=True) - 1).clamp(0, bounds.shape[0] - 2)
 
 
-def end_to_end(x: Tensor) -> Tensor:
-    """`[B, T, ...]` as `[1, B * T, ...]`."""
-    return x if x.shape[0] == 1 else x.flatten(0, 1)[None]
+def starts_of(numbers: Tensor) -> Tensor:
+    """The reverse of `Documents.numbers`."""
+    return F.pad(numbers[:, 1:] != numbers[:, :-1], (1, 0))
 
 
 def _from_starts(later: Tensor, rows: int) -> Documents | None:

@@ -7,12 +7,13 @@ import torch
 from torch import Tensor
 
 from fusewright.hf import probe
-from fusewright.hf.delta.documents import Documents, end_to_end
+from fusewright.hf.delta.documents import Documents
 from fusewright.hf.delta.function import FusedFunction, parameters, unusual
 from fusewright.hf.delta.gate import DeferredGate
 from fusewright.hf.recipe import Declined
 from fusewright.ops.kda import api
 from fusewright.ops.kda.checks import MAX_KEY_SIZE
+from fusewright.ops.packing import end_to_end
 
 _TENSORS = ("q", "k", "v", "g", "beta")
 _FORGET = -30.0
@@ -109,7 +110,9 @@ class FusedRule(FusedFunction):
             state = state.clone()  # the cache overwrites it before the backward pass
 
         op: Callable[..., Any]
-        if q.shape[1] == 1:
+        if documents is not None and documents.pieces is not None:
+            options, bounds = options | {"group": documents.pieces}, None
+        if q.shape[1] == 1 and "group" not in options:
             op = api.fused_recurrent_kda if self.per_channel else api.fused_recurrent_gated_delta_rule
         else:
             op = api.chunk_kda if self.per_channel else api.chunk_gated_delta_rule

@@ -35,7 +35,7 @@ def is_whole_mask(mask: Any) -> bool:
     return mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2)
 
 
-def _holds_tokens(cache: Any) -> bool:
+def holds_tokens(cache: Any) -> bool:
     try:
         length = cache.get_seq_length()
     except (AttributeError, ValueError):  # a cache of recurrent states alone counts no tokens
@@ -52,7 +52,7 @@ def read(given: dict[str, Any], rows: int, tokens: int) -> Marks | None:
         [given[name] for name in CACHES if given.get(name) is not None],
         is_whole_mask(given.get(MASK)),
     )
-    continues = any([_holds_tokens(cache) for cache in caches])
+    continues = any([holds_tokens(cache) for cache in caches])
     if by_keyword:
         found = documents.from_keywords(given, rows, tokens)
         if found is not None and may_wait(numbers := found.numbers()) and not numbers.any():

@@ -1,17 +1,31 @@
-"""Hides other documents in the masks that transformers makes. It does so itself only without a cache and a mask."""
+"""Hides other documents in the masks that transformers makes. It does so itself only without a cache and a mask.
+
+For a row that is long or split over ranks, it describes the mask and builds none.
+"""
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.hf.attention.long_mask import LongMask, are_adjacent, cannot_build, plan_of
+from fusewright.hf.delta.documents import starts_of
+from fusewright.hf.packing import marks
+from fusewright.ops.split import Split
 from fusewright.runtime.device import may_wait
 from fusewright.runtime.errors import PatchError
 
+LONG = 2**13 + 1
+"""Tokens in a row."""
 MAKERS = ("create_causal_mask", "create_sliding_window_causal_mask", "create_chunked_causal_mask")
+_PLAIN = (
+    "inputs_embeds", "config", "attention_mask", "position_ids", "cache_position", "layer_idx",
+    "allow_is_causal_skip", *marks.CACHES,
+)  # fmt: skip
 _SOFTMAX_LAYERS = ("full_attention", "sliding_attention", "chunked_attention")
 
 
@@ -25,6 +39,10 @@ class _Local(threading.local):
     def __init__(self) -> None:
         self.packed: Packed | None = None
         """While a stack runs on a packed batch."""
+        self.split: Split | None = None
+        """While one runs on a share of its rows."""
+        self.spares = False
+        """Whether the stack that is running is known to take a `LongMask`."""
 
 
 local = _Local()
@@ -65,9 +83,8 @@ def apart(mask: Any, index: Tensor, config: Any) -> Any:
     return mask & together if mask.dtype is torch.bool else torch.where(together, mask, torch.finfo(mask.dtype).min)
 
 
-def made_apart(name: str, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-    """Takes the place of one of `MAKERS`."""
-    if (packed := local.packed) is None:
+def _whole(packed: Packed | None, name: str, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    if packed is None:
         return make(*args, **kwargs)
     config: Any = args[0] if args else kwargs.get("config")
     index = packed.document
@@ -77,3 +94,53 @@ def made_apart(name: str, make: Callable[..., Any], *args: Any, **kwargs: Any) -
         make = create_causal_mask
         index = index.long() * 2**32 + packed.positions // config.attention_chunk_size
     return apart(make(*args, **{**kwargs, "allow_is_causal_skip": False}), index, config)
+
+
+def _described(split: Split, packed: Packed | None, name: str, given: dict[str, Any], dtype: Any) -> LongMask | str:
+    """What the maker's mask would say, or why that is more than documents, padding and a window."""
+    config, mask, positions = given["config"], given.get("attention_mask"), given.get("position_ids")
+    caches = [given[kind] for kind in marks.CACHES if given.get(kind) is not None]
+    if any(value is not None for key, value in given.items() if key not in _PLAIN) or name == MAKERS[2]:
+        return "its attention is in chunks, or has rules of the model's own"
+    if not getattr(config, "is_causal", True) or marks.is_whole_mask(mask):
+        return "its attention is not causal"
+    if any(type(one).__name__ != "DynamicCache" or marks.holds_tokens(one) for one in caches):
+        return "it has a cache"
+    device = given["inputs_embeds"].device
+    real = None if mask is None else split.joined(mask.to(device) != 0)
+    real = None if real is None or real.all() else real
+    if real is not None and not are_adjacent(real):
+        return "padding lies amid a row's tokens"
+    if real is not None and dtype not in (None, torch.bool) and not real[:, 0].all():
+        return "in eager attention, padding on the left sees every position"
+    starts = torch.zeros((split.rows, split.total), dtype=torch.bool, device=device)
+    if packed is not None:
+        starts |= starts_of(packed.document)
+    if positions is not None and mask is None and not caches:  # transformers takes any jump for a new document
+        starts[:, 1:] |= split.joined(positions.to(device)).diff() != 1
+    window = config.sliding_window if name == MAKERS[1] else None
+    return LongMask(split, plan_of(split, starts, real, window), real, dtype)
+
+
+def made_apart(name: str, make: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Takes the place of one of `MAKERS`."""
+    packed, split = local.packed, local.split
+    if split is not None:
+        found = "the model makes it in an unusual way" if args else _described(split, packed, name, kwargs, None)
+        return cannot_build(found) if isinstance(found, str) else found
+    if local.spares and not args and (x := kwargs["inputs_embeds"]).shape[1] >= LONG:
+        dtype = torch.bool if takes_sdpa_masks(kwargs["config"]) else x.dtype
+        if not isinstance(found := _described(Split.of(None, x), packed, name, kwargs, dtype), str):
+            return None if found.plan._pattern.causal and dtype is torch.bool else found
+    return _whole(packed, name, make, *args, **kwargs)
+
+
+@contextmanager
+def describing(split: Split | None) -> Iterator[None]:
+    """Every mask of split rows, or without a split those of long rows that allow it."""
+    outer = local.split, local.spares
+    local.split, local.spares = split, True
+    try:
+        yield
+    finally:
+        local.split, local.spares = outer

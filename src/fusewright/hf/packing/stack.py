@@ -13,12 +13,14 @@ from fusewright.hf.packing import marks, masks, trial
 from fusewright.hf.packing.marks import MASK, POSITIONS, Marks
 from fusewright.hf.packing.trial import Form
 from fusewright.hf.recipe import PATCHED, patch_of
+from fusewright.ops.split import Pieces, Split
 from fusewright.runtime.decisions import note, recorded
 from fusewright.runtime.device import may_wait
 from fusewright.runtime.dispatch import trace_constant
 from fusewright.runtime.errors import PatchError
 
 Forward = Callable[..., Any]
+_MARKS = (*documents.BOUNDS_KEYWORDS, documents.INDEX_KEYWORD, "cu_seq_lens_k", "max_length_q", "max_length_k")
 _ORDINARY = "its layers, in turn"
 
 
@@ -36,7 +38,7 @@ class Packing:
         """`forward` for a packed batch, which it refuses if the stack would mix its documents. Otherwise `plain`."""
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
         x: Any = marks.tokens_of(given)
-        asked = given if x is None else _as_the_user_gave(given, x)
+        asked = given if x is None else as_the_user_gave(given, x)
         if x is None or (found := marks.read(asked, x.shape[0], x.shape[1])) is None:
             note(_ORDINARY)
             return plain(module, *args, **kwargs)
@@ -46,7 +48,7 @@ class Packing:
         if given.get(POSITIONS) is None:
             given = {**given, POSITIONS: asked.get(POSITIONS)}
         if isinstance(changes := self._changes(module, found, x, given, asked), str):
-            _refuse(module, changes, marks.holds_several(found, given[POSITIONS]))
+            refuse(module, changes, marks.holds_several(found, given[POSITIONS]))
             note(_ORDINARY)
             return plain(module, *args, **kwargs)
         note("its layers, with packed documents kept apart" + " by your own mask" * found.has_own_mask)
@@ -90,6 +92,32 @@ class Packing:
             packed = None if found.has_own_mask else masks.Packed(index, given[POSITIONS])
         if packed is not None and marks.is_whole_mask(given.get(MASK)):
             given[MASK] = masks.apart(given[MASK], packed.document, getattr(module, "config", None))
+        return self._run(forward, module, packed, given)
+
+    def on_share(self, module: nn.Module, split: Split, packed: masks.Packed, given: dict[str, Any]) -> Any:
+        """`packed` is of the whole rows, and `given` of this rank's share."""
+        given = {name: value for name, value in given.items() if name not in _MARKS} | {"use_cache": False}
+        if self.has_delta_layers:
+            pieces = Pieces.of_starts(split, documents.starts_of(packed.document))
+            given[documents.KEYWORD] = documents.Documents(split.rows, split.own, pieces.cu_seqlens, pieces=pieces)
+        with masks.describing(split):
+            return self._run(self.forward, module, packed, given)
+
+    def objection_to_splitting(self, module: nn.Module) -> str | None:
+        """Why a token may learn of others in a way that does not pass between ranks."""
+        implementation = getattr(getattr(module, "config", None), "_attn_implementation", None) or ""
+        if implementation not in ("sdpa", "fusewright", "eager"):
+            return f"its attention is {implementation}; load it with attn_implementation='sdpa'"
+        form = Form(2, 0, trial.UNMARKED, "", implementation, False, False)
+        if form not in self.objections:
+            self.objections[form] = recorded(None, trial.objection, self._share_on_trial, module, form)
+        return self.objections[form]
+
+    def _share_on_trial(self, module: nn.Module, **given: Any) -> Any:
+        packed = masks.Packed(given.pop(trial.UNMARKED), given[POSITIONS])
+        return self.on_share(module, Split.of(None, packed.document), packed, given)
+
+    def _run(self, forward: Forward, module: nn.Module, packed: masks.Packed | None, given: dict[str, Any]) -> Any:
         outer, masks.local.packed = masks.local.packed, packed
         try:
             return forward(module, **self._taken(given))
@@ -120,7 +148,7 @@ def _traced_objection(identity: int, *form: Any) -> str | None:
     return patch_of(module).recipe.packing.objection(module, Form(*form))  # type: ignore[no-any-return]
 
 
-def _as_the_user_gave(given: dict[str, Any], x: Tensor) -> dict[str, Any]:
+def as_the_user_gave(given: dict[str, Any], x: Tensor) -> dict[str, Any]:
     """The model around a stack may drop the user's marks, or make masks and positions of its own."""
     if given.get(marks.SOURCE) is not None:  # the other marks may be the encoder's
         return {name: given.get(name) for name in (POSITIONS, MASK, *marks.CACHES)}
@@ -128,7 +156,7 @@ def _as_the_user_gave(given: dict[str, Any], x: Tensor) -> dict[str, Any]:
     return outer if (y := marks.tokens_of(outer)) is not None and y.shape[:2] == x.shape[:2] else given
 
 
-def _refuse(module: nn.Module, reason: str, is_packed: Tensor) -> None:
+def refuse(module: nn.Module, reason: str, is_packed: Tensor) -> None:
     message = (
         f"this batch packs several documents into a row, and {type(module).__name__} cannot keep them apart: "
         f"{reason}. Give each document a row of its own, or leave packing to the model's own code with "

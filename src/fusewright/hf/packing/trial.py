@@ -17,19 +17,23 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fusewright.hf import experts, probe, rebind, sharded
-from fusewright.hf.attention.seam import INTERFACE
+from fusewright.hf.attention.seam import INTERFACE, AttentionRecipe
 from fusewright.hf.delta.layer import DeltaRecipe
 from fusewright.hf.packing.marks import MASK, POSITIONS
 from fusewright.hf.packing.masks import takes_sdpa_masks
 from fusewright.hf.recipe import patch_of
 from fusewright.hf.report import without_numbers
+from fusewright.hf.rotary import RotaryRecipe
 from fusewright.runtime.dispatch import use_backend
-from fusewright.runtime.errors import first_line
+from fusewright.runtime.errors import PatchError, first_line
 
 _FIRST, _SECOND = 7, 10
 """The documents' lengths."""
+UNMARKED = "fusewright_numbers"
+"""For `Form.marks`: only the described mask and the delta rules learn of the documents, and the positions run on."""
 _WRAPPED = "_fsdp_wrapped_module _checkpoint_wrapped_module _orig_mod base_layer original_module token_adapter".split()
 """The children through which FSDP, checkpointing, the compiler and PEFT reach the model's own modules."""
+_PAST = ", by another way than attention or a delta rule"
 _OWN_REFUSAL = "keep packed sequences apart without"
 """In transformers' error for a layer that needs a kernel library. The real call then has that library, or raises."""
 
@@ -73,8 +77,8 @@ class _WithoutMatrices(TorchFunctionMode):
 
 
 class _Builder:
-    def __init__(self, implementation: str) -> None:
-        self.implementation = implementation
+    def __init__(self, implementation: str, has_seams: bool) -> None:
+        self.implementation, self.has_seams = implementation, has_seams
         self.configs: dict[int, Any] = {}
 
     def _setting(self, value: Any) -> Any:
@@ -115,6 +119,8 @@ class _Builder:
             fused.recognise_again()
             if isinstance(fused.recipe, DeltaRecipe):
                 vars(twin)["forward"] = partial(fused.recipe.run, twin)
+            elif self.has_seams and isinstance(fused.recipe, (AttentionRecipe, RotaryRecipe)):
+                vars(twin)["forward"] = partial(fused.recipe.forward, twin)
         twin.training = False
         return twin
 
@@ -124,6 +130,9 @@ def _arguments(form: Form, inputs: Tensor, lengths: tuple[int, ...]) -> dict[str
     numbers = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
     if form.marks == POSITIONS:
         given[POSITIONS] = torch.cat([torch.arange(length) for length in lengths]).expand(form.rows, -1)
+    elif form.marks == UNMARKED:
+        given[POSITIONS] = torch.arange(inputs.shape[1])[-len(numbers) :].expand(form.rows, -1)
+        given[UNMARKED] = numbers.expand(form.rows, -1)
     elif len(lengths) > 1:
         given[form.marks] = numbers.int().expand(form.rows, -1)
     if form.mask == "padding":
@@ -150,7 +159,8 @@ def _first_to_differ(packed: dict[str, Tensor], alone: dict[str, Tensor]) -> str
 
 def _compare(run: Callable[..., Any], module: nn.Module, form: Form) -> str | None:
     with sharded.whole_shapes(module):
-        twin = _Builder("sdpa" if takes_sdpa_masks(getattr(module, "config", None)) else "eager")(module)
+        implementation = "sdpa" if takes_sdpa_masks(getattr(module, "config", None)) else "eager"
+        twin = _Builder(implementation, form.marks == UNMARKED)(module)
     tokens = _FIRST + _SECOND
     inputs = (
         torch.randn(form.rows, tokens, form.width).float() if form.width else torch.randint(3, 20, (form.rows, tokens))
@@ -178,7 +188,9 @@ def _compare(run: Callable[..., Any], module: nn.Module, form: Form) -> str | No
     if ends[1] is None or not ends[1].isfinite().all() or not ends[1].any():
         return "a trial on a small stand-in gave nothing to compare"
     if not probe.close(ends[0], ends[1], 1e-3):
-        return f"in {_first_to_differ(*results)}, a document depends on those before it"
+        return f"in {_first_to_differ(*results)}, a document depends on those before it" + _PAST * (
+            form.marks == UNMARKED
+        )
     if unmarked and "flash" in form.implementation:
         return f"{without_numbers(unmarked[0])} is not told of them, which flash attention needs"
     return None
@@ -190,6 +202,8 @@ def objection(run: Callable[..., Any], module: nn.Module, form: Form) -> str | N
         with probe.sandbox(), torch.no_grad(), use_backend("torch"), warnings.catch_warnings(action="ignore"):
             return Context().run(_compare, run, module, form)
     except Exception as error:  # the model's own code
-        if _OWN_REFUSAL in str(error):
+        if _OWN_REFUSAL in str(error) and form.marks != UNMARKED:
             return None
+        if isinstance(error, PatchError) and form.marks == UNMARKED:
+            return str(error)
         return f"to confirm it, a small stand-in was run, which raised {type(error).__name__}: {first_line(error)}"

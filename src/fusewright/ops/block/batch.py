@@ -9,6 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.attention.bounds import are_ordered, from_runs
+from fusewright.ops.attention.plan import AttentionPlan
+from fusewright.ops.split import Split
 
 _LEAST_STEP = 128
 """The rows of a product's tile, so that rounding up to it costs the products little."""
@@ -31,6 +33,8 @@ class Batch:
         """Whether attention's kernels can take it: each query sees one run of flat tokens."""
         self.has_blind = False
         """Whether a token that counts sees no key."""
+        self.split: Split | None = None
+        """If its rows are one rank's share."""
         self._tables: tuple[Any, ...] = (None,)
         self._filled: dict[int, Batch] = {}
 
@@ -46,25 +50,44 @@ class Batch:
     @classmethod
     def of_mask(cls, mask: Tensor, read: Tensor | None, for_kernels: bool) -> "Batch":
         """`mask` is `[rows, queries, keys]`. `read` marks the results that are read, if not all are."""
-        self = cls(len(mask), mask.shape[1], mask.device)
-        keys = mask.any(1).reshape(1, -1)
-        facts = [keys.int(), torch.ones_like(keys) if read is None else read.reshape(1, -1)]
         if for_kernels:
             from fusewright.ops.attention.mask_kernel import extents
+        runs = extents(mask) if for_kernels else mask.any(2).reshape(1, -1)
+        return cls._of_runs(mask.any(1), read, runs)
 
-            facts.append(extents(mask))
-        else:
-            facts.append(mask.any(2).reshape(1, -1))
+    @classmethod
+    def of_plan(cls, plan: AttentionPlan, real: Tensor | None, read: Tensor | None) -> "Batch":
+        """For a mask that was never built."""
+        (rows, length, _), device = plan._pattern.shape, plan._pattern.device
+        if plan._pattern.causal:
+            return cls(rows, length, device)
+        first, last = (edge.flatten().int() for edge in plan._pattern.runs())
+        keys = first.new_ones((rows, length)) if real is None else real
+        return cls._of_runs(keys, read, torch.stack([first, last - 1, last - first]))
+
+    @classmethod
+    def of_share(cls, split: Split, plan: AttentionPlan) -> "Batch":
+        """Every token counts, and the bounds are those of the whole rows."""
+        self = cls(split.rows, split.own, plan._pattern.device)
+        self.split, self.is_causal = split, plan._pattern.causal
+        self.bounds = plan._pattern.intervals().bounds.view(2, -1, 2)
+        return self
+
+    @classmethod
+    def _of_runs(cls, keys: Tensor, read: Tensor | None, runs: Tensor) -> "Batch":
+        """`keys` marks those that are seen. `runs` has each query's first key, last key and count, or the count."""
+        self, keys = cls(len(keys), keys.shape[1], keys.device), keys.reshape(1, -1)
+        facts = [keys.int(), torch.ones_like(keys) if read is None else read.reshape(1, -1), runs]
         found = torch.cat(facts).cpu().numpy()
         seen, row = found[0] != 0, np.arange(self.count) // self.length
         order = np.flatnonzero(seen | (found[1] != 0) | (not seen.any()))
-        bounds = _bounds(order, row * self.length, *found[2:]) if for_kernels else None
+        bounds = _bounds(order, row * self.length, *found[2:]) if len(runs) == 3 else None
         self.count, self.has_runs, self.is_causal = len(order), bounds is not None, False
         self.has_blind = not found[-1][order].all()
         if self.count < len(row):
-            self.order, self.places = (_sent(array, mask) for array in (order, _places(order, len(row))))
+            self.order, self.places = (_sent(array, keys) for array in (order, _places(order, len(row))))
         if bounds is not None:
-            self.bounds = _sent(bounds, mask)
+            self.bounds = _sent(bounds, keys)
         return self
 
     @property

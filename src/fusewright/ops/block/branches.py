@@ -10,12 +10,14 @@ from itertools import chain
 from typing import Any, ClassVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.ops.activation import kernels as activations
 from fusewright.ops.activation.reference import GluOptions
 from fusewright.ops.attention import intervals
 from fusewright.ops.attention.options import AttentionOptions
+from fusewright.ops.attention.split import by_heads, by_tokens, copies_of_keys, own_heads
 from fusewright.ops.block import gated_products
 from fusewright.ops.block.rotation import Rotation
 from fusewright.ops.fp8 import kernels as fp8
@@ -24,6 +26,7 @@ from fusewright.ops.projection.description import Projection
 from fusewright.ops.projection.fp8_products import Fp8Products
 from fusewright.ops.projection.products import Products
 from fusewright.ops.projection.tape import Gradients, Tape
+from fusewright.ops.split import Split
 
 
 @dataclass
@@ -74,39 +77,77 @@ class Attention(Branch):
         own = self.options, self.sinks, self.caches, self.on_cudnn, self.is_native
         return [*super().fields, *form, *chain(*norms), *own]
 
-    def _call(self, heads: Any, tape: Tape) -> intervals.Call:
+    def _call(self, heads: Any, tape: Tape, sinks: Tensor | None) -> intervals.Call:
         q, k, v = heads
         seen = self.on_cudnn or tape.entries["bounds"]
-        return intervals.Call(self.options, seen, q, k, v, self.sinks, None, self.is_native)
+        return intervals.Call(self.options, seen, q, k, v, sinks, None, self.is_native)
+
+    def _attend(self, heads: Sequence[Tensor], tape: Tape) -> Tensor:
+        out, lse = self._call(heads, tape, self.sinks).forward()
+        tape.keep(self.name, "lse", lse)
+        tape.lend(self.name, "heads", heads)
+        return out
+
+    def _attend_backward(self, joined: Tensor, tables: Any, out: Tensor, dout: Tensor, tape: Tape) -> list[Any]:
+        """The gradients of q, k, v and the sinks."""
+        rotation = self.rotation
+        heads = tape.borrow(self.name, "heads") or (
+            rotation.split(joined) if rotation.works_in_place else rotation.forward(joined, tables)
+        )
+        return self._call(heads, tape, self.sinks).backward(out, tape.take(self.name, "lse"), dout)
 
     def forward(self, x: Tensor, tape: Tape, is_read: bool) -> Tensor:
         tables: Any = tape.entries.get("cos"), tape.entries.get("sin")
         _, k, v = heads = self.rotation.forward(joined := self.first.forward(x, tape), tables)
-        out, lse = self._call(heads, tape).forward()
+        out = self._attend(heads, tape)
         tape.keep(self.name, "joined", joined)
         tape.keep(self.name, "out", out)
-        tape.keep(self.name, "lse", lse)
-        tape.lend(self.name, "heads", heads)
         if self.caches:
             tape.entries.update(keys=k.detach(), values=v.detach())
         return out.flatten(1)
 
     def backward(self, grad: Tensor, tape: Tape, grads: Gradients) -> Tensor:
         tables: Any = tape.entries.get("cos"), tape.entries.get("sin")
-        joined, out, lse = (tape.take(self.name, name) for name in ("joined", "out", "lse"))
-        rotation = self.rotation
+        joined, out = tape.take(self.name, "joined"), tape.take(self.name, "out")
         dout = self.last.grad_input(grad, tape).view(out.shape)
         self.last.grad_weight(grad, out.flatten(1), tape, grads)
-        heads = tape.borrow(self.name, "heads") or (
-            rotation.split(joined) if rotation.works_in_place else rotation.forward(joined, tables)
-        )
-        dq, dk, dv, dsinks = self._call(heads, tape).backward(out, lse, dout)
+        dq, dk, dv, dsinks = self._attend_backward(joined, tables, out, dout, tape)
         grads.add(self.sinks, dsinks)
-        del heads, out, dout
+        del out, dout
         for total, name in ((dk, "dkeys"), (dv, "dvalues")):
             if name in tape.entries:
                 total.add_(tape.entries[name])
-        return rotation.backward(joined, tables, dq, dk, dv, grads)
+        return self.rotation.backward(joined, tables, dq, dk, dv, grads)
+
+
+@dataclass
+class SplitAttention(Attention):
+    """On one rank's share of each row. It also keeps what it has traded for: its own heads of every token."""
+
+    split: Split
+    _TRADED = "traded q", "traded k", "traded v", "traded out", "lse"
+
+    @property
+    def fields(self) -> list[Any]:
+        return [*super().fields, self.split]
+
+    @property
+    def _copies(self) -> tuple[int, int, int]:
+        return 1, *[copies_of_keys(self.split, self.rotation.heads, self.rotation.shared)] * 2  # type: ignore[return-value]
+
+    def _attend(self, heads: Sequence[Tensor], tape: Tape) -> Tensor:
+        heads = [by_heads(self.split, x, copies) for x, copies in zip(heads, self._copies, strict=True)]
+        out, lse = self._call(heads, tape, own_heads(self.split, self.sinks)).forward()
+        for name, tensor in zip(self._TRADED, (*heads, out, lse), strict=True):
+            tape.keep(self.name, name, tensor)
+        return by_tokens(self.split, out)
+
+    def _attend_backward(self, joined: Tensor, tables: Any, out: Tensor, dout: Tensor, tape: Tape) -> list[Any]:
+        split, (*heads, out, lse) = self.split, (tape.take(self.name, name) for name in self._TRADED)
+        *found, own = self._call(heads, tape, own_heads(split, self.sinks)).backward(out, lse, by_heads(split, dout))
+        del heads, out
+        dsinks = None if own is None else F.pad(own[None], (0, 0, split.rank, split.ranks - 1 - split.rank)).flatten()
+        return [*[by_tokens(split, found.pop(0), copies) for copies in self._copies], dsinks]
 
 
 @dataclass

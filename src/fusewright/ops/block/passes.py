@@ -8,13 +8,11 @@ from torch import Tensor
 
 from fusewright.ops.block.branches import Attention, Mlp
 from fusewright.ops.block.norm import Norm
-from fusewright.ops.head.chunks import even_parts
 from fusewright.ops.projection.tape import Gradients, Tape
+from fusewright.ops.tiles import tiles_of
 from fusewright.runtime.replay import Tensors
 
 RESULTS = ("y", "keys", "values")
-MOST_ELEMENTS = 2**28
-"""Of gate and up in one tile. Where its activations are not kept, an MLP with over twice as many goes tile by tile."""
 
 
 class Part(NamedTuple):
@@ -101,10 +99,7 @@ def _backward(part: Part, dy: Tensor, tape: Tape, grads: Gradients) -> Tensor:
 
 
 def _tiles(part: Part, tokens: int) -> list[slice]:
-    if type(part.branch) is not Mlp or tokens * part.branch.first.width <= 2 * MOST_ELEMENTS:
-        return []
-    size = even_parts(tokens, max(1, MOST_ELEMENTS // part.branch.first.width))
-    return [slice(top, top + size) for top in range(0, tokens, size)]
+    return tiles_of(tokens, part.branch.first.width) if type(part.branch) is Mlp else []
 
 
 def _forward_in_tiles(part: Part, x: Tensor, tape: Tape, tiles: list[slice]) -> Tensor:

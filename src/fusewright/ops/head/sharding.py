@@ -36,6 +36,20 @@ def whole(tensor: Any) -> Any:
     return tensor.full_tensor() if is_distributed(tensor) else tensor
 
 
+def spread(part: Tensor, mesh: Any, dim: int, classes: int) -> Any:
+    from torch.distributed.tensor import DTensor
+    from torch.distributed.tensor import Shard as Placement
+
+    shape = list(part.shape)
+    shape[dim] = classes
+    like = torch.empty(shape, device="meta")
+    return DTensor.from_local(part, mesh, [Placement(dim % part.dim())], shape=like.shape, stride=like.stride())
+
+
+def first_class(mesh: Any, classes: int, axis: int = 0) -> int:
+    return int(mesh.get_local_rank(axis) * -(-classes // mesh.size(axis)))
+
+
 def all_reduce(tensor: Tensor, group: Any) -> Tensor:
     from torch.distributed import _functional_collectives as collectives
 
@@ -94,8 +108,10 @@ def local_head(weight: Any, bias: Any, name: str = "linear_weight") -> tuple[Ten
             f"{name} is a DTensor of shape {tuple(weight.shape)} with placements {placements}; it must be a matrix "
             "with Shard(0) on one mesh dimension and Replicate() on any other, so redistribute it"
         )
-    rank, ranks, classes = mesh.get_local_rank(axes[0]), mesh.size(axes[0]), weight.shape[0]
-    shard, rows = Shard(mesh.get_group(axes[0]), rank, ranks, rank * -(-classes // ranks), classes), weight.to_local()
+    axis, classes, rows = axes[0], weight.shape[0], weight.to_local()
+    shard = Shard(
+        mesh.get_group(axis), mesh.get_local_rank(axis), mesh.size(axis), first_class(mesh, classes, axis), classes
+    )
     if is_distributed(bias):
         bias = bias.redistribute(mesh, placements).to_local()
     elif bias is not None:

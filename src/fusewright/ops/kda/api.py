@@ -9,6 +9,9 @@ from fusewright.extensions.backends import extension_refusal
 from fusewright.ops.kda import extensions
 from fusewright.ops.kda.checks import MAX_KEY_SIZE, checked
 from fusewright.ops.kda.options import DeltaOptions, needs_gradient
+from fusewright.ops.kda.split import across_ranks
+from fusewright.ops.packing import count_sequences
+from fusewright.ops.split import pieces_for
 from fusewright.runtime.device import is_hopper
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
@@ -49,7 +52,14 @@ CHUNK, GATED_DELTA = _op("chunk_kda", native=True), _op("chunk_gated_delta_rule"
 RECURRENT, RECURRENT_GATED_DELTA = _op("fused_recurrent_kda"), _op("fused_recurrent_gated_delta_rule")
 
 
-def _run(op: Op, public: tuple[Any, ...], args: tuple[Any, ...], in_training: Op | None = None) -> Any:
+def _run(
+    op: Op, public: tuple[Any, ...], args: tuple[Any, ...], in_training: Op | None = None, group: Any = None
+) -> Any:
+    options, q, *_, initial, cu_seqlens = args
+    if group is not None:
+        pieces = pieces_for(group, q, cu_seqlens, initial is not None or options.final_state or options.entry_states)
+        return across_ranks(in_training or op, pieces, *args[:-2]), None
+    count_sequences(cu_seqlens, "q", q)
     if op.guests and (result := op.offer(public, *args)) is not None:
         return result
     o, final_state, entry_states = (in_training if in_training and needs_gradient(args[1:]) else op)(*args)
@@ -86,6 +96,7 @@ def chunk_kda(
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     chunk_indices: Tensor | None = None,
+    group: Any = None,
 ) -> Any:
     """Kimi Delta Attention. Returns `(o, final_state)`, with o shaped like v and in its dtype.
 
@@ -110,14 +121,16 @@ def chunk_kda(
             `chunk_size` tokens: `[B, chunks, HV, K, V]`, in k's dtype.
         recompute: the kernels keep only their inputs for the backward pass, which then repeats the forward pass.
             Otherwise they keep seven times the size of k. The results are the same.
-        cp_context: must be None.
+        group: the process group over which the sequences are split, in the order of its ranks. Each passes its own
+            tokens, and `cu_seqlens` of the whole. No state is given or returned then.
+        cp_context: FLA's name for it.
         disable_recompute, cu_seqlens_cpu, use_graph, max_num_seqs, chunk_indices: these only tune FLA.
     """
     public = (
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log,
         dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, transpose_state_layout, cu_seqlens,
         lower_bound, safe_gate, return_intermediate_states, chunk_size, recompute, cp_context, disable_recompute,
-        cu_seqlens_cpu, use_graph, max_num_seqs, chunk_indices,
+        cu_seqlens_cpu, use_graph, max_num_seqs, chunk_indices, group,
     )  # fmt: skip
     args = checked(
         q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, scale=scale, initial_state=initial_state,
@@ -125,9 +138,8 @@ def chunk_kda(
         raw_beta=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
         v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, lower_bound=lower_bound,
         safe_gate=safe_gate, entry_states=return_intermediate_states, chunk_size=chunk_size, recompute=recompute,
-        cp_context=cp_context,
     )  # fmt: skip
-    return _run(CHUNK, public, args)
+    return _run(CHUNK, public, args, group=group or cp_context)
 
 
 def fused_recurrent_kda(
@@ -165,9 +177,9 @@ def fused_recurrent_kda(
         output_final_state=output_final_state, l2norm=use_qk_l2norm_in_kernel, raw_gate=use_gate_in_kernel,
         raw_beta=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
         v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, lower_bound=lower_bound,
-        safe_gate=safe_gate, recurrent=True, cp_context=cp_context,
+        safe_gate=safe_gate, recurrent=True,
     )  # fmt: skip
-    return _run(RECURRENT, public, args, in_training=CHUNK)
+    return _run(RECURRENT, public, args, CHUNK, cp_context)
 
 
 def chunk_gated_delta_rule(
@@ -198,22 +210,23 @@ def chunk_gated_delta_rule(
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     chunk_indices: Tensor | None = None,
+    group: Any = None,
 ) -> Any:
     """`chunk_kda` with one gate for each head: g is `[B, T, HV]`, and dt_bias `[HV]`."""
     public = (
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log,
         dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, transpose_state_layout, cu_seqlens,
         return_intermediate_states, chunk_size, recompute, cp_context, disable_recompute, cu_seqlens_cpu, use_graph,
-        max_num_seqs, chunk_indices,
+        max_num_seqs, chunk_indices, group,
     )  # fmt: skip
     args = checked(
         q, k, v, g, beta, A_log=A_log, dt_bias=dt_bias, scale=scale, initial_state=initial_state,
         output_final_state=output_final_state, l2norm=use_qk_l2norm_in_kernel, raw_gate=use_gate_in_kernel,
         raw_beta=use_beta_sigmoid_in_kernel, allow_neg_eigval=allow_neg_eigval,
         v_first=state_v_first or transpose_state_layout, cu_seqlens=cu_seqlens, scalar_gate=True,
-        entry_states=return_intermediate_states, chunk_size=chunk_size, recompute=recompute, cp_context=cp_context,
+        entry_states=return_intermediate_states, chunk_size=chunk_size, recompute=recompute,
     )  # fmt: skip
-    return _run(GATED_DELTA, public, args)
+    return _run(GATED_DELTA, public, args, group=group or cp_context)
 
 
 def fused_recurrent_gated_delta_rule(

@@ -74,11 +74,8 @@ def checked(
     chunk_size: int = 64,
     recurrent: bool = False,
     recompute: bool = False,
-    cp_context: Any = None,
 ) -> tuple[Any, ...]:
-    """Returns the arguments of a backend."""
-    if cp_context is not None:
-        raise NotImplementedError("cp_context is given, but there is no context parallelism; pass whole sequences")
+    """Returns the arguments of a backend. The values of `cu_seqlens` are yet to be checked."""
     _check_heads(q, k, v)
     heads, size, width = v.shape[2], q.shape[3], v.shape[3]
     check_float("g", g)
@@ -87,7 +84,7 @@ def checked(
     check_companion("beta", beta, v.shape[:3], "v", v)
     _check_gate_parameter("A_log", A_log, heads, raw_gate, v)
     _check_gate_parameter("dt_bias", dt_bias, heads if scalar_gate else heads * size, raw_gate, v)
-    sequences = count_sequences(cu_seqlens, "q", q)
+    sequences = count_sequences(cu_seqlens, "q", q, check_values=False)
     states = (sequences, heads, width, size) if v_first else (sequences, heads, size, width)
     check_companion("initial_state", initial_state, states, "v", v)
 

@@ -1,6 +1,7 @@
 """`routed_experts`: validation, then dispatch."""
 
 import math
+from functools import partial
 from typing import Any, Literal
 
 import torch
@@ -17,6 +18,8 @@ from fusewright.ops.common import (
 )
 from fusewright.ops.fp8 import choice as fp8
 from fusewright.ops.indices import check_integers, check_values
+from fusewright.ops.tiles import InTiles, tiles_of
+from fusewright.runtime.autograd import saves_memory
 from fusewright.runtime.decisions import note
 from fusewright.runtime.dispatch import Backend, Op, forced_backend
 from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
@@ -139,5 +142,10 @@ def routed_experts(
     if ROUTED_EXPERTS.guests and (result := ROUTED_EXPERTS.offer(public, *args)) is not None:
         return result  # type: ignore[no-any-return]
     op = _op_for_fp8(*args) if precision == "fp8" else ROUTED_EXPERTS
+    width = chosen.shape[1] * (up_weight.shape[1] + x.shape[-1])  # each choice has a copy of its token too
     with without_autocast(x):
-        return op(*args).reshape(*x.shape[:-1], down_weight.shape[1])  # type: ignore[no-any-return]
+        if not torch.compiler.is_compiling() and (tiles := tiles_of(tokens, width)) and saves_memory():
+            y = InTiles.apply(partial(op, gating), tiles, 3, *args[1:])
+        else:
+            y = op(*args)
+    return y.reshape(*x.shape[:-1], down_weight.shape[1])  # type: ignore[no-any-return]

@@ -28,15 +28,13 @@ def causal_conv1d(
     **kwargs: Any,
 ) -> tuple[Tensor, Any]:
     """`fusewright.causal_conv1d`, with `residual` added after the activation."""
-    if cp_context is not None:
-        raise NotImplementedError("cp_context is given, but there is no context parallelism; pass whole sequences")
     if cu_seqlens is None and kwargs.get("seq_idx") is not None:
         raise NotImplementedError("seq_idx is given, but only cu_seqlens keeps documents apart; pass that")
     if unknown := sorted(set(kwargs) - {"seq_idx"}):
         raise TypeError(f"causal_conv1d() got an unexpected keyword argument {unknown[0]!r}")
     y, state = fw.causal_conv1d(
         x, weight, bias, activation=activation, initial_state=initial_state,
-        output_final_state=bool(output_final_state), cu_seqlens=cu_seqlens,
+        output_final_state=bool(output_final_state), cu_seqlens=cu_seqlens, group=cp_context,
     )  # fmt: skip
     return y if residual is None else (y + residual).to(y.dtype), state
 

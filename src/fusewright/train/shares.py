@@ -1,0 +1,78 @@
+"""Sharding a model with FSDP2, of which no rank ever holds more than its share and one layer."""
+
+import os
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+from unittest import mock
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.train.ranks import Ranks
+
+_OWN_ROWS = "_fusewright_own_rows"
+
+
+@contextmanager
+def while_loading(replace: Callable[[nn.Module, nn.Parameter], Tensor]) -> Iterator[None]:
+    """Gives each parameter other data as soon as transformers has read it, and before it reads the next."""
+
+    def hook(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if parameter is not None and not parameter.is_meta and id(parameter) not in seen:
+            seen[id(parameter)], parameter.data = parameter, replace(module, parameter)
+
+    seen: dict[int, nn.Parameter] = {}  # tying a weight registers it again
+    with ExitStack() as stack:
+        stack.enter_context(nn.modules.module.register_module_parameter_registration_hook(hook))
+        stack.enter_context(mock.patch.dict(os.environ, HF_DEACTIVATE_ASYNC_LOAD="1"))
+        yield
+
+
+def hollow(like: Tensor) -> Tensor:
+    """It takes no memory. It is NaN, so that code which copies it cannot go unnoticed."""
+    return like.new_full((), torch.nan).expand(like.shape) if like.is_floating_point() else like
+
+
+@contextmanager
+def keeping_own_rows(ranks: Ranks) -> Iterator[None]:
+    """Of the layers' matrices. The embedding and the head stay whole, since growing and adapting them reads them."""
+
+    def notice(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(parent, nn.ModuleList) and child is not None:
+            in_layers.update(child.modules())
+
+    def replace(module: nn.Module, parameter: nn.Parameter) -> Tensor:
+        if parameter.dim() < 2 or module not in in_layers:
+            return parameter.data
+        setattr(parameter, _OWN_ROWS, parameter.data[ranks.own_rows(len(parameter))].clone())
+        return hollow(parameter.data)
+
+    in_layers: set[nn.Module] = set()
+    with nn.modules.module.register_module_module_registration_hook(notice), while_loading(replace):
+        yield
+
+
+def shard(model: Any, ranks: Ranks) -> None:
+    """With a group for each layer. It moves one group at a time to the device."""
+    from torch.distributed.device_mesh import init_device_mesh
+    from torch.distributed.fsdp import fully_shard
+
+    def shard_group(module: nn.Module) -> None:
+        for parameter in module.parameters():
+            if (own := parameter.__dict__.pop(_OWN_ROWS, None)) is not None:
+                # FSDP2 takes a whole tensor, and keeps these rows of it.
+                parameter.data = torch.empty(parameter.shape, dtype=parameter.dtype, device=ranks.device)
+                parameter.data[ranks.own_rows(len(parameter))] = own
+        fully_shard(module, mesh=mesh)
+
+    # The hybrid's layers pass their blocks on as a view. That harms only a caller who writes to it, and none does.
+    warnings.filterwarnings("ignore", r"FSDP2-wrapped module \(FSDPKdaHybridLayer\) returned a view tensor")
+    mesh = init_device_mesh(ranks.device.type, (ranks.count,))
+    layers = {name for module in model.modules() for name in getattr(module, "_no_split_modules", None) or ()}
+    outside = {model.get_input_embeddings(), model.get_output_embeddings()}  # they may share a weight
+    for module in reversed(list(model.modules())):
+        if type(module).__name__ in layers and outside.isdisjoint(module.modules()):
+            shard_group(module)
+    shard_group(model)

@@ -1,0 +1,130 @@
+"""Models on a share of each row, against stock transformers on one rank with each document by itself."""
+
+import copy
+from contextlib import nullcontext
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+import fusewright as fw
+from fusewright.hf.packing.split_rows import SPLIT
+from tests.support.blocks import paths, with_lora
+from tests.support.many_ranks import summed
+from tests.support.models import assert_same_step, ran, tiny, watch_logits
+
+TOKENS = 36
+DOCUMENTS = {"whole": [[0, TOKENS]], "packed": [[0, 5, 12, 30, TOKENS], [0, 20, 31]]}
+"""Each row's boundaries. The last row is padded."""
+HEADS = {"num_attention_heads": 4, "num_key_value_heads": 2}
+
+
+def batch_of(rows, device):
+    """The first half has no labels, so that the first rank has none."""
+    ids = torch.randint(3, 250, (len(rows), TOKENS), generator=torch.Generator().manual_seed(0))
+    positions = torch.stack([torch.cat([torch.arange(b - a) for a, b in pairwise([*e, TOKENS])]) for e in rows])
+    real = torch.arange(TOKENS) < torch.tensor([[edges[-1]] for edges in rows])
+    labels = ids.masked_fill(~real | (positions == 0) | (torch.arange(TOKENS) <= TOKENS // 2), -100)
+    batch = {"input_ids": ids, "position_ids": positions, "labels": F.pad(labels[:, 1:], (0, 1), value=-100)}
+    return {name: x.to(device) for name, x in (batch | ({} if real.all() else {"attention_mask": real.long()})).items()}
+
+
+def on_one_rank(stock, rows, batch):
+    stock.zero_grad()
+    ids, labels, loss = batch["input_ids"], batch["labels"], 0
+    for row, edges in enumerate(rows):
+        for begin, end in pairwise(edges):
+            logits = stock(ids[row : row + 1, begin:end], use_cache=False).logits[0]
+            loss = loss + F.cross_entropy(logits, labels[row, begin:end], reduction="sum") / (labels != -100).sum()
+    loss.backward()
+    return {"loss": loss.detach()} | {name: p.grad for name, p in stock.named_parameters() if p.grad is not None}
+
+
+def on_all_ranks(model, rank, batch, lengths, **options):
+    model.zero_grad()
+    share = {name: rank.share(x, lengths).contiguous() for name, x in batch.items()}
+    is_gpu = rank.device.type == "cuda"
+    with watch_logits() as counts:
+        with torch.autocast("cuda", torch.bfloat16) if is_gpu and options.pop("narrow", True) else nullcontext():
+            count = (batch["labels"] != -100).sum()
+            loss = model(**share, shift_labels=share["labels"], num_items_in_batch=count, **options).loss
+        loss.backward()
+    assert (counts.fused, counts.built) == (1, 0)
+    grads = {name: summed(p.grad) for name, p in model.named_parameters() if p.grad is not None}
+    return {"loss": summed(loss)} | grads
+
+
+def tolerance(rank):
+    return 0.08 if rank.device.type == "cuda" else 2e-4
+
+
+def compare(rank, stock, backends=(None,), checkpoints=False):
+    fw.patch(model := copy.deepcopy(stock))
+    if checkpoints:
+        fw.patch(model, activations="offload")
+    for rows in DOCUMENTS.values():
+        wanted = on_one_rank(stock, rows, batch := batch_of(rows, rank.device))
+        for backend in backends:
+            with fw.use_backend(backend):
+                found = on_all_ranks(model, rank, batch, rank.lengths(TOKENS), sequence_group=dist.group.WORLD)
+            assert_same_step(found, wanted, tolerance(rank))
+    return model
+
+
+def blocks(rank):
+    for model_type, options in (
+        ("llama", {}),
+        ("qwen3", {"num_key_value_heads": 1}),
+        ("gemma2", {"sliding_window": 7, "attn_implementation": "eager"}),
+        ("gpt_oss", {"sliding_window": 7}),
+    ):
+        implementation = options.pop("attn_implementation", None)
+        stock = tiny(model_type, rank.device, num_hidden_layers=2, **HEADS | options)
+        if implementation:
+            stock.set_attn_implementation(implementation)
+        stock = with_lora(stock) if model_type == "qwen3" else stock
+        model = compare(rank, stock, rank.backends, checkpoints=model_type in ("llama", "gpt_oss"))
+        assert SPLIT in ran(model)
+        if len(rank.backends) > 1 and rank.lengths(TOKENS)[rank.index] > 1:
+            assert paths(model) == ["half" if model_type == "gpt_oss" else "whole"] * 2
+
+
+def delta_layers(rank):
+    for model_type in ("qwen3_5_text", "kimi_linear"):
+        stock = tiny(model_type, rank.device, **HEADS | ({"num_key_value_heads": 4} if "kimi" in model_type else {}))
+        assert SPLIT in ran(compare(rank, stock, checkpoints="kimi" in model_type))
+
+
+def the_hybrid(rank):
+    from fusewright.models import KdaHybridConfig, KdaHybridForCausalLM
+    from fusewright.models.presets import PRESETS
+
+    torch.manual_seed(0)
+    config = KdaHybridConfig(vocab_size=256, **PRESETS["tiny"].shape | {"num_attention_heads": 4})
+    for checkpoints in (False, True):
+        compare(rank, KdaHybridForCausalLM(config).to(rank.device), checkpoints=checkpoints)
+
+
+def refusals(rank):
+    batch = {name: rank.share(x, rank.lengths(TOKENS)) for name, x in batch_of(DOCUMENTS["whole"], "cpu").items()}
+    rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
+    for model_type, options, changes, error, message in (
+        (
+            "lfm2",
+            HEADS | {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
+            {},
+            fw.PatchError,
+            "in layers.*conv",
+        ),
+        ("gpt2", {"n_head": 1}, {}, ValueError, "1 heads do not divide"),
+        ("llama", HEADS, {"position_ids": None}, ValueError, "needs its position_ids"),
+        ("llama", {"rope_parameters": rope, "max_position_embeddings": 20}, {}, fw.PatchError, "past position 20"),
+    ):
+        fw.patch(model := tiny(model_type, **options))
+        with pytest.raises(error, match=message):
+            model(**batch | changes, sequence_group=dist.group.WORLD)
+
+
+CHECKS = blocks, delta_layers, the_hybrid, refusals
