@@ -53,8 +53,13 @@ _DEVICES = {
 }
 """Where a backend takes calls, by its target or else its name."""
 _STOOD_IN = ("npu",)
-_TESTED = {case.op for case in CASES if case.use == "test"} | {"int8_cache_append", "fp8_experts", "fp8_linear"}
-"""The suite runs and compiles these. The last three have tests of their own in place of a case."""
+_TESTED = {case.op for case in CASES if case.use == "test"} | {
+    "int8_cache_append",
+    "fp8_experts",
+    "fp8_linear",
+    "narrow_linear",
+}
+"""The suite runs and compiles these. The last four have tests of their own in place of a case."""
 
 
 def _state(op: str, backend: Backend, device: str) -> str:

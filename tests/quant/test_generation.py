@@ -55,6 +55,22 @@ def test_a_replayed_step_gives_the_logits_of_a_whole_pass(family, storage, devic
         decoder.decode(ids[0, 0])
 
 
+@pytest.mark.parametrize("scheme", ["w4a16", "fp8", "w8a8"])
+def test_a_batch_gets_what_each_prompt_gets_alone(scheme, device, record):
+    """With experts, where a graph takes them."""
+    model = floats("qwen3_moe" if device.type == "cuda" else "llama", device)
+    fw.quantize(model, ids := text(device, shape=(3, 9)), scheme=scheme, compensate=False)
+    mask = (torch.arange(9) >= torch.tensor([[0], [7], [3]])).long().to(device)
+    with torch.no_grad():
+        decoder = Decoder(model, "float", 12, record, rows=3)
+        found = torch.stack(
+            [decoder.prefill(ids, mask), *(decoder.decode(ids[:, step]).clone() for step in range(3))], 1
+        )
+    for row in range(3):
+        whole = torch.cat([ids[row, mask[row] > 0], ids[row, :3]])[None]
+        assert distances(found[row : row + 1], logits(model, whole)[:, -4:]).max() < 0.1
+
+
 def streamed(model, ids, **options):
     streamer, notices = mock.Mock(), []
     torch.manual_seed(0)

@@ -42,9 +42,11 @@ from fusewright.ops.log_probs import cases as log_probs
 from fusewright.ops.log_probs import product_kernels
 from fusewright.ops.moe import cases as moe
 from fusewright.ops.moe.fp8_products import fp8_experts_product
+from fusewright.ops.narrow import kernels as quantised
 from fusewright.ops.projection.description import FourBit, Lora
 from fusewright.ops.projection.lora import Adapters
 from fusewright.ops.rope.table_kernel import tables
+from fusewright.quant import formats
 from fusewright.runtime import device, launch, triton_support
 from fusewright.runtime.copies import Copies
 from fusewright.runtime.dispatch import OPS
@@ -102,6 +104,18 @@ def compile_caches(dtype):
         APPEND(new, new, floats, floats, None, None, None)
         attend(AttentionOptions(1.0, False, dtype), new, floats, floats, None, None, None, None, seen, None, at)
         fw.int8_attention(floats, ints, ints, scales, scales, mask=floats.new_empty(512, 512))
+        with mock.patch("fusewright.ops.int8.attention.kernels.in_floats"):
+            fw.int8_attention(floats, ints, ints, scales, scales, causal=True)
+
+
+def compile_narrow(dtype, has_fp8):
+    for format in ("int4/128", "int4/32", "token", "fp8"):
+        layer = formats.new_layer(format, 4096, 16384, torch.device("cpu"), dtype)
+        tensors = layer.weight, layer.weight_scale
+        quantised.by_rows(torch.empty(1, 4096, dtype=dtype), *tensors, None, torch.empty(2, dtype=torch.int64), 4)
+        quantised.expanded(*tensors, dtype)
+        for tokens in (1, 16, 64) if format.startswith("int4") or (has_fp8 and format == "fp8") else ():
+            layer(torch.empty(tokens, 4096, dtype=dtype))
 
 
 def compile_block(dtype):
@@ -159,6 +173,7 @@ def main(name, use="test"):
         wide = constants.get("WIDTH", 0) > constants.get("BLOCK", 0)
         variant = (kernel.name, tuple(arg is None for arg in args), switches, wide)
         variant += tuple(constants.get(name) for name in ("ROWS", "COLS", "DEPTH")) if "DEPTH" in constants else ()
+        variant += (args[0].dtype, args[1].dtype) if kernel.name.startswith(("narrow", "int8_product")) else ()
         variant += (args[0].dtype, constants["K_BLOCK"], constants["ROWS"]) if kernel.name == "int8_attend" else ()
         variant += (
             (constants.get("SIZE"), constants.get("RANK")) if kernel.name.startswith(("interval", "lora")) else ()
@@ -227,6 +242,7 @@ def main(name, use="test"):
         compile_block(torch.bfloat16)
         if has_fp8 := name in ("sm_90", "sm_100"):
             compile_fp8(torch.bfloat16)
+        compile_narrow(torch.bfloat16, has_fp8)
         for inward in (False, True):
             Copies([torch.empty(8)], inward).copy([torch.empty(8)])
         plans = {row[2] for row in (tuning_table.HOPPER if name == "sm_90" else tuning.ELSEWHERE)}

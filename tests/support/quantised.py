@@ -90,7 +90,7 @@ def simulated(stock, model):
             weight = layer.weight * layer.weight_scale
             state[f"{path}.weight"] = weight if isinstance(module, torch.nn.Linear) else weight.T
             module.register_forward_pre_hook(lambda _, args, o=layer: _rounded(args[0], o.activations, o.input_scale))
-        elif type(layer).__name__ == "Int8Experts":
+        elif type(layer).__name__ == "QuantizedExperts":
             module.forward = _experts(layer)
     twin.load_state_dict(state, strict=False)
     return twin

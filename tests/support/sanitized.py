@@ -15,6 +15,8 @@ from fusewright.ops.int8.cases import CASES, linear_case
 from fusewright.ops.int8.tiles import Native, Plan, Tile
 from fusewright.ops.kda.cases import delta_case
 from fusewright.ops.log_probs.cases import log_probs_case
+from fusewright.ops.narrow.api import narrow_linear
+from fusewright.ops.narrow.reference import floats
 from fusewright.testing.oracle import check, check_inference
 
 FEW = [(1, 16, 1), (13, 1040, 17), (32, 528, 70), (70, 144, 40), (19, 131, 50), (2, 40000, 3)]
@@ -46,6 +48,14 @@ def int8_native():
                     run(linear_case(*shape, **options), dtype)
             if launch.cluster:  # more tiles than blocks
                 run(linear_case(2200, 144, 2056), torch.bfloat16)
+    for tokens, width, outputs in ((1, 128, 1), (7, 384, 70), (13, 2176, 17), (70, 640, 40)):
+        weight = torch.randint(2**31, (outputs, width // 8), dtype=torch.int32)
+        x, scales = torch.randn(tokens, width).bfloat16(), torch.rand(outputs, width // 128).bfloat16()
+        found, wanted = (
+            narrow_linear(x.cuda(), weight.cuda(), scales.cuda()).cpu(),
+            x.float() @ floats(weight, scales, torch.float32).T,
+        )
+        assert (found - wanted).norm() < 0.01 * wanted.norm()
 
 
 def int8_triton():

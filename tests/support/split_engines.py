@@ -51,6 +51,12 @@ def deepspeeds_sequence_parallelism(rank):
             assert SPLIT in ran(model) and (backend is None or set(paths(model)) == {"whole"})
 
 
+def deepspeed_cannot_split_other_mixers(rank):
+    fw.patch(model := tiny("lfm2", rank.device, num_hidden_layers=2, layer_types=["conv", "full_attention"], **HEADS))
+    with under_ulysses(rank, model, 1), pytest.raises(fw.PatchError, match="cannot split a row"):
+        model(**batch_of(DOCUMENTS["whole"], rank.device))
+
+
 def deepspeeds_own_attention(rank):
     """It runs where attention is not patched."""
     stock, rows = tiny("llama", rank.device, **HEADS), DOCUMENTS["whole"]
@@ -112,4 +118,9 @@ def accelerates_context_parallelism(rank):
         _in_context(rank, model, batch_of(DOCUMENTS["whole"], rank.device))
 
 
-CHECKS = accelerates_context_parallelism, deepspeeds_sequence_parallelism, deepspeeds_own_attention
+CHECKS = (
+    accelerates_context_parallelism,
+    deepspeeds_sequence_parallelism,
+    deepspeed_cannot_split_other_mixers,
+    deepspeeds_own_attention,
+)

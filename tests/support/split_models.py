@@ -45,6 +45,8 @@ def on_one_rank(stock, rows, batch):
 def on_all_ranks(model, rank, batch, lengths, **options):
     model.zero_grad()
     share = {name: rank.share(x, lengths).contiguous() for name, x in batch.items()}
+    if "attention_mask" in share and share["attention_mask"].all():
+        del share["attention_mask"]
     is_gpu = rank.device.type == "cuda"
     with watch_logits() as counts:
         with torch.autocast("cuda", torch.bfloat16) if is_gpu and options.pop("narrow", True) else nullcontext():
@@ -107,6 +109,16 @@ def the_hybrid(rank):
         compare(rank, KdaHybridForCausalLM(config).to(rank.device), checkpoints=checkpoints)
 
 
+def wrappers(rank):
+    """Mamba's drops keywords that it does not know, and Gemma 3's makes the masks itself."""
+    compare(rank, tiny("gemma3", rank.device))
+    with pytest.raises(fw.PatchError, match="cannot split a row"):
+        compare(rank, tiny("mamba", rank.device))
+    fw.patch(model := tiny("llama", rank.device, **HEADS), attention=False)
+    with pytest.raises(fw.PatchError, match="attention=True"):
+        model(**batch_of(DOCUMENTS["whole"], rank.device), sequence_group=dist.group.WORLD)
+
+
 def refusals(rank):
     batch = {name: rank.share(x, rank.lengths(TOKENS)) for name, x in batch_of(DOCUMENTS["whole"], "cpu").items()}
     rope = {"rope_type": "dynamic", "factor": 2.0, "rope_theta": 1e4}
@@ -127,4 +139,4 @@ def refusals(rank):
             model(**batch | changes, sequence_group=dist.group.WORLD)
 
 
-CHECKS = blocks, delta_layers, the_hybrid, refusals
+CHECKS = blocks, delta_layers, the_hybrid, wrappers, refusals

@@ -53,6 +53,8 @@ def flags(documents, llama, tmp_path_factory):
 @pytest.fixture(scope="module")
 def runs(flags, tmp_path_factory):
     root, plan = tmp_path_factory.mktemp("ranks"), []
+    balanced = save_chat_model(root / "balanced", "qwen3_moe", output_router_logits=True, max_position_embeddings=256)
+    write_chats(root / "short.jsonl", chat("1?", "a"), chat("2?", "b"))
 
     def add(subject, out, *options, **outcome):
         plan.append({"args": [str(arg) for arg in (*flags[subject], "--out", root / out, *options)], **outcome})
@@ -64,6 +66,23 @@ def runs(flags, tmp_path_factory):
     train(*flags["lora"], "--4bit", "--out", root / "4bit")
     add("lora", "4bit-ddp", "--4bit")
     add("markers", "both", "--fsdp", "--split-rows", 2, "--offload", "--accumulate", 2)
+    padded = (
+        "--model",
+        balanced,
+        "--data",
+        root / "short.jsonl",
+        "--held-out",
+        0,
+        "--tokens",
+        256,
+        "--batch",
+        1,
+        "--steps",
+        1,
+        "--split-rows",
+        2,
+    )
+    add("markers", "an empty share", *padded)
     add("dense", "thirds", "--split-rows", 3, error="a multiple of so many ranks")
     interrupted(2, *flags["experts"], "--out", root / "begun-on-one")
     add("experts", "begun-on-one", "--fsdp", "--resume")

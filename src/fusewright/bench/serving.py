@@ -1,4 +1,4 @@
-"""Races a whole model's prefill and decoding: stock, patched in floats, and int8."""
+"""Races a whole model's prefill and decoding: stock, patched in floats, and quantised."""
 
 import copy
 import statistics
@@ -25,11 +25,15 @@ class Row(NamedTuple):
     prompt: int = 128
     new_tokens: int = 64
     rounds: int = 3
+    schemes: tuple[tuple[str, Any], ...] = (("fusewright", "w8a8"), ("fp8", "fp8"), ("w4a16", "w4a16"))
 
 
-GPU_ROW, CPU_ROW = Row("Llama-3-8B", 4, 2048), Row("SmolLM2-135M", 1, 512, new_tokens=16, rounds=9)
-_UNRELATED = 0.5
-"""Logits that are further apart than this, relative to their size, are wrong. Unrelated ones are 1.4 apart."""
+GPU_ROW, CPU_ROW = (
+    Row("Llama-3-8B", 4, 2048),
+    Row("SmolLM2-135M", 1, 512, new_tokens=16, rounds=9, schemes=(("fusewright", "w8a8"),)),
+)
+_UNRELATED = {"w4a16": 1.1, "fp8": 0.8}
+"""Logits that are further apart than these or 0.5, relative to their size, are wrong. Unrelated ones are 1.4 apart."""
 
 
 class _Clock(list[float]):
@@ -72,16 +76,18 @@ def race(
     stock.generation_config.eos_token_id = None
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(stock.config.vocab_size, (row.batch, row.tokens), generator=generator).to(device)
-    models, prompt = {"fusewright": copy.deepcopy(stock), "pytorch": stock}, ids[:1, : row.prompt]
-    announce(f"serve {row.shape}: quantising")
-    quantize(models["fusewright"], prompt, alpha=0.5)
+    models, prompt = {"pytorch": stock}, ids[:1, : row.prompt]
+    for name, scheme in row.schemes:
+        announce(f"serve {row.shape}: quantising to {scheme}")
+        models[name] = copy.deepcopy(stock)
+        quantize(models[name], prompt, scheme=scheme, alpha=0.5 if scheme == "w8a8" else None, compensate=False)
     models["float"] = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
     patch(models["float"], strict=True, loss=False)
 
     forwards = {name: partial(model, ids, use_cache=True, logits_to_keep=1) for name, model in models.items()}
     wanted = forwards["pytorch"]().logits.float()
     errors = {name: float((forward().logits - wanted).norm() / wanted.norm()) for name, forward in forwards.items()}
-    if not all(error < _UNRELATED for error in errors.values()):
+    if not all(error < _UNRELATED.get(name, 0.5) for name, error in errors.items()):
         raise AssertionError(f"{row.shape}: the logits are this far from the stock model's: {errors}")
 
     def take_turns(case: str, measure: Callable[[str], float]) -> dict[str, Any]:

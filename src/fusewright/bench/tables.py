@@ -7,6 +7,8 @@ from fusewright.bench.results import headline
 NAMES = {
     "fusewright": "fusewright",
     "triton": "its Triton backend",
+    "fp8": "in FP8",
+    "w4a16": "in 4 bits",
     "float": "fusewright in floats",
     "bfloat16": "fusewright in bfloat16",
     "kept": "fusewright without offloading",
@@ -33,7 +35,7 @@ _TITLES = {
     "host": "Host time of one forward call: µs",
     "int8_product": "Int8 products, against PyTorch in floats and torch.compile in int8: wall ms",
     "int8_memory": "Ops that emit 8 bits: {clock} ms",
-    "serve": "A whole model in int8, against itself in floats and the stock model: wall ms",
+    "serve": "A whole model in int8, against itself in other forms and the stock model: wall ms",
 }
 
 

@@ -14,6 +14,7 @@ from fusewright.cli.doctor import doctor
 from fusewright.cli.generate import generate
 from fusewright.cli.perplexity import perplexity
 from fusewright.cli.quantize import quantize
+from fusewright.cli.serve import serve
 from fusewright.cli.train import train
 from fusewright.runtime.errors import FusewrightError
 
@@ -23,7 +24,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (demo, train, quantize, generate, perplexity, bench, doctor, build):
+for command in (demo, train, quantize, generate, serve, perplexity, bench, doctor, build):
     app.command()(command)
 
 

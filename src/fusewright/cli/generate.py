@@ -1,26 +1,35 @@
 """`fusewright generate`."""
 
 import io
+import json
 import sys
 import time
+from collections.abc import Callable
+from functools import cache, partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import torch
 import typer
+from rich.console import Console
+from torch.nn.utils.rnn import pad_sequence
 
 from fusewright.cli import models
+from fusewright.cli import prompts as asking
 from fusewright.cli.common import DeviceOption, choose_device, make_console
-from fusewright.data.tokens import prompt_tokens
+from fusewright.data.chat import Chat
+from fusewright.data.documents import Document
 from fusewright.hf.patch import patch
+from fusewright.quant.batches import check_length
 
 
-def _prompt_ids(tokenizer: Any, prompt: str, chat: bool | None) -> list[int]:
-    if chat and not tokenizer.chat_template:
-        raise typer.BadParameter("this model's tokenizer has no chat template", param_hint="--chat")
-    ids = prompt_tokens(tokenizer, prompt, chat is not False and bool(tokenizer.chat_template))
-    if not ids:
-        raise typer.BadParameter("it is empty", param_hint="--prompt")
-    return ids
+class _Rows(list[torch.Tensor]):
+    """A streamer that keeps each step's tokens."""
+
+    put = list.append
+
+    def end(self) -> None:
+        del self[0]  # the prompts
 
 
 def _timed_streamer(tokenizer: Any, times: list[float]) -> Any:
@@ -34,9 +43,47 @@ def _timed_streamer(tokenizer: Any, times: list[float]) -> Any:
     return Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
 
+def _answer(run: Callable[..., Any], tokenizer: Any, ids: list[int], console: Console) -> str:
+    times: list[float] = []
+    new = run(torch.tensor([ids]), _timed_streamer(tokenizer, times))
+    if len(new) > 1:
+        console.print(f"{len(new)} tokens, {(len(new) - 1) / (times[-1] - times[1]):,.1f} a second after the first")
+    return str(tokenizer.decode(new, skip_special_tokens=True))
+
+
+def _answer_all(run: Callable[..., Any], tokenizer: Any, asked: list[tuple[Document, list[int]]], batch: int) -> None:
+    """Prints a line of JSON for each, in their order."""
+    pad = next(iter(tokenizer.all_special_ids), 0)  # so that decoding drops it
+    for start in range(0, len(asked), batch):
+        some = asked[start : start + batch]
+        rows = [torch.tensor(ids) for _, ids in some]
+        ids, mask = (
+            pad_sequence(x, True, fill, "left") for x, fill in ((rows, pad), (list(map(torch.ones_like, rows)), 0))
+        )
+        run(ids, steps := _Rows(), mask=mask if len(rows) > 1 else None, pad_token_id=pad)
+        for (prompt, _), new in zip(some, torch.stack(steps, 1), strict=True):
+            answer = tokenizer.decode(new, skip_special_tokens=True)
+            print(json.dumps({"prompt": prompt, "answer": answer}), flush=True)
+
+
+def _converse(run: Callable[..., Any], tokenizer: Any, chat: bool | None, console: Console) -> None:
+    """Without a chat template, each line is continued by itself."""
+    turns = Chat()
+    for line in asking.typed(console.print):
+        turns.append({"role": "user", "content": line})
+        is_chat = chat or (chat is None and tokenizer.chat_template)
+        answer = _answer(run, tokenizer, asking.ids_of(tokenizer, turns if is_chat else line, chat), console)
+        turns.append({"role": "assistant", "content": answer})
+
+
 def generate(
     model: models.ModelArgument,
-    prompt: Annotated[str, typer.Option(help="The text to answer or continue.", show_default=False)],
+    prompt: Annotated[str | None, typer.Option(help="The text to answer or continue. Without one, it chats.")] = None,
+    prompts: Annotated[
+        Path | None, typer.Option(help="A file with a prompt in each line or record. It prints JSON Lines.")
+    ] = None,
+    column: models.ColumnOption = None,
+    batch: Annotated[int, typer.Option(min=1, help="Prompts of the file to answer at a time.")] = 16,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: Annotated[
         float | None, typer.Option(min=0, help="0 takes the likeliest token. By default the model's own setting.")
@@ -51,24 +98,33 @@ def generate(
     dtype: models.DtypeOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Stream a float or int8 model's answer. On a GPU, decoding is replayed as a CUDA graph."""
+    """Answer a prompt, a file of them, or a chat, with a float or quantised model. A GPU replays a CUDA graph."""
     from fusewright.quant.generation.stream import stream
 
+    if prompt is not None and prompts:
+        raise typer.BadParameter("pass only one of --prompt and --prompts")
     console, chosen = make_console(stderr=True), choose_device(device)
     tokenizer = models.load_tokenizer(model)
-    ids = torch.tensor([_prompt_ids(tokenizer, prompt, chat)])
+    ids = None if prompt is None else asking.ids_of(tokenizer, prompt, chat)
+    asked = (
+        [(at, one, asking.ids_of(tokenizer, one, chat)) for at, one in asking.read(prompts, column)] if prompts else []
+    )
     loaded = models.load_model(model, chosen, dtype)
+    for where, _, tokens in asked:
+        check_length(loaded, f"{where}, with one token of its answer,", len(tokens) + 1)
     patch(loaded, loss=False)
     models.advise_build(console, loaded)
     options: dict[str, Any] = {} if temperature is None else {"do_sample": temperature > 0}
     if temperature:
         options["temperature"] = temperature
-    options["tokenizer"] = tokenizer
+    options |= {"tokenizer": tokenizer, "max_new_tokens": max_new_tokens, "storage": kv_cache}
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     torch.manual_seed(torch.seed() if seed is None else seed)
-    times: list[float] = []
-    streamer = _timed_streamer(tokenizer, times)
-    new = stream(loaded, ids, streamer, console.print, max_new_tokens=max_new_tokens, storage=kv_cache, **options)
-    if len(new) > 1:
-        console.print(f"{len(new)} tokens, {(len(new) - 1) / (times[-1] - times[1]):,.1f} a second after the first")
+    run = partial(stream, loaded, notify=cache(console.print), **options)
+    if prompts:
+        _answer_all(run, tokenizer, [(one, tokens) for _, one, tokens in asked], batch)
+    elif ids:
+        _answer(run, tokenizer, ids, console)
+    else:
+        _converse(run, tokenizer, chat, console)

@@ -12,7 +12,7 @@ from rich.console import Console
 
 from fusewright.cli.adapter_folder import AdapterFolder, adapter_folder
 from fusewright.models import register
-from fusewright.nn.int8 import Int8Linear
+from fusewright.nn.int8 import ACTIVATIONS, QuantizedLinear
 from fusewright.ops.int8.extensions import BY_DEVICE
 from fusewright.quant.batches import check_length, longest_input, run
 from fusewright.quant.checkpoint.config import KEYS
@@ -130,7 +130,7 @@ def _check_reads_text(name: str, model: Any) -> None:
 
 
 def load_model(name: str, device: torch.device, dtype_name: str | None, whole: bool = False) -> Any:
-    """Float or int8, or with an adapter merged in. `whole` keeps the parts that text never reaches."""
+    """Float or quantised, or with an adapter merged in. `whole` keeps the parts that text never reaches."""
     prepare_transformers()
     if adapter := adapter_folder(name):
         base_config(adapter)
@@ -175,11 +175,18 @@ def load_stock(
     raise ValueError(f"{name} lacks the tensor {min(notes['missing_keys'])}, so it is no whole causal model")
 
 
+def _has_native(module: Any, device: torch.device) -> bool:
+    return isinstance(module, QuantizedLinear) and module.format in (
+        *ACTIVATIONS,
+        *["int4/128"] * (device.type == "cuda"),
+    )
+
+
 def advise_build(console: Console, model: Any) -> None:
     extension = BY_DEVICE.get(model.device.type)
-    if extension and any(type(module) is Int8Linear for module in model.modules()):
+    if extension and any(_has_native(module, model.device) for module in model.modules()):
         if extension.is_available() and not extension.find():
-            console.print("The native int8 kernels are not built, so this is slower; run `fusewright build` once.")
+            console.print("The native kernels are not built, so this is slower; run `fusewright build` once.")
 
 
 def window_length(model: Any, tokens: int | None) -> int:

@@ -56,6 +56,10 @@ def quantize(
     out: Annotated[Path, typer.Option(help="The folder for the checkpoint.", show_default=False)],
     column: models.ColumnOption = None,
     sft: models.SftOption = False,
+    scheme: Annotated[
+        Literal["w8a8", "fp8", "w4a16"], typer.Option(help="Int8 or FP8 weights and activations, or 4-bit weights.")
+    ] = "w8a8",
+    compensate: Annotated[bool, typer.Option(help="Make up for rounding errors, as GPTQ does.")] = True,
     alpha: Annotated[str, typer.Option(help="How far to smooth: from 0 to 1, auto or none.")] = "auto",
     level: Annotated[
         Literal["O1", "O2", "O3"] | None,
@@ -75,13 +79,15 @@ def quantize(
     ] = None,
     eval_windows: Annotated[int, typer.Option(min=0, help="Windows for perplexity. 0 skips it.")] = 16,
     int8_experts: Annotated[
-        bool, typer.Option("--int8-experts", help="Store experts as int8, which stock transformers cannot load.")
+        bool, typer.Option("--int8-experts", help="Store experts quantised, which stock transformers cannot load.")
     ] = False,
     dtype: models.DtypeOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Convert a model to int8 weights and activations with SmoothQuant, save it, and show the cost in perplexity."""
+    """Quantise a model, save it, and show the cost in perplexity."""
     console, chosen, smoothing = make_console(), choose_device(device), _alpha(alpha)
+    if scheme != "w8a8" and (level or per_channel is not None):
+        raise ValueError(f"--level, --per-channel and --per-tensor are for --scheme w8a8; leave them out for {scheme}")
     if not is_utf_8(str(out)):
         raise ValueError(f"--out {str(out)!r} is not UTF-8, so no tokenizer can be saved there; choose another name")
     with claimed(out := out.expanduser()):
@@ -98,7 +104,7 @@ def quantize(
         console.print(f"Loading {model}")
         loaded = models.load_model(model, chosen, dtype, whole=True)
         saved_dtype = (None if dtype else models.stored_dtype(config)) or loaded.dtype
-        check_float_model(loaded, out, saved_dtype, int8_experts)
+        check_float_model(loaded, out, saved_dtype, int8_experts, 4 if scheme == "w4a16" else 8)
         length, count = models.window_length(loaded, tokens), windows or (32 if chosen.type == "cpu" else 512)
         batches, scored = _split(sample, tokenizer, count, 0 if held_out else eval_windows, length)
         if held_out and eval_windows:
@@ -117,7 +123,14 @@ def quantize(
                 progress.update(tasks[stage], completed=done)
 
             options = {"alpha": smoothing, "level": level, "per_channel": per_channel, "ignore": ignore or ()}
-            report = convert(loaded, [window.ids for window in batches], progress=show, **options)
+            report = convert(
+                loaded,
+                [window.ids for window in batches],
+                scheme=scheme,
+                compensate=compensate,
+                progress=show,
+                **options,
+            )
             show("Saving", 0, 1)
             if saved_dtype is not loaded.dtype:
                 loaded.to(saved_dtype)
@@ -135,7 +148,7 @@ def quantize(
     console.print(f"\n{report!r}\n", soft_wrap=True)
     if before is not None:
         console.print(
-            f"Perplexity {before:.3f} in float and {after:.3f} in int8 ({after / before - 1:+.2%}), "
+            f"Perplexity {before:.3f} in float and {after:.3f} in {report.kind} ({after / before - 1:+.2%}), "
             f"on {(held_out or sample).describe(scored)}"
         )
     console.print(f"Wrote {out}")

@@ -51,15 +51,19 @@ def token_windows(documents: Sequence[Document], tokenizer: Any, count: int, len
     return [torch.tensor([window], device="cpu") for window in windows if len(window) > 1]
 
 
-def prompt_tokens(tokenizer: Any, prompt: str, chat: bool) -> list[int]:
-    """With `chat`, as a user's message. Without, it may have been written with the chat template already."""
+def prompt_tokens(tokenizer: Any, prompt: Document, chat: bool) -> list[int]:
+    """With `chat`, as a user's message. Without, it may have been written with the chat template already.
+
+    Messages are always put in the template.
+    """
     check_characters("--prompt", prompt)
     markers = Markers(tokenizer)
-    if not chat:
+    if isinstance(prompt, str) and not chat:
         ids, start = next(markers.encode([markers.as_given(prompt)])).ids, opening_tokens(tokenizer)
         return ids if ids[:1] == start else start + ids
+    messages = Chat([{"role": "user", "content": prompt}]) if isinstance(prompt, str) else prompt
     try:
-        text = Template(markers).render(Chat([{"role": "user", "content": markers.escaped(prompt)}]), prompt=True)
+        text = Template(markers).render(Chat(markers.escaped(messages), markers.escaped(messages.options)), prompt=True)
     except Unusable as error:
         raise DataError(f"{error}; pass --no-chat") from error
     return next(markers.encode([text])).ids

@@ -6,14 +6,39 @@ Accelerate, which rebinds it; and PEFT calls it directly, past any hook.
 
 import inspect
 import sys
+import threading
 import weakref
 from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import distributed, nn
 
+from fusewright.runtime.errors import PatchError
+
+GROUP = "sequence_group"
 _SEARCH_DEPTH = 25
+
+
+class _Local(threading.local):
+    has_split = False
+    """Whether a stack has taken its share of the rows since a head last asked."""
+
+
+local = _Local()
+
+
+def has_ranks() -> bool:
+    return distributed.is_available() and distributed.is_initialized()
+
+
+def check_rows_were_split() -> None:
+    """For a head, so that a model whose stack is not patched does not ignore the keyword."""
+    has_split, local.has_split = local.has_split, False
+    if not has_split and has_ranks() and outer_arguments().get(GROUP) is not None:
+        raise PatchError(
+            f"{GROUP} is given, but this model's stack of layers is not patched; patch with attention=True"
+        )
 
 
 def _frames() -> Iterator[FrameType]:

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from fusewright.hf import compiled_loss, parallel, sharded
-from fusewright.hf.callers import labelled_call
+from fusewright.hf.callers import check_rows_were_split, labelled_call
 from fusewright.hf.lazy_logits import LazyLogits
 from fusewright.hf.logits_source import LogitsSource
 from fusewright.hf.recipe import (
@@ -64,6 +64,7 @@ class HeadRecipe(Recipe):
         return "linear_cross_entropy, through lazy logits"
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
+        check_rows_were_split()
         weight: Any = module.weight
         bias: Any = module.bias
         whole, unfused = None, partial(_unfused, module)

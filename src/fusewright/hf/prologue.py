@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from fusewright.hf import early_labels, probe, rebind, trl_head
 from fusewright.hf.block import stack
+from fusewright.hf.callers import GROUP
 from fusewright.hf.delta import backbone
 from fusewright.hf.packing import end_to_end, marks, masks, split_rows
 from fusewright.hf.packing.stack import Packing
@@ -49,7 +50,7 @@ class PrologueRecipe(Recipe):
         with stack.running(module, given) as call:
             if (result := split_rows.run(self.packing, forward, module, dict(given))) is not None:
                 return result
-            kwargs.pop(split_rows.GROUP, None)
+            kwargs.pop(GROUP, None)
             with self._sparing_masks(module, marks.tokens_of(given)):
                 if self.packing.has_delta_layers and forward is self.packing.forward:
                     forward = partial(end_to_end.run, self.packing, call, forward)
@@ -65,7 +66,7 @@ class PrologueRecipe(Recipe):
         return masks.describing(None)
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        if kwargs.get(split_rows.GROUP) is not None or split_rows.has_engine():
+        if kwargs.get(GROUP) is not None or split_rows.has_engine():
             return run_eagerly(module, *args, **kwargs)
         if is_exporting():
             return stock_forward(module, *args, **kwargs)

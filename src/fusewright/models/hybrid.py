@@ -11,8 +11,11 @@ from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutpu
 from transformers.utils import can_return_tuple
 
 from fusewright.hf import activations
+from fusewright.hf.attention.functions import is_context_parallel
+from fusewright.hf.callers import GROUP
 from fusewright.hf.fused_forward import FusedForward
 from fusewright.hf.heads import HeadRecipe
+from fusewright.hf.packing import split_rows
 from fusewright.hf.recipe import OFFLOAD
 from fusewright.models.config import KdaHybridConfig
 from fusewright.models.feed_forward import Experts, Router, balance
@@ -98,7 +101,10 @@ class KdaHybridModel(_Pretrained):
         if x.dim() != 3 or not x.numel():
             raise ValueError(f"the input has shape {tuple(x.shape[:-1])}; it must be [batch, tokens], and not empty")
         cache = cache if past_key_values is None else past_key_values  # versions of transformers differ in the name
-        sequences = find_sequences(x, attention_mask, position_ids, self._past(cache), kwargs)
+        if is_context_parallel():
+            raise ValueError(f"PyTorch's context parallelism would not pass the delta rule's states; use {GROUP}=")
+        group = split_rows.group_of(self, kwargs)[0] if GROUP in kwargs or split_rows.has_engine() else None
+        sequences = find_sequences(x, attention_mask, position_ids, self._past(cache), kwargs, group)
         wanted = self.config.use_cache if use_cache is None else use_cache
         if cache is None and wanted and not self.training and sequences.bounds is sequences.pieces is None:
             cache = DynamicCache(config=self.config)

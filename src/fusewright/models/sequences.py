@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusewright.hf.attention.long_mask import plan_of
 from fusewright.hf.delta import documents
-from fusewright.hf.packing.split_rows import GROUP
+from fusewright.hf.packing.split_rows import whole_rows
 from fusewright.ops.attention.choice import device_refusal
 from fusewright.ops.attention.plan import AttentionPlan, prepare_attention
 from fusewright.ops.common import autocast_operands
@@ -53,19 +53,19 @@ def _packed(x: Tensor, bounds: Tensor) -> Sequences:
     return Sequences(None, bounds, plan, tokens)
 
 
-def _share(x: Tensor, real: Tensor | None, positions: Any, past: int | None, group: Any) -> Sequences:
-    if past is not None or not isinstance(positions, Tensor) or positions.dim() != 2:
-        raise ValueError("a share of a row needs its position_ids, as [rows, tokens], and takes no cache")
-    split = Split.of(group, x)
-    real = None if real is None else split.joined(real)
+def _share(x: Tensor, mask: Tensor | None, positions: Any, past: int | None, group: Any) -> Sequences:
+    if past is not None:
+        raise ValueError("a cache is given, but the rows are split over ranks; generate with whole rows")
+    numbers, _, real = whole_rows(split := Split.of(group, x), positions, mask)
     if real is not None and (real[:, 1:] > real[:, :-1]).any():
         raise ValueError("the rows are split over ranks, and attention_mask has padding before tokens; pad at the end")
-    found = documents.from_positions(positions := split.joined(positions), real, split.rows, split.total)
-    starts = documents.starts_of(torch.zeros_like(positions) if found is None else found.numbers())
+    starts = documents.starts_of(numbers)
     return Sequences(None, None, plan_of(split, starts), split.own, pieces=Pieces.of_starts(split, starts))
 
 
-def find_sequences(x: Tensor, mask: Any, positions: Any, past: int | None, kwargs: dict[str, Any]) -> Sequences:
+def find_sequences(
+    x: Tensor, mask: Any, positions: Any, past: int | None, kwargs: dict[str, Any], group: Any
+) -> Sequences:
     """`past` is the number of tokens in the caller's cache, if there is one."""
     rows, tokens, _ = x.shape
     keys = tokens + (past or 0)
@@ -75,7 +75,7 @@ def find_sequences(x: Tensor, mask: Any, positions: Any, past: int | None, kwarg
             f"attention_mask {given}; it must be ({rows}, {keys}), covering a DynamicCache's tokens and the new ones"
         )
     real = None if mask is None else mask != 0
-    if (group := kwargs.get(GROUP)) is not None:
+    if group is not None:
         return _share(x, real, positions, past, group)
     found = documents.from_keywords(kwargs, rows, tokens)
     if found is None and past is None:

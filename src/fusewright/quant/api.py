@@ -12,15 +12,17 @@ from torch import nn
 from fusewright.hf.fused_forward import installed
 from fusewright.hf.patch import check_model
 from fusewright.hf.recipe import FP8, is_plain
-from fusewright.nn.int8 import Int8Linear
+from fusewright.nn.int8 import QuantizedLinear
 from fusewright.ops.common import check_choice
 from fusewright.quant.batches import Batch, without_padding
 from fusewright.quant.calibration import calibrate
 from fusewright.quant.check import changed_groups
 from fusewright.quant.convert import Conversion
 from fusewright.quant.folding import Folding
+from fusewright.quant.layerwise import Walk
 from fusewright.quant.report import QuantizeReport
-from fusewright.quant.scheme import LEVELS, Level, Scheme
+from fusewright.quant.rounding import Rounder
+from fusewright.quant.scheme import LEVELS, NAMES, Level, Name, Scheme
 from fusewright.quant.serving import prepare
 from fusewright.quant.smoothing import choose_scales
 from fusewright.quant.survey import survey
@@ -40,7 +42,9 @@ def _check_float_model(model: Any) -> None:
         raise TypeError(f"model is a {type(model).__name__}; pass a transformers model itself, with no wrapper")
     if getattr(model.config, "is_encoder_decoder", False):
         raise ValueError("the model is an encoder-decoder; quantize takes models that run on input_ids alone")
-    if getattr(model.config, "quantization_config", None) or any(type(m) is Int8Linear for m in model.modules()):
+    if getattr(model.config, "quantization_config", None) or any(
+        isinstance(m, QuantizedLinear) for m in model.modules()
+    ):
         raise ValueError("the model is quantised already; start from its float checkpoint")
     for path, parameter in model.named_parameters():
         if parameter.is_meta:
@@ -52,13 +56,16 @@ def _check_float_model(model: Any) -> None:
             )
 
 
-def _scheme(alpha: Any, level: Any, per_channel: bool | None) -> Scheme:
+def _scheme(name: Any, alpha: Any, level: Any, per_channel: bool | None) -> Scheme:
     if alpha not in ("auto", None) and (
         type(alpha) is bool or not isinstance(alpha, int | float) or not 0 <= alpha <= 1
     ):
         raise ValueError(f"alpha is {alpha!r}; it must be a number from 0 to 1, 'auto', or None for no smoothing")
     check_choice("level", level, tuple(LEVELS))
-    return Scheme(level is None if per_channel is None else bool(per_channel), LEVELS[level])
+    check_choice("scheme", name, NAMES)
+    if name != "w8a8" and (level is not None or per_channel is not None):
+        raise ValueError(f"level and per_channel are options of the scheme 'w8a8'; leave them out for {name!r}")
+    return Scheme(level is None if per_channel is None else bool(per_channel), LEVELS[level], name)
 
 
 def _ignored(model: nn.Module, ignore: Iterable[str] | str) -> Callable[[str], bool]:
@@ -112,56 +119,69 @@ def quantize(
     model: nn.Module,
     batches: Iterable[Batch] | Batch,
     *,
+    scheme: Name = "w8a8",
+    compensate: bool = True,
     alpha: float | Literal["auto"] | None = "auto",
     level: Level | None = None,
     per_channel: bool | None = None,
     ignore: Iterable[str] | str = (),
     progress: Progress | None = None,
 ) -> QuantizeReport:
-    """Converts a transformers model to int8 weights and activations with SmoothQuant, in place, for inference.
+    """Converts a transformers model to 8-bit or 4-bit weights, in place, for inference.
 
     If it raises, the model is unchanged. A Ctrl-C during the last step, the conversion, takes effect after it.
 
     Args:
         batches: `[sequences, tokens]` ids of typical text, or a tokenizer's results. Padding is left out: by the
             `attention_mask`, or else by `config.pad_token_id` at either end.
+        scheme: "w8a8" has int8 weights and activations, and "fp8" has both in FP8. "w4a16" has 4-bit weights in groups
+            of 128, or of 64 or 32 where that does not divide a layer's input.
+        compensate: later columns make up for each one's rounding, as in GPTQ. False rounds to the nearest, which takes
+            a quarter of the time.
         alpha: from 0 to 1, how much of the activations' range moves into the weights. "auto" searches it for each
             group of layers, and also tries fitting each channel's scale. None does not smooth.
-        level: activations get a scale for each token ("O1"), one for each call ("O2"), or a calibrated one ("O3").
+        level: for "w8a8", activations get a scale for each token ("O1"), each call ("O2"), or a calibrated one ("O3").
             The default is O1's activations with a scale for each output channel of the weights.
         per_channel: whether weights have those scales. With a `level` they have one in all, unless this is True.
         ignore: modules to keep float, such as "down_proj", "layers.0" or "layers.*.mlp".
         progress: called with the stage's name, the steps done, and their total.
     """
     _check_float_model(model)
-    scheme, is_ignored = _scheme(alpha, level, per_channel), _ignored(model, ignore)
+    plan, is_ignored = _scheme(scheme, alpha, level, per_channel), _ignored(model, ignore)
     sequences = without_padding(model, batches)
     longest = max(sequences, key=lambda ids: ids.shape[1])[:1]
     with _as_stock(model):
-        layers, floats, groups, unsmoothed = survey(model, longest[:, :_TRACED_TOKENS], is_ignored)
+        layers, floats, groups, unsmoothed = survey(model, longest[:, :_TRACED_TOKENS], is_ignored, plan.takes)
         if not layers:
             causes = "; ".join(f"{path}: {cause}" for path, cause in list(floats.items())[:3])
             raise ValueError(f"the model has no linear layer that can be quantised ({causes or 'none was found'})")
         advance = _counter(progress, "Calibrating", sum(map(len, sequences)))
-        static = scheme.activations == "static"
+        static = plan.activations == "static"
         observed = calibrate(model, layers, sequences, sample=alpha == "auto", static=static, advance=advance)
         advance = _counter(progress, "Smoothing", 0 if alpha is None else len(groups))
-        choices = {} if alpha is None else choose_scales(groups, observed, scheme, alpha, advance)
+        choices = {} if alpha is None else choose_scales(groups, observed, plan, alpha, advance)
         unsmoothed |= {group.path: "the search found it best as it is" for group, c in choices.items() if c is None}
         chosen = {group: choice for group, choice in choices.items() if choice}
         advance = _counter(progress, "Checking", 1)
         changed = changed_groups(model, longest[:, :_CHECKED_TOKENS], {g: c.scales for g, c in chosen.items()})
         chosen = {group: choice for group, choice in chosen.items() if group not in changed}
-        conversion = Conversion(observed, Folding({g: c.scales for g, c in chosen.items()}), scheme)
+        conversion = Conversion(observed, folding := Folding({g: c.scales for g, c in chosen.items()}), plan)
         advance(1)
-    paths = tuple(layer.path for layer in layers)
+        paths = tuple(layer.path for layer in layers)
+        if compensate:
+            walk = Walk(model, paths, longest[:, :_TRACED_TOKENS])
+            advance = _counter(progress, "Rounding", len(walk.layers))
+            conversion.rounded = Rounder(folding, plan, observed, conversion.weight_scales).run(
+                walk, sequences, advance
+            )
     float_bytes = _bytes(model, paths)
     with uninterrupted(), torch.inference_mode(False), torch.no_grad():
         conversion.apply(model)
         foreign = [layer for layer in layers if not (layer.gating or isinstance(layer.module, nn.Linear))]
         fused = prepare(model, {layer.path: layer.transposed for layer in foreign})
     return QuantizeReport(
-        scheme=str(scheme),
+        scheme=str(plan),
+        kind=plan.kind,
         quantized=paths,
         kept_float=floats,
         smoothed={group.path: choice.alpha for group, choice in chosen.items()},

@@ -6,16 +6,21 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusewright.nn.int8 import Int8Linear, frozen
+from fusewright.nn.int8 import QuantizedLinear, frozen
+from fusewright.ops.narrow.reference import stored
+from fusewright.quant import formats
 from fusewright.quant.calibration import Observed
-from fusewright.quant.experts import Int8Experts
+from fusewright.quant.experts import QuantizedExperts
 from fusewright.quant.folding import Folding, row_blocks
-from fusewright.quant.scheme import Scheme, stored_scale, to_int8
+from fusewright.quant.formats import stored_scale
+from fusewright.quant.rounding import Rounded
+from fusewright.quant.scheme import Scheme
 from fusewright.quant.survey import Layer
 
 
 class _Scales(NamedTuple):
-    weight: Tensor
+    weight: Tensor | None
+    """None for 4 bits, whose scales are found with the rounding."""
     input: Tensor | None
     output: Tensor | None = None
 
@@ -28,12 +33,13 @@ def _matrices(layer: Layer, folding: Folding) -> list[Iterator[tuple[slice, Tens
     return [folding.blocks(layer), ((index, down[index].float()) for index in row_blocks(down))]
 
 
-def _weight_scale(layer: Layer, blocks: Iterable[tuple[slice, Tensor]], per_channel: bool, parts: int) -> Tensor:
+def _weight_scale(layer: Layer, blocks: Iterable[tuple[slice, Tensor]], scheme: Scheme, parts: int) -> Tensor | None:
     """`parts` is the number of tensors that a checkpoint stores the matrix as."""
     peaks = torch.cat([block.abs().amax(1) for _, block in blocks]).view(parts, -1)
     if not peaks.isfinite().all():
         raise ValueError(f"the weight of {layer.path} holds NaN or infinity")
-    return stored_scale(peaks if per_channel else peaks.amax(1, keepdim=True).expand_as(peaks)).reshape(-1, 1)
+    peaks = peaks if scheme.per_channel else peaks.amax(1, keepdim=True).expand_as(peaks)
+    return None if scheme.name == "w4a16" else stored_scale(peaks, scheme.format_for(layer.width)).reshape(-1, 1)
 
 
 def _scales(layer: Layer, seen: Observed, folding: Folding, scheme: Scheme) -> list[_Scales]:
@@ -43,7 +49,7 @@ def _scales(layer: Layer, seen: Observed, folding: Folding, scheme: Scheme) -> l
     outputs = (seen.output_absmax if factors is None else seen.output_absmax * factors).max()
     found = []
     for blocks, count, peak in zip(_matrices(layer, folding), parts, peaks, strict=False):
-        weight = _weight_scale(layer, blocks, scheme.per_channel, count)
+        weight = _weight_scale(layer, blocks, scheme, count)
         if scheme.activations != "static":
             found.append(_Scales(weight, None))
         else:
@@ -52,27 +58,43 @@ def _scales(layer: Layer, seen: Observed, folding: Folding, scheme: Scheme) -> l
     return found
 
 
-def _linear(blocks: Iterable[tuple[slice, Tensor]], width: int, scales: _Scales, scheme: Scheme) -> Int8Linear:
-    device = scales.weight.device
-    linear = Int8Linear(width, len(scales.weight), False, activations=scheme.activations, device=device)
+def _round_to_nearest(linear: QuantizedLinear, blocks: Iterable[tuple[slice, Tensor]], scales: Tensor | None) -> None:
     for index, block in blocks:
-        linear.weight[index] = to_int8(block, scales.weight[index])
-    linear.weight_scale, linear.output_scales = frozen(scales.weight), scales.output
-    linear.input_scale = None if scales.input is None else frozen(scales.input)
-    return linear
+        scale = formats.group_scales(linear.format, block) if scales is None else scales[index]
+        linear.weight[index] = stored(formats.levels(linear.format, block, scale), linear.weight.dtype)
+        linear.weight_scale[index] = scale
 
 
 class Conversion:
     def __init__(self, observed: Mapping[Layer, Observed], folding: Folding, scheme: Scheme) -> None:
         self._folding, self._scheme = folding, scheme
         self._scales = {layer: _scales(layer, seen, folding, scheme) for layer, seen in observed.items()}
+        self.rounded: dict[Layer, list[Rounded]] = {}
+        """Any other layer is rounded to the nearest."""
+
+    @property
+    def weight_scales(self) -> dict[Layer, list[Tensor | None]]:
+        return {layer: [part.weight for part in parts] for layer, parts in self._scales.items()}
 
     def _converted(self, layer: Layer) -> nn.Module:
-        widths = [layer.rows(layer.weight).shape[1], *([layer.module.down_proj.shape[2]] if layer.gating else [])]
-        parts = zip(_matrices(layer, self._folding), widths, self._scales[layer], strict=True)
-        linears = [_linear(*part, self._scheme) for part in parts]
+        linears, ready, like = [], self.rounded.pop(layer, []), layer.weight
+        for (height, width), blocks, scales in zip(
+            layer.shapes, _matrices(layer, self._folding), self._scales[layer], strict=True
+        ):
+            linears.append(
+                linear := formats.new_layer(
+                    self._scheme.format_for(layer.width), width, height, like.device, like.dtype
+                )
+            )
+            if ready:
+                for target, source in zip((linear.weight, linear.weight_scale), ready.pop(0), strict=True):
+                    target.copy_(source)
+            else:
+                _round_to_nearest(linear, blocks, scales.weight)
+            if scales.input is not None:
+                linear.input_scale, linear.output_scales = frozen(scales.input), scales.output
         if layer.gating:
-            return Int8Experts(len(layer.weight), layer.gating, *linears)
+            return QuantizedExperts(len(layer.weight), layer.gating, *linears)
         if (bias := layer.module._parameters.get("bias")) is not None:
             linears[0].bias = frozen(self._folding.value(bias).clone())
         return linears[0]

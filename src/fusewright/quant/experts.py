@@ -1,4 +1,4 @@
-"""Mixtures of experts whose weights are stacked: recognising them, and their int8 form."""
+"""Mixtures of experts whose weights are stacked: recognising them, and their quantised form."""
 
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
@@ -8,13 +8,17 @@ from torch import Tensor, nn
 
 from fusewright.hf import probe
 from fusewright.hf.experts import eager_forward, is_stack
-from fusewright.nn.int8 import Int8Linear
+from fusewright.nn.int8 import QuantizedLinear
 from fusewright.ops.activation.api import geglu, swiglu
-from fusewright.ops.int8.api import int8_linear
 from fusewright.ops.int8.producers import int8_swiglu
+from fusewright.ops.moe.api import routed_experts
+from fusewright.runtime.dispatch import forced_backend
+from fusewright.runtime.triton_support import triton_refusal
 
 STACKS = ("gate_up_proj", "down_proj")
 """`[experts, 2 * inner, hidden]` with the gate first, and `[experts, hidden, inner]`."""
+_MOST_READS = 4
+"""Each choice reads its expert's weights. From so many for each expert, expanding them all is cheaper."""
 GATINGS: dict[str, Callable[[Tensor], Tensor]] = {
     "silu": swiglu,
     "gelu_tanh": geglu,
@@ -37,7 +41,7 @@ def mix(run_expert: Callable[[int, Tensor], Tensor], count: int, x: Tensor, chos
 
 
 def _gating_of(module: nn.Module) -> str | None:
-    """The key in GATINGS, if the module computes what `Int8Experts` does. It probes a narrow stand-in."""
+    """The key in GATINGS, if the module computes what `QuantizedExperts` does. It probes a narrow stand-in."""
     parameters = dict(module.named_parameters())
     if tuple(sorted(parameters, reverse=True)) != STACKS or not is_stack(module):
         return None
@@ -68,29 +72,53 @@ def gatings(stacks: Iterable[nn.Module]) -> dict[nn.Module, str | None]:
     return {module: found[key] for module, key in keys.items()}
 
 
-class Int8Experts(nn.Module):
-    """Each child holds one matrix of every expert, one above the other. The experts run one after another."""
+class QuantizedExperts(nn.Module):
+    """Each child holds one matrix of every expert, one above the other.
 
-    def __init__(self, count: int, gating: str, gate_up_proj: Int8Linear, down_proj: Int8Linear) -> None:
+    In the kernels, all experts run at once and nothing waits for the device. Their activations then stay floats.
+    """
+
+    def __init__(self, count: int, gating: str, gate_up_proj: QuantizedLinear, down_proj: QuantizedLinear) -> None:
         super().__init__()
         self.num_experts, self.gating, self.gate_up_proj, self.down_proj = count, gating, gate_up_proj, down_proj
 
-    def _product(self, layer: Int8Linear, expert: int, x: Tensor, scale: Any, dtype: torch.dtype) -> Tensor:
+    def _product(self, layer: QuantizedLinear, expert: int, x: Tensor, scale: Any, dtype: torch.dtype) -> Tensor:
         height = layer.out_features // self.num_experts
         rows = slice(expert * height, (expert + 1) * height)
-        return int8_linear(x, layer.weight[rows], layer.weight_scale[rows], input_scale=scale, out_dtype=dtype)
+        return layer.multiply(x, layer.weight[rows], layer.weight_scale[rows], None, scale, out_dtype=dtype)
 
     def _run_expert(self, expert: int, x: Tensor) -> Tensor:
         both = self._product(self.gate_up_proj, expert, x, self.gate_up_proj.scale_argument, x.dtype)
         scale = self.down_proj.scale_argument
-        if self.gating == "silu" and self.down_proj.activations != "tensor":
+        if self.gating == "silu" and self.down_proj.format in ("token", "static"):
             inner, scale = int8_swiglu(both, scale=scale)
         else:
             inner = GATINGS[self.gating](both)
         return self._product(self.down_proj, expert, inner, scale, x.dtype)
 
+    def _grouped(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
+        from fusewright.ops.narrow.kernels import by_rows, expanded
+
+        count, layers = self.num_experts, (self.gate_up_proj, self.down_proj)
+        if chosen.numel() > _MOST_READS * count:
+            up, down = (expanded(one.weight, one.weight_scale, x.dtype).unflatten(0, (count, -1)) for one in layers)
+            return routed_experts(x, chosen, weights, up, down, activation=self.gating).to(x.dtype)  # type: ignore[arg-type]
+        flat = chosen.flatten().contiguous()
+        inner = GATINGS[self.gating](by_rows(x, layers[0].weight, layers[0].weight_scale, None, flat, count))
+        results = by_rows(inner, layers[1].weight, layers[1].weight_scale, None, flat, count)
+        return (results.view(*chosen.shape, -1) * weights[..., None]).sum(1).to(x.dtype)
+
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        return mix(self._run_expert, self.num_experts, hidden_states, top_k_index, top_k_weights)
+        x, backend = hidden_states, forced_backend()
+        has_gradient = torch.is_grad_enabled() and (x.requires_grad or top_k_weights.requires_grad)
+        is_usual = top_k_index.numel() and not (has_gradient or torch.compiler.is_compiling())
+        if is_usual and backend != "torch" and (x.is_cuda or backend == "triton") and not triton_refusal(x):
+            return self._grouped(x, top_k_index, top_k_weights)
+        return mix(self._run_expert, self.num_experts, x, top_k_index, top_k_weights)
 
     def extra_repr(self) -> str:
         return f"{self.num_experts}, gating={self.gating!r}"
+
+
+Int8Experts = QuantizedExperts
+"""Stored pickles name it."""

@@ -27,7 +27,8 @@ class QuantizeReport:
     float_bytes: int
     """Of the quantised layers, before."""
     int8_bytes: int
-    """Of the same layers now, with their scales."""
+    """Of the same layers now, with their scales, in whichever scheme."""
+    kind: str = "int8"
 
     def _alpha_ranges(self) -> dict[str, str]:
         stacks, alphas = defaultdict(list), {path: a for path, a in self.smoothed.items() if not isinstance(a, str)}
@@ -40,7 +41,7 @@ class QuantizeReport:
     def table(self) -> str:
         return module_table(
             {
-                "int8": dict.fromkeys(self.quantized, ""),
+                self.kind: dict.fromkeys(self.quantized, ""),
                 "float": self.kept_float,
                 "smoothed": self._alpha_ranges(),
                 "unsmoothed": self.unsmoothed,

@@ -1,45 +1,48 @@
-"""Which values share a scale, and how weights are rounded."""
+"""What `quantize` is asked to make."""
 
 from typing import Literal, NamedTuple
 
-import torch
 from torch import Tensor
 
 from fusewright.nn.int8 import Activations
-from fusewright.ops.int8.reference import LEAST_ABSMAX
+from fusewright.quant import formats
 
+Name = Literal["w8a8", "fp8", "w4a16"]
 Level = Literal["O1", "O2", "O3"]
+NAMES = ("w8a8", "fp8", "w4a16")
 LEVELS: dict[str | None, Activations] = {None: "token", "O1": "token", "O2": "tensor", "O3": "static"}
+GROUPS = (128, 64, 32)
+"""The first that divides a layer's input. vLLM has kernels for these."""
 _WORDS = {"token": "per-token", "tensor": "per-tensor dynamic", "static": "per-tensor static"}
 
 
 class Scheme(NamedTuple):
     per_channel: bool
     activations: Activations
+    name: Name = "w8a8"
 
     def __str__(self) -> str:
-        return f"per-{'channel' if self.per_channel else 'tensor'} weights, {_WORDS[self.activations]} activations"
+        if self.name == "w4a16":
+            return "4-bit weights in groups, float activations"
+        kind = "FP8 " * (self.name == "fp8")
+        unit = "channel" if self.per_channel else "tensor"
+        return f"per-{unit} {kind}weights, {_WORDS[self.activations]} {kind}activations"
 
+    @property
+    def kind(self) -> str:
+        return {"w8a8": "int8", "w4a16": "int4"}.get(self.name, self.name)
 
-def _round_up(scale: Tensor, dtype: torch.dtype) -> Tensor:
-    narrow = scale.to(dtype)
-    return (narrow.view(torch.int16) + (narrow.float() < scale)).view(dtype).float()
+    def takes(self, width: int) -> bool:
+        return self.name != "w4a16" or width % GROUPS[-1] == 0
 
+    def format_for(self, width: int) -> str:
+        if self.name == "w4a16":
+            return f"int4/{next(group for group in GROUPS if width % group == 0)}"
+        return formats.FP8 if self.name == "fp8" else self.activations
 
-def stored_scale(absmax: Tensor) -> Tensor:
-    """`absmax / 127` in float32, rounded up until both 16-bit dtypes hold it.
-
-    Other loaders cast scales to the dtype that the model is served in, which need not be the one it was quantised in.
-    """
-    scale = _round_up(absmax.float().clamp(min=LEAST_ABSMAX) / 127, torch.bfloat16)
-    return torch.where(scale < 1, _round_up(scale, torch.float16), scale)
-
-
-def to_int8(values: Tensor, scale: Tensor) -> Tensor:
-    return (values.float() / scale).round_().clamp_(-128, 127).to(torch.int8)
-
-
-def on_grid(values: Tensor, absmax: Tensor) -> Tensor:
-    """The floats that quantising would leave."""
-    scale = absmax.clamp(min=LEAST_ABSMAX) / 127
-    return (values / scale).round_().clamp_(-128, 127).mul_(scale)
+    def rounded_input(self, x: Tensor, absmax: Tensor) -> Tensor:
+        """What a layer makes of float32 rows. `absmax` is the calibrated one."""
+        if self.name == "w4a16":
+            return x
+        peaks = x.abs().amax(-1, keepdim=True) if self.activations == "token" else absmax
+        return formats.on_grid(self.format_for(x.shape[-1]), x, peaks)

@@ -3,19 +3,19 @@
 from functools import partial
 from typing import Any
 
-from fusewright.nn.int8 import Int8Linear
+from fusewright.nn.int8 import QuantizedLinear
 from fusewright.quant.checkpoint.save import Foreign, save_pretrained
 from fusewright.quant.fusion.install import fuse
 
 
 def prepare(model: Any, foreign: Foreign) -> dict[str, str]:
-    """Readies a model whose layers have just become int8. Returns each module's fused step."""
+    """Readies a model whose layers have just been quantised. Returns each module's fused step."""
     model.eval().requires_grad_(False)
     for path, module in model.named_modules():
         if hasattr(type(module), "save_pretrained"):  # the backbone has one too
             prefix = f"{path}." if path else ""
             inside = {name.removeprefix(prefix): foreign[name] for name in foreign if name.startswith(prefix)}
             # A strong reference, so that `load_quantized(a).save_pretrained(b)` still has its model.
-            if any(type(child) is Int8Linear for child in module.modules()):
+            if any(isinstance(child, QuantizedLinear) for child in module.modules()):
                 module.save_pretrained = partial(save_pretrained, module, inside)
     return fuse(model)

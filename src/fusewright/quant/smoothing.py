@@ -12,7 +12,8 @@ from torch import Tensor
 from fusewright.quant.calibration import Observed
 from fusewright.quant.fitting import Statistics, fit
 from fusewright.quant.folding import Folding, representable
-from fusewright.quant.scheme import Scheme, on_grid
+from fusewright.quant.formats import on_grid
+from fusewright.quant.scheme import Scheme
 from fusewright.quant.survey import Group, Layer
 
 ALPHAS = (0.5, 0.6, 0.4, 0.7, 0.3, 0.8, 0.2, 0.9, 0.1, 1.0, 0.0)
@@ -30,6 +31,7 @@ class _Simulation:
 
     def __init__(self, layer: Layer, seen: Observed, folding: Folding, scheme: Scheme) -> None:
         self.scheme, factors = scheme, folding.input_factors(layer)
+        self.format = scheme.format_for(layer.width)
         blocks = ((w.abs_().amax(0), w.amax(1), w.square_().sum(0)) for _, w in folding.blocks(layer))
         columns, rows, squares = zip(*blocks, strict=True)
         self.column_peaks, self.row_peaks = torch.stack(columns).amax(0), torch.cat(rows)
@@ -52,15 +54,16 @@ class _Simulation:
         return errors.sum().cpu() / max(len(errors), 1)
 
     def as_reader(self, scales: Tensor) -> Tensor:
-        x, weight, per_token = self.x / scales, self.weight * scales, self.scheme.activations == "token"
-        x = on_grid(x, x.abs().amax(1, keepdim=True) if per_token else (self.absmax / scales).max())
+        x, weight = self.scheme.rounded_input(self.x / scales, (self.absmax / scales).max()), self.weight * scales
         peak = weight.abs().amax(1, keepdim=True) if self.scheme.per_channel else (self.column_peaks * scales).max()
-        return self._error(x @ on_grid(weight, peak).T)
+        return self._error(x @ on_grid(self.format, weight, peak).T)
 
     def as_source(self, scales: Tensor) -> Tensor:
         """Under one scale for the whole weight, dividing its rows costs the smaller ones their precision."""
         chosen = scales[self.outputs, None]
-        return self._error(self.x @ (on_grid(self.weight / chosen, (self.row_peaks / scales).max()) * chosen).T)
+        return self._error(
+            self.x @ (on_grid(self.format, self.weight / chosen, (self.row_peaks / scales).max()) * chosen).T
+        )
 
 
 def _formula(activations: Tensor, weights: Tensor, alpha: float) -> Tensor:

@@ -1,5 +1,6 @@
-"""One traced forward pass says which layers can be int8, and which modules' outputs can be scaled into them."""
+"""One traced forward pass says which layers can be quantised, and which modules' outputs can be scaled into them."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -26,7 +27,7 @@ _PINS = {"add": "a sum, such as the residual stream", "output": "the model's out
 
 @dataclass(eq=False)
 class Layer:
-    """A linear layer or a stack of experts, which is to become int8."""
+    """A linear layer or a stack of experts, which is to be quantised."""
 
     path: str
     module: Any
@@ -43,6 +44,16 @@ class Layer:
     def rows(self, weight: Tensor) -> Tensor:
         """A view of it as `[out, in]`."""
         return weight.T if self.transposed else weight.flatten(0, -2)
+
+    @property
+    def width(self) -> int:
+        """What divides each of its matrices' inputs. Experts have one format for both."""
+        return math.gcd(*(width for _, width in self.shapes))
+
+    @property
+    def shapes(self) -> list[torch.Size]:
+        """Of each of its matrices, as `[out, in]`."""
+        return [self.rows(weight).shape for weight in (self.weight, *([self.module.down_proj] if self.gating else []))]
 
 
 class Reader(NamedTuple):
@@ -240,16 +251,19 @@ class _Surveyor:
         return None
 
 
-def survey(model: Any, ids: Tensor, is_ignored: Callable[[str], bool]) -> Survey:
+def survey(model: Any, ids: Tensor, is_ignored: Callable[[str], bool], takes: Callable[[int], bool]) -> Survey:
     surveyor = _Surveyor(model, ids)
     found = Survey([], {}, [], {})
     for module, path in surveyor.paths.items():
         if is_matrix_layer(module) or module in surveyor.stacks:
             if reason := "it is in `ignore`" if is_ignored(path) else surveyor.why_float(module):
                 found.floats[path] = reason
+                continue
+            layer = Layer(path, module, bool(surveyor.transposed.get(module)), surveyor.gatings.get(module))
+            if takes(layer.width):
+                found.layers.append(layer)
             else:
-                gating = surveyor.gatings.get(module)
-                found.layers.append(Layer(path, module, bool(surveyor.transposed.get(module)), gating))
+                found.floats[path] = "its input cannot be cut into groups of 32 or more"
     for source, readers in surveyor.readers(found.layers).items():
         group = surveyor.sources[source]
         group.readers = readers

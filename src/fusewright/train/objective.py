@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from fusewright.data.rows import IGNORE
 from fusewright.hf import logits_readers
 from fusewright.hf.block.layer import BlockRecipe
-from fusewright.hf.packing.split_rows import GROUP
+from fusewright.hf.callers import GROUP
 from fusewright.hf.recipe import patch_of
 from fusewright.train.ranks import Ranks
 from fusewright.train.rotary import DocumentTables
@@ -91,7 +91,9 @@ class Objective(nn.Module):
         arrays = {"input_ids": self._checked(ids), "position_ids": positions, "labels": labels}
         if self.balances:
             arrays["attention_mask"] = (np.arange(ids.shape[1]) < lengths[:, None]).astype(np.int64)
-        inputs = {name: self._sent(array[:, own]) for name, array in arrays.items()}
+        inputs: dict[str, Any] = {name: self._sent(array[:, own]) for name, array in arrays.items()}
+        if self.balances and lengths.max() <= own.start:  # a balance over no token would be NaN
+            inputs["output_router_logits"] = False
         return inputs | {"shift_labels": inputs["labels"], GROUP: ranks.group}
 
     def _checked(self, ids: np.ndarray) -> np.ndarray:

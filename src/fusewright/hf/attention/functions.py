@@ -21,7 +21,7 @@ from fusewright.ops.attention.split import across_ranks
 from fusewright.ops.common import autocast_operands
 from fusewright.runtime.decisions import note
 from fusewright.runtime.device import may_wait
-from fusewright.runtime.dispatch import forced_backend, under_transform
+from fusewright.runtime.dispatch import forced_backend, trace_constant, under_transform
 from fusewright.runtime.errors import PatchError
 
 EAGER = "attention, in the model's eager code"
@@ -93,6 +93,7 @@ def instead_of_sdpa(stock: Callable[..., Any], module: nn.Module, *args: Any, **
     return _past_cudnn_faults(partial(stock, module), q, k, v, mask, kwargs)
 
 
+@trace_constant
 def is_context_parallel() -> bool:
     """Inside PyTorch's `context_parallel`, which Accelerate uses. It replaces SDPA for the whole process."""
     return engine_of(torch.nn.functional.scaled_dot_product_attention) == "torch.distributed"

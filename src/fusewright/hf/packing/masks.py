@@ -33,6 +33,8 @@ class Packed(NamedTuple):
     document: Tensor
     """`[rows, tokens]`, each token's document."""
     positions: Tensor
+    real: Tensor | None = None
+    """If the rows are split over ranks and have padding. All three are then of the whole rows."""
 
 
 class _Local(threading.local):
@@ -97,7 +99,10 @@ def _whole(packed: Packed | None, name: str, make: Callable[..., Any], *args: An
 
 
 def _described(split: Split, packed: Packed | None, name: str, given: dict[str, Any], dtype: Any) -> LongMask | str:
-    """What the maker's mask would say, or why that is more than documents, padding and a window."""
+    """What the maker's mask would say, or why that is more than documents, padding and a window.
+
+    `dtype` is that of the mask, should it be needed after all, and None for split rows.
+    """
     config, mask, positions = given["config"], given.get("attention_mask"), given.get("position_ids")
     caches = [given[kind] for kind in marks.CACHES if given.get(kind) is not None]
     if any(value is not None for key, value in given.items() if key not in _PLAIN) or name == MAKERS[2]:
@@ -107,8 +112,9 @@ def _described(split: Split, packed: Packed | None, name: str, given: dict[str, 
     if any(type(one).__name__ != "DynamicCache" or marks.holds_tokens(one) for one in caches):
         return "it has a cache"
     device = given["inputs_embeds"].device
-    real = None if mask is None else split.joined(mask.to(device) != 0)
-    real = None if real is None or real.all() else real
+    if dtype is None and packed is not None:
+        mask, positions = packed.real, None if positions is None else packed.positions
+    real = None if mask is None or mask.all() else mask.to(device) != 0
     if real is not None and not are_adjacent(real):
         return "padding lies amid a row's tokens"
     if real is not None and dtype not in (None, torch.bool) and not real[:, 0].all():
@@ -117,7 +123,7 @@ def _described(split: Split, packed: Packed | None, name: str, given: dict[str, 
     if packed is not None:
         starts |= starts_of(packed.document)
     if positions is not None and mask is None and not caches:  # transformers takes any jump for a new document
-        starts[:, 1:] |= split.joined(positions.to(device)).diff() != 1
+        starts[:, 1:] |= positions.to(device).diff() != 1
     window = config.sliding_window if name == MAKERS[1] else None
     return LongMask(split, plan_of(split, starts, real, window), real, dtype)
 

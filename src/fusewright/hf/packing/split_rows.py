@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.hf import rotary_tables
+from fusewright.hf import callers, rotary_tables
 from fusewright.hf.attention.functions import is_context_parallel
 from fusewright.hf.attention.seam import ULYSSES
+from fusewright.hf.callers import GROUP
 from fusewright.hf.delta import documents
-from fusewright.hf.packing import marks, masks
+from fusewright.hf.packing import marks, masks, trial
 from fusewright.hf.packing.marks import MASK, POSITIONS
 from fusewright.hf.packing.stack import Forward, Packing, as_the_user_gave, refuse
 from fusewright.ops.split import Split
@@ -19,7 +20,6 @@ from fusewright.runtime.decisions import note
 from fusewright.runtime.dispatch import trace_constant
 from fusewright.runtime.errors import PatchError
 
-GROUP = "sequence_group"
 SPLIT = "its layers, on this rank's share of each row"
 _ENGINES = "its layers, with attention across ranks in the engine's own code"
 
@@ -45,13 +45,24 @@ def _ulysses_group(stack: nn.Module) -> Any:
     return None if getattr(attention, "disable_in_eval", False) and not stack.training else attention.process_group
 
 
-def _check_call(given: dict[str, Any], asked: dict[str, Any]) -> None:
-    if not isinstance(positions := asked.get(POSITIONS), Tensor) or positions.dim() != 2:
+def group_of(stack: nn.Module, given: dict[str, Any]) -> tuple[Any, bool]:
+    """The group that the rows are split over, and whether the user named it. A wrapper may have dropped the keyword."""
+    if not callers.has_ranks():
+        return given.get(GROUP), True
+    named = given.get(GROUP) or callers.outer_arguments().get(GROUP)
+    return named or (_ulysses_group(stack) if has_engine() else None), named is not None
+
+
+def whole_rows(split: Split, positions: Any, mask: Any) -> masks.Packed:
+    """A rank without padding may have been given no mask."""
+    if not isinstance(positions, Tensor) or positions.dim() != 2:
         raise ValueError("a share of a row needs its position_ids, as [rows, tokens]. They also mark packed documents")
-    if any(given.get(name) is not None for name in marks.CACHES):
-        raise ValueError("a cache is given, but the rows are split over ranks; generate with whole rows")
-    if marks.is_whole_mask(given.get(MASK)):
+    if marks.is_whole_mask(mask):
         raise ValueError("the rows are split over ranks, so attention_mask must be [rows, tokens], or None")
+    real = split.joined(torch.ones_like(positions) if mask is None else (mask != 0).to(positions)) != 0
+    padded, positions = None if real.all() else real, split.joined(positions)
+    found = documents.from_positions(positions, padded, split.rows, split.total)
+    return masks.Packed(torch.zeros_like(positions) if found is None else found.numbers(), positions, padded)
 
 
 def _by_the_engine(packing: Packing, plain: Forward, stack: nn.Module, given: dict[str, Any], why: str) -> Any:
@@ -67,28 +78,30 @@ def _by_the_engine(packing: Packing, plain: Forward, stack: nn.Module, given: di
 
 def run(packing: Packing, forward: Forward, stack: nn.Module, given: dict[str, Any]) -> Any:
     """The stack's result, or None if its rows are whole. `forward` is its own code."""
-    if (asked_for := given.pop(GROUP, None)) is None and not has_engine():
-        return None
-    x = marks.tokens_of(given)
+    (group, is_named), x = group_of(stack, given), marks.tokens_of(given)
+    given.pop(GROUP, None)
     if is_context_parallel():
         if getattr(getattr(stack, "config", None), "_attn_implementation", "sdpa") != "sdpa":
             raise PatchError("PyTorch's context parallelism reaches only SDPA; load with attn_implementation='sdpa'")
         return _by_the_engine(packing, forward, stack, given, "PyTorch's context parallelism reorders the tokens")
-    if x is None or (group := asked_for or _ulysses_group(stack)) is None:
+    if x is None or group is None:
         return None
+    asked = as_the_user_gave(given, x)
     reason = packing.objection_to_splitting(stack) if forward is packing.forward else "its class has changed"
-    if reason and asked_for:
+    if marks.is_whole_mask(given.get(MASK)) and asked.get("pixel_values") is not None:
+        reason = "the model makes a mask of its own for images"
+    if reason and (is_named or trial.PAST in reason):
         raise PatchError(f"{type(stack).__name__} cannot split a row over ranks: {reason}")
     if reason:
         return _by_the_engine(packing, forward, stack, given, reason)
-    _check_call(given, asked := as_the_user_gave(given, x))
-    split = Split.of(group, x)
-    positions, mask = (None if (one := asked.get(name)) is None else split.joined(one) for name in (POSITIONS, MASK))
-    assert positions is not None
+    if any(asked.get(name) is not None for name in marks.CACHES):
+        raise ValueError("a cache is given, but the rows are split over ranks; generate with whole rows")
+    packed = whole_rows(split := Split.of(group, x), asked.get(POSITIONS), asked.get(MASK))
     limits = [limit for module in stack.modules() if (limit := rotary_tables.threshold_of(module))]
-    if limits and int(positions.max()) >= min(limits):
+    if limits and int(packed.positions.max()) >= min(limits):
         raise PatchError(f"past position {min(limits)}, the model's rotation depends on a length that no rank sees")
-    found = documents.from_positions(positions, mask, split.rows, split.total)
-    numbers = torch.zeros_like(positions) if found is None else found.numbers()
     note(SPLIT)
-    return packing.on_share(stack, split, masks.Packed(numbers.to(x.device), positions.to(x.device)), given)
+    given = {name: value for name, value in given.items() if name not in marks.CACHES} | {MASK: asked.get(MASK)}
+    result = packing.on_share(stack, split, packed, given)
+    callers.local.has_split = True
+    return result

@@ -33,7 +33,7 @@ UNMARKED = "fusewright_numbers"
 """For `Form.marks`: only the described mask and the delta rules learn of the documents, and the positions run on."""
 _WRAPPED = "_fsdp_wrapped_module _checkpoint_wrapped_module _orig_mod base_layer original_module token_adapter".split()
 """The children through which FSDP, checkpointing, the compiler and PEFT reach the model's own modules."""
-_PAST = ", by another way than attention or a delta rule"
+PAST = ", by another way than attention or a delta rule"
 _OWN_REFUSAL = "keep packed sequences apart without"
 """In transformers' error for a layer that needs a kernel library. The real call then has that library, or raises."""
 
@@ -188,7 +188,7 @@ def _compare(run: Callable[..., Any], module: nn.Module, form: Form) -> str | No
     if ends[1] is None or not ends[1].isfinite().all() or not ends[1].any():
         return "a trial on a small stand-in gave nothing to compare"
     if not probe.close(ends[0], ends[1], 1e-3):
-        return f"in {_first_to_differ(*results)}, a document depends on those before it" + _PAST * (
+        return f"in {_first_to_differ(*results)}, a document depends on those before it" + PAST * (
             form.marks == UNMARKED
         )
     if unmarked and "flash" in form.implementation:

@@ -46,6 +46,8 @@ class FourBit(NamedTuple):
     outer_scales: Tensor | None = None
     offset: Tensor | None = None
     outer_block: int = 1
+    low_first: bool = False
+    """The other order of nibbles, which compressed-tensors has."""
 
     @property
     def matrix(self) -> None:

@@ -15,7 +15,7 @@ _WORDS, _WARPS = 512, 4
 def four_bit_expand(
     OUT: tl.tensor, PACKED: tl.tensor, CODE: tl.tensor, SCALES: tl.tensor,
     OUTER_CODE: tl.tensor, OUTER_SCALES: tl.tensor, OFFSET: tl.tensor, words: tl.tensor,
-    BLOCK: tl.constexpr, OUTER_BLOCK: tl.constexpr, WORDS: tl.constexpr,
+    BLOCK: tl.constexpr, OUTER_BLOCK: tl.constexpr, SWAP: tl.constexpr, WORDS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Reads half a byte for each float that it writes. A word of 32 bits holds eight, which one thread stores."""
     word = tl.program_id(0).to(tl.int64) * WORDS + tl.arange(0, WORDS)[:, None]
@@ -26,11 +26,12 @@ def four_bit_expand(
     if OUTER_CODE is not None:
         outer = tl.load(OUTER_SCALES + block // OUTER_BLOCK, inside, other=0.0)
         scale = tl.load(OUTER_CODE + scale.to(tl.int32)) * outer + tl.load(OFFSET)
-    values = tl.load(CODE + ((bits >> ((place ^ 1) * 4)) & 15))
+    values = tl.load(CODE + ((bits >> ((place ^ SWAP) * 4)) & 15))
     tl.store(OUT + word * 8 + place, values.to(tl.float32) * scale, inside)
 
 
 def expand(weight: FourBit, out: Tensor) -> None:
-    launch = four_bit_expand.configure(_WARPS, BLOCK=weight.block, OUTER_BLOCK=weight.outer_block, WORDS=_WORDS)
+    blocks = {"BLOCK": weight.block, "OUTER_BLOCK": weight.outer_block}
+    launch = four_bit_expand.configure(_WARPS, **blocks, SWAP=int(not weight.low_first), WORDS=_WORDS)
     words, outer = out.numel() // 8, (weight.outer_code, weight.outer_scales, weight.offset)
     launch(ceil_div(words, _WORDS), out, weight.packed, weight.code, weight.scales, *outer, words)

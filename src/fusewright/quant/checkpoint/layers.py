@@ -1,4 +1,4 @@
-"""Builds the int8 layers that a checkpoint holds, straight from its files."""
+"""Builds the quantised layers that a checkpoint holds, straight from its files."""
 
 from collections.abc import Iterator
 from typing import Any, NamedTuple
@@ -6,19 +6,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusewright.nn.int8 import Int8Linear, frozen
-from fusewright.quant import experts
+from fusewright.nn.int8 import QuantizedLinear, frozen
+from fusewright.ops.fp8.products import E4M3
+from fusewright.ops.narrow import reference as narrow
+from fusewright.quant import experts, formats
 from fusewright.quant.checkpoint import names, sidecar
 from fusewright.quant.checkpoint.config import Groups
-from fusewright.quant.checkpoint.layout import SIDECAR
+from fusewright.quant.checkpoint.layout import CONFIG, PACKED, SIDECAR
 from fusewright.quant.checkpoint.names import Piece
 from fusewright.quant.checkpoint.shards import Tensors
-from fusewright.quant.scheme import to_int8
 from fusewright.quant.survey import is_bare, is_matrix_layer
 
 
 class Stored(NamedTuple):
-    """A module of the float model that the checkpoint holds in int8."""
+    """A module of the float model that the checkpoint holds quantised."""
 
     module: nn.Module
     pieces: list[list[Piece]]
@@ -32,9 +33,9 @@ class LayerReader:
         self._on_grid = sidecar.read(tensors)
 
     def _is_quantised(self, piece: Piece) -> bool:
-        return piece.weight in self._tensors.files and (
-            piece.name in self._on_grid or self._tensors.is_int8(piece.weight)
-        )
+        files = self._tensors.files
+        is_on_grid = piece.weight in files and piece.name in self._on_grid
+        return is_on_grid or piece.weight + PACKED in files or self._tensors.has_8_bits(piece.weight)
 
     def _spellings(self, key: str, shape: tuple[int, ...], usual: list[Piece], prefix: str) -> Iterator[list[Piece]]:
         for pieces in (usual, names.own_pieces(key, shape), names.expert_pieces(key, shape) if shape[1:] else usual):
@@ -70,40 +71,54 @@ class LayerReader:
             raise ValueError(f"{self._tensors.folder}: {key} holds NaN, infinity or a negative number")
         return scale.clamp_(min=torch.finfo(torch.float32).tiny)
 
-    def _integers(self, piece: Piece, shape: tuple[int, ...], scale: Tensor, transposed: bool) -> Tensor:
-        weight = self._tensors.take(piece.weight, shape).to(self._device)
-        weight = weight.T if transposed else weight.flatten(0, -2)
-        if weight.dtype is torch.int8:
-            return weight
-        integers = to_int8(weight, scale)
-        if not ((integers * scale - weight).abs_() <= weight.abs() / 128).all():
+    def _stored(self, piece: Piece, shape: tuple[int, ...], layer: QuantizedLinear, transposed: bool) -> Tensor:
+        """Its rows of the layer's weight."""
+        tensors, format, scale = self._tensors, layer.format, layer.weight_scale[piece.rows].float()
+        if piece.name not in self._on_grid and layer.weight.dtype is torch.int32:
+            if f"{piece.weight}_shape" in tensors.files:
+                tensors.take(f"{piece.weight}_shape", (2,))
+            weight, wanted = tensors.take(piece.weight + PACKED, (shape[0], shape[1] // 8)), torch.int32
+        else:
+            weight, wanted = tensors.take(piece.weight, shape), E4M3 if format == formats.FP8 else torch.int8
+        weight = (weight.T if transposed else weight.flatten(0, -2)).to(self._device)
+        if weight.dtype is wanted:
+            return weight.view(layer.weight.dtype)
+        if piece.name not in self._on_grid:
+            raise ValueError(f"{tensors.folder}: {piece.weight} is {weight.dtype}, but {CONFIG} makes it {wanted}")
+        levels = formats.levels(format, weight, scale)
+        if not ((levels * formats.spread(scale, weight.shape[1]) - weight).abs_() <= weight.abs() / 128 + 2**-24).all():
             raise ValueError(
-                f"{self._tensors.folder / SIDECAR} does not fit {piece.weight}, which has been changed since it was "
+                f"{tensors.folder / SIDECAR} does not fit {piece.weight}, which has been changed since it was "
                 "saved; quantize the model again"
             )
-        return integers
+        return narrow.stored(levels, layer.weight.dtype)
 
-    def _linear(self, path: str, stored: Stored, pieces: list[Piece], weight: Tensor) -> Int8Linear:
+    def _linear(self, path: str, stored: Stored, pieces: list[Piece], weight: Tensor) -> QuantizedLinear:
         height, width = weight.shape[::-1] if stored.transposed else weight.flatten(0, -2).shape
         on_grid, bias = self._on_grid.get(first := pieces[0].name), stored.module._parameters.get("bias")
-        kind = on_grid.activations if on_grid else self._groups.activations([first, path], stored.module)
-        dtype = None if bias is None else bias.dtype
-        layer = Int8Linear(width, height, bias is not None, activations=kind, device=self._device, dtype=dtype)
+        format = on_grid.format if on_grid else self._groups.format_of([first, path], stored.module)
+        format = f"int4/{width}" if format == "int4/0" else format
+        if (group := formats.group_of(format)) and (width % group or width % 8):
+            raise ValueError(
+                f"{self._tensors.folder} has an unsupported scheme: groups of {group} do not divide {first}"
+            )
+        layer = formats.new_layer(format, width, height, self._device, weight.dtype)
+        layer.bias = None if bias is None else frozen(torch.zeros_like(bias, device=self._device))
         inputs = []
         for piece in pieces:
             name, rows = piece.name, piece.height
-            scale = self._scale(f"{name}.weight_scale", (rows, 1), (rows,), (1,), (1, 1), ()).view(-1, 1)
+            shapes = [(rows, width // group)] if group else [(rows, 1), (rows,), (1,), (1, 1), ()]
+            layer.weight_scale[piece.rows] = self._scale(f"{name}.weight_scale", *shapes).view(-1, shapes[0][1])
             shape = weight.shape if stored.transposed or piece.is_stack else (rows, width)
-            layer.weight[piece.rows] = self._integers(piece, tuple(shape), scale, stored.transposed)
-            layer.weight_scale[piece.rows] = scale
+            layer.weight[piece.rows] = self._stored(piece, tuple(shape), layer, stored.transposed)
             if layer.bias is not None:
                 layer.bias[piece.rows] = self._tensors.take(f"{name}.bias", (rows,)).to(layer.bias)
-            if kind == "static":
+            if format == "static" or (format == formats.FP8 and f"{name}.input_scale" in self._tensors.files):
                 inputs.append(self._scale(f"{name}.input_scale", (1,), (1, 1), ()).view(1))
             for key in (f"{name}.weight_zero_point", f"{name}.input_zero_point"):
-                if key in self._tensors.files and self._tensors.take(key).any():
+                if key in self._tensors.files and self._tensors.take(key).float().any():
                     raise ValueError(f"{self._tensors.folder} has an unsupported scheme: {key} is not zero")
-        if inputs:
+        if format == "static":  # FP8 does better with each token's own
             layer.input_scale = frozen(torch.stack(inputs).amax(0))
         if f"{first}.output_scales" in self._tensors.files:
             layer.output_scales = self._scale(f"{first}.output_scales", (2,))
@@ -120,7 +135,7 @@ class LayerReader:
             if len(linears) == 1:
                 built[path] = linears[0]
             elif gating := gatings[stored.module]:
-                built[path] = experts.Int8Experts(len(weights[0]), gating, *linears)
+                built[path] = experts.QuantizedExperts(len(weights[0]), gating, *linears)
             else:
                 raise ValueError(f"{self._tensors.folder}: the experts of {path} are not plain SwiGLU or GeGLU")
         return built

@@ -57,12 +57,12 @@ def _skeleton(folder: Path, stored: dict[str, Any], dtype: torch.dtype | None) -
 
 
 def _float_state(tensors: Tensors, found: dict[str, Stored]) -> dict[str, Tensor]:
-    """The remaining tensors. The int8 layers' float weights are stood in for by one number each."""
+    """The remaining tensors. The quantised layers' float weights are stood in for by one number each."""
     for key in tensors.files:
-        if tensors.is_int8(key) or key.endswith(".weight_scale"):
+        if tensors.has_8_bits(key) or key.endswith(".weight_scale"):
             raise ValueError(
                 f"{tensors.folder} has an unsupported scheme: {key} belongs to no linear layer, or whole set of "
-                "experts, that is stored as int8"
+                "experts, that is stored quantised"
             )
     state = {key: tensors.take(key).clone() for key in list(tensors.files) if not key.endswith(_CACHE_SCALES)}
     for path, stored in found.items():
@@ -100,9 +100,9 @@ def load_quantized(
     dtype: torch.dtype | None = None,
     attn_implementation: str | None = None,
 ) -> Any:
-    """Loads a compressed-tensors W8A8 checkpoint, ours or another tool's, as a transformers model on the int8 kernels.
+    """Loads a compressed-tensors checkpoint in W8A8, FP8 or W4A16, ours or another tool's, as a model on our kernels.
 
-    It builds no float weight for an int8 layer, unpickles nothing, and runs no code from the checkpoint.
+    It builds no float weight for a quantised layer, unpickles nothing, and runs no code from the checkpoint.
 
     Args:
         path: a folder, or a model's name on the Hugging Face hub.
@@ -121,7 +121,7 @@ def load_quantized(
         found = reader.find(skeleton)
         layers, state = reader.build(found), _float_state(tensors, found)
         if not found:
-            raise ValueError(f"{folder} holds no int8 layer; if it came with a file {SIDECAR}, put that back")
+            raise ValueError(f"{folder} holds no quantised layer; if it came with a file {SIDECAR}, put that back")
         options = {"attn_implementation": attn_implementation} if attn_implementation else {}
         with torch.device("cpu"):
             model = _float_model(folder, skeleton, state, options)

@@ -1,4 +1,4 @@
-"""An int8 model's `save_pretrained`."""
+"""A quantised model's `save_pretrained`."""
 
 import copy
 import os
@@ -14,20 +14,22 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf.experts import is_stack
-from fusewright.nn.int8 import Activations, Int8Linear
+from fusewright.nn.int8 import ACTIVATIONS, QuantizedLinear
+from fusewright.ops.fp8.products import E4M3
+from fusewright.ops.narrow.reference import floats
 from fusewright.quant.checkpoint import config, names, sidecar, vllm
 from fusewright.quant.checkpoint.companions import copy_companions
 from fusewright.quant.checkpoint.destination import check_destination
 from fusewright.quant.checkpoint.folder import rehearsing, replacing
-from fusewright.quant.checkpoint.layout import GENERATION_CONFIG
+from fusewright.quant.checkpoint.layout import GENERATION_CONFIG, PACKED
 from fusewright.quant.checkpoint.names import Piece
 from fusewright.quant.checkpoint.shards import write_shards
-from fusewright.quant.experts import STACKS, Int8Experts
+from fusewright.quant.experts import STACKS, QuantizedExperts
 from fusewright.quant.survey import is_matrix_layer
 from fusewright.runtime.errors import first_line
 
 Foreign = Mapping[str, bool]
-"""The path of each int8 layer that was no `nn.Linear`: whether its weight was `[in, out]`."""
+"""The path of each quantised layer that was no `nn.Linear`: whether its weight was `[in, out]`."""
 _UNITS = {"KB": 10**3, "MB": 10**6, "GB": 10**9, "KIB": 2**10, "MIB": 2**20, "GIB": 2**30}
 _FIXED_OPTIONS = {
     "safe_serialization": True,
@@ -42,7 +44,7 @@ _FIXED_OPTIONS = {
 
 class _Matrix(NamedTuple):
     path: str
-    layer: Int8Linear
+    layer: QuantizedLinear
     shape: tuple[int, ...]
     pieces: list[Piece]
     on_grid: bool
@@ -57,7 +59,7 @@ def _shapes(model: nn.Module) -> dict[str, tuple[int, ...]]:
     """Of every matrix, int8 or float."""
     found: dict[str, tuple[int, ...]] = {}
     for path, module in model.named_modules():
-        if isinstance(module, Int8Experts):
+        if isinstance(module, QuantizedExperts):
             for name in STACKS:
                 found[f"{path}.{name}"] = module.num_experts, getattr(module, name).out_features // module.num_experts
         elif is_matrix_layer(module) and path not in found:
@@ -72,12 +74,12 @@ class _Plan:
         self.model, shapes = model, _shapes(model)
         self.matrices: list[_Matrix] = []
         self.ignore: dict[str, None] = {}
-        self.targets: dict[Activations, list[str]] = {}
+        self.targets: dict[str, list[str]] = {}
         self.stacks: dict[str, bool] = {}
         """As in `vllm.obstacles`."""
         modules, published = dict(model.named_modules()), names.stored_pieces(model, shapes)
         is_int8 = {
-            piece.name: isinstance(modules.get(key.removesuffix(".weight")), Int8Linear)
+            piece.name: isinstance(modules.get(key.removesuffix(".weight")), QuantizedLinear)
             for key, pieces in published.items()
             for piece in pieces
         }
@@ -85,7 +87,7 @@ class _Plan:
         for key, pieces in published.items():
             path, shape = key.removesuffix(".weight"), shapes[key]
             layer, stacked = modules.get(path), len(shape) > 1
-            as_floats = not isinstance(layer, Int8Linear) or path in foreign or (stacked and not int8_experts)
+            as_floats = not isinstance(layer, QuantizedLinear) or path in foreign or (stacked and not int8_experts)
             as_floats |= any(piece.name in joined for piece in pieces)
             if pieces[0].is_stack and not as_floats:
                 pieces = names.expert_pieces(key, shape)
@@ -101,14 +103,15 @@ class _Plan:
                 if usual != key:
                     self.stacks[usual] = quantised
                 pieces = names.own_pieces(key, shape)
-            if isinstance(layer, Int8Linear):
+            if isinstance(layer, QuantizedLinear):
                 self.matrices.append(_Matrix(path, layer, shape, pieces, as_floats, foreign.get(path, False)))
-                self.targets.setdefault(layer.activations, []).extend(dict.fromkeys(known))
+                self.targets.setdefault(layer.format, []).extend(dict.fromkeys(known))
         stored = [matrix for matrix in self.matrices if not matrix.on_grid]
-        experts = {matrix.layer.activations for matrix in stored if len(matrix.shape) > 1}
+        experts = {matrix.layer.format for matrix in stored if len(matrix.shape) > 1}
         scales = [matrix.layer.weight_scale[piece.rows] for matrix in stored for piece in matrix.pieces]
         # vLLM takes int8 experts only with a scale for each channel, so a single scale is repeated.
-        self.per_channel = "token" in experts or not scales or any(bool((s != s[0]).any()) for s in scales)
+        self.per_channel = "token" in experts or not (scales and self.targets.keys() <= {*ACTIVATIONS})
+        self.per_channel = self.per_channel or any(bool((s != s[0]).any()) for s in scales)
         self.obstacles = vllm.obstacles(model.config.model_type, self.targets, experts, self.stacks)
 
     def _scales(self, matrix: _Matrix) -> Iterator[tuple[str, Tensor]]:
@@ -135,10 +138,14 @@ class _Plan:
             for piece in matrix.pieces:
                 weight = layer.weight[piece.rows]
                 if matrix.on_grid:  # even bfloat16 is off by less than half a step, so the integers come back
-                    dtype = self.model.dtype
-                    weight = weight.float().mul_(layer.weight_scale[piece.rows]).to(dtype)
+                    weight = floats(weight, layer.weight_scale[piece.rows].float(), self.model.dtype)
                 weight = weight.view(*matrix.shape, -1) if piece.is_stack else weight
-                yield piece.weight, weight.T if matrix.transposed else weight
+                if weight.dtype is torch.int32:
+                    yield piece.weight + PACKED, weight
+                    yield f"{piece.weight}_shape", torch.tensor([piece.height, layer.in_features], device="cpu")
+                else:
+                    weight = weight.view(E4M3) if weight.dtype is torch.uint8 else weight
+                    yield piece.weight, weight.T if matrix.transposed else weight
                 if layer.bias is not None:
                     yield f"{piece.name}.bias", layer.bias[piece.rows]
             if not matrix.on_grid:
@@ -150,7 +157,7 @@ class _Plan:
         for matrix in self.matrices:
             if matrix.on_grid:
                 tensors |= dict(self._scales(matrix))
-                layers |= {p.name: sidecar.OnGrid(matrix.layer.activations, matrix.transposed) for p in matrix.pieces}
+                layers |= {p.name: sidecar.OnGrid(matrix.layer.format, matrix.transposed) for p in matrix.pieces}
             if matrix.layer.output_scales is not None:
                 tensors[f"{matrix.pieces[0].name}.output_scales"] = matrix.layer.output_scales
         sidecar.write(folder, tensors, layers)
@@ -186,13 +193,13 @@ def check_folder(folder: Path, tokenizer: Any, processor_from: str | None) -> No
         _write_preprocessing(tokenizer, processor_from, draft)
 
 
-def check_float_model(model: Any, folder: Path, dtype: torch.dtype, int8_experts: bool) -> None:
-    """Raises what saving the model in `dtype` would, once it is int8."""
+def check_float_model(model: Any, folder: Path, dtype: torch.dtype, int8_experts: bool, bits: int = 8) -> None:
+    """Raises what saving the model in `dtype` would, once it is quantised."""
     with tempfile.TemporaryDirectory() as draft:
         _write_configs(model, config.describe(True, {}, []), Path(draft))
     narrow = {m.weight for m in model.modules() if isinstance(m, nn.Linear) and m is not model.get_output_embeddings()}
     narrow |= {weight for m in model.modules() if int8_experts and is_stack(m) for weight in m.parameters()}
-    least = sum(weight.numel() * (1 if weight in narrow else dtype.itemsize) for weight in model.parameters())
+    least = sum(weight.numel() * (bits / 8 if weight in narrow else dtype.itemsize) for weight in model.parameters())
     usage = shutil.disk_usage(folder)
     if usage.total and usage.free < least:  # some network drives report no size
         raise OSError(
@@ -232,13 +239,15 @@ def save_pretrained(
         max_shard_size: also the memory that saving takes.
         tokenizer: saved in the same step.
         processor_from: the float checkpoint's folder or hub name. Its processor's files are copied in the same step.
-        int8_experts: stores a mixture's experts as int8, at half the size. Stock transformers cannot load that.
+        int8_experts: stores experts quantised, in any scheme, and not as floats. Stock transformers cannot load that.
     """
     for name, value in options.items():
         if name != "token" and value is not _FIXED_OPTIONS.get(name, ...):
-            raise TypeError(f"an int8 model's save_pretrained cannot take {name}={value!r:.40}; leave it out")
+            raise TypeError(f"a quantised model's save_pretrained cannot take {name}={value!r:.40}; leave it out")
     if getattr(model, "peft_config", None):
-        raise ValueError("the int8 model has PEFT adapters, which this format cannot hold; merge them before quantize")
+        raise ValueError(
+            "the quantised model has PEFT adapters, which this format cannot hold; merge them before quantize"
+        )
     limit = _bytes(max_shard_size)
     if is_main_process:
         plan = _Plan(model, foreign, int8_experts)

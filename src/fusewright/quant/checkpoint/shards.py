@@ -75,8 +75,8 @@ class Tensors:
         self.files |= dict.fromkeys(file.keys(), (path, file))
         return file.metadata() or {}
 
-    def is_int8(self, key: str) -> bool:
-        return bool(self.files[key][1].get_slice(key).get_dtype() == "I8")
+    def has_8_bits(self, key: str) -> bool:
+        return key in self.files and self.files[key][1].get_slice(key).get_dtype() in ("I8", "F8_E4M3")
 
     def take(self, key: str, *shapes: tuple[int, ...]) -> Tensor:
         """It may still be mapped from the file."""

@@ -3,8 +3,6 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
-from fusewright.nn.int8 import Activations
-
 _JOINED = (
     {"q_proj", "k_proj"},
     {"k_proj", "v_proj"},
@@ -46,13 +44,13 @@ def joined_to(floats: Collection[str], names: Collection[str], model_type: str) 
 
 
 def obstacles(
-    model_type: str, activations: Collection[Activations], experts: Collection[Activations], stacks: Mapping[str, bool]
+    model_type: str, activations: Collection[str], experts: Collection[str], stacks: Mapping[str, bool]
 ) -> list[str]:
     """A sentence for each thing that keeps vLLM from loading a checkpoint.
 
     Args:
-        activations: of the int8 layers.
-        experts: the activations of the experts that are stored as int8.
+        activations: the formats of the quantised layers.
+        experts: those of the experts that are stored so.
         stacks: the published name of each stack of experts that is stored as floats under another: whether it could be
             stored as int8.
     """

@@ -15,7 +15,7 @@ from fusewright.hf.norms import NormRecipe
 from fusewright.hf.patch import patch
 from fusewright.hf.recipe import Declined, Recipe
 from fusewright.hf.rotary import RotaryRecipe
-from fusewright.nn.int8 import Int8Linear
+from fusewright.nn.int8 import Int8Linear, QuantizedLinear
 from fusewright.quant import batches
 from fusewright.quant.fusion.recipes import READERS, Int8Attention, Int8Mlp, Int8Norm
 from fusewright.quant.fusion.results import Normed
@@ -41,12 +41,12 @@ def _run(model: Any) -> None:
 def _alike(layers: list[Any]) -> bool:
     """Whether they quantise their input in the same way."""
     first = layers[0]
-    if any(layer.activations != first.activations for layer in layers):
+    if any(layer.format != first.format for layer in layers):
         return False
     return first.input_scale is None or all(torch.equal(layer.input_scale, first.input_scale) for layer in layers)
 
 
-def _readers(model: nn.Module, norms: list[nn.Module]) -> dict[nn.Module, tuple[Int8Linear, ...]]:
+def _readers(model: nn.Module, norms: list[nn.Module]) -> dict[nn.Module, tuple[QuantizedLinear, ...]]:
     made = torch.utils.weak.WeakIdKeyDictionary()
     found: dict[nn.Module, dict[Any, None]] = defaultdict(dict)
 
@@ -58,7 +58,8 @@ def _readers(model: nn.Module, norms: list[nn.Module]) -> dict[nn.Module, tuple[
         if args and isinstance(args[0], Tensor) and args[0] in made:
             found[made[args[0]]][layer] = None
 
-    with hooked(norms, None, note_result), hooked([m for m in model.modules() if type(m) is Int8Linear], note_input):
+    layers = [module for module in model.modules() if isinstance(module, QuantizedLinear)]
+    with hooked(norms, None, note_result), hooked(layers, note_input):
         _run(model)
     return {norm: tuple(layers) for norm, layers in found.items() if _alike(list(layers))}
 
@@ -67,9 +68,10 @@ def _mlp_recipe(module: nn.Module, floats: MlpRecipe) -> Recipe:
     projections, down = [module._modules[name] for name in floats.inputs], module._modules[floats.tail[0]]
     if floats.activation == "silu" and isinstance(down, Int8Linear) and down.activations != "tensor":
         return Int8Mlp(floats, Int8Mlp.SWIGLU)
-    if not all(type(layer) is Int8Linear for layer in projections):
+    if not all(isinstance(layer, QuantizedLinear) for layer in projections):
         return floats
-    return Int8Mlp(floats, Int8Mlp.EPILOGUE if floats.activation == "silu" and len(projections) == 2 else str(floats))
+    has_epilogue = floats.activation == "silu" and list(map(type, projections)) == [Int8Linear] * 2
+    return Int8Mlp(floats, Int8Mlp.EPILOGUE if has_epilogue else str(floats))
 
 
 def _attention_recipe(module: nn.Module, floats: RotaryRecipe, read: set[Int8Linear]) -> Recipe:
@@ -122,9 +124,10 @@ def _fuse_norms(model: nn.Module, recipes: dict[nn.Module, Any], readers: dict[n
     }
     tried = {}
     for norm, layers in readers.items():
-        norm.__dict__[READERS] = layers
         joins = len(layers) > 1 and len({layer.bias is None for layer in layers}) == 1 and layers[0] not in split
-        tried[norm] = Int8Norm(recipes[norm], len(layers), joins, layers[0].activations == "tensor")
+        if (is_int8 := type(layers[0]) is Int8Linear) or joins:
+            norm.__dict__[READERS] = layers
+            tried[norm] = Int8Norm(recipes[norm], len(layers), joins, layers[0].format == "tensor", not is_int8)
     try:
         kept = _surviving(model, tried)
     except RuntimeError:  # code that views a layer's result as if its rows were adjacent

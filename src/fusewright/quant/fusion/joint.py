@@ -10,8 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fusewright.nn.int8 import Int8Linear
-from fusewright.ops.int8.api import int8_linear
+from fusewright.nn.int8 import QuantizedLinear
 
 
 def _side_by_side(parts: Sequence[Tensor]) -> Tensor | None:
@@ -39,7 +38,9 @@ def _joined(parts: Sequence[Any]) -> Tensor | None:
     return whole
 
 
-def joint_product(layers: Sequence[Int8Linear], x: Tensor, scale: Tensor, dtype: torch.dtype) -> dict[Any, Tensor]:
+def joint_product(
+    layers: Sequence[QuantizedLinear], x: Tensor, scale: Tensor | None, dtype: torch.dtype
+) -> dict[Any, Tensor]:
     """Each layer's result, or nothing if they cannot be joined."""
     biases = [layer.bias for layer in layers]
     bias = None if biases[0] is None else _joined(biases)
@@ -48,5 +49,5 @@ def joint_product(layers: Sequence[Int8Linear], x: Tensor, scale: Tensor, dtype:
     weight, scales = _joined([layer.weight for layer in layers]), _joined([layer.weight_scale for layer in layers])
     if weight is None or scales is None:
         return {}
-    whole = int8_linear(x, weight, scales, bias=bias, input_scale=scale, out_dtype=dtype)
+    whole = layers[0].multiply(x, weight, scales, bias, scale, out_dtype=dtype)
     return dict(zip(layers, whole.split([layer.out_features for layer in layers], -1), strict=True))

@@ -15,6 +15,7 @@ from fusewright.hf.placeholder import computed
 from fusewright.hf.recipe import Recipe, has_hooks, is_plain, is_replaced
 from fusewright.hf.rotary import FusedRotary, RotaryRecipe
 from fusewright.nn.int8 import Int8Linear
+from fusewright.nn.narrow import NarrowLinear
 from fusewright.ops.int8.producers import int8_layer_norm, int8_quantize, int8_rms_norm, int8_rope, int8_swiglu
 from fusewright.quant.fusion.results import Normed, Static
 from fusewright.runtime.device import autocast_dtype
@@ -24,7 +25,7 @@ READERS = "_int8_readers"
 
 
 def is_bare(layer: Any) -> bool:
-    return type(layer) is Int8Linear and not has_hooks(layer) and not is_replaced(layer)
+    return type(layer) in (Int8Linear, NarrowLinear) and not has_hooks(layer) and not is_replaced(layer)
 
 
 def _needs_gradient(*tensors: Tensor | None) -> bool:
@@ -38,10 +39,13 @@ class Int8Norm(Recipe):
     readers: int
     joins: bool
     per_tensor: bool
+    in_floats: bool = False
+    """Whether its readers are of another scheme than int8, and only share a product."""
 
     def __str__(self) -> str:
         name = "layer_norm" if self.floats.plain and self.floats.plain.center else "rms_norm"
         step = f"{name}, quantised once" if self.per_tensor else f"{name} to int8"
+        step = name if self.in_floats else step
         return f"{step}; one product for {self.readers} layers" if self.joins else step
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -54,7 +58,10 @@ class Int8Norm(Recipe):
         if not fits or _needs_gradient(x, weight, bias) or readers[0].weight.device != x.device:
             return finish()
         scale = readers[0].scale_argument
-        if self.per_tensor:
+        quantised: tuple[Tensor, Any]
+        if self.in_floats:
+            quantised = finish(), None
+        elif self.per_tensor:
             quantised = int8_quantize(finish(), scale="tensor")
         elif formula.center:
             weight = weight + formula.offset if weight is not None and formula.offset else weight

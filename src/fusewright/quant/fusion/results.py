@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fusewright.hf.placeholder import Placeholder
-from fusewright.nn.int8 import Int8Linear
+from fusewright.nn.int8 import QuantizedLinear
 from fusewright.quant.fusion.joint import joint_product
 
 
@@ -37,26 +37,26 @@ class Described(Placeholder):
 
 
 class Normed(Described):
-    """A norm's result, quantised once for all the layers that read it."""
+    """A norm's result, made once for all the layers that read it. For int8 ones it is quantised."""
 
     __slots__ = ("attention_scale", "ints", "joins", "readers", "ready", "scale")
 
     def __init__(
         self,
         finish: Callable[[], Tensor],
-        quantised: tuple[Tensor, Tensor],
+        quantised: tuple[Tensor, Any],
         dtype: torch.dtype,
-        readers: tuple[Int8Linear, ...],
+        readers: tuple[QuantizedLinear, ...],
         joins: bool,
     ) -> None:
         self.ints, self.scale = quantised
         super().__init__(finish, self.ints.shape, dtype, self.ints.device)
         self.readers, self.joins = readers, joins
-        self.ready: dict[Int8Linear, Tensor] = {}
+        self.ready: dict[QuantizedLinear, Tensor] = {}
         self.attention_scale: Tensor | None = None
         """Set by an attention module that stays in int8 throughout: the scale of its own result."""
 
-    def feed(self, layer: Int8Linear, **options: Any) -> Any:
+    def feed(self, layer: QuantizedLinear, **options: Any) -> Any:
         if not self.is_pending() or layer not in self.readers:
             return layer.product(self.compute(), layer.scale_argument, **options)
         if self.attention_scale is not None and layer.output_scales is not None:
@@ -101,7 +101,7 @@ class Static(Described):
             return NotImplemented  # a cache's keys can read these integers
         return super().__torch_function__(func, types, args, kwargs)
 
-    def feed(self, layer: Int8Linear) -> Tensor:
+    def feed(self, layer: QuantizedLinear) -> Tensor:
         if not self.is_pending():
             return layer.forward(self.compute())
         return layer.product(self.ints, self.scale, out_dtype=self.dtype)

@@ -31,7 +31,7 @@ def _generated(model: Any, storage: Storage) -> tuple[Tensor, Tensor]:
 
 
 def generate_options(model: Any, ids: Tensor, storage: Storage) -> dict[str, Any]:
-    """For one plain sequence, whatever the model's generation config asks for."""
+    """For plain sequences, whatever the model's generation config asks for."""
     options = {"num_beams": 1, "num_return_sequences": 1, "return_dict_in_generate": False, "use_cache": True}
     cache = {}
     if storage != "float":
@@ -46,7 +46,7 @@ def _check_rotary(config: Any, capacity: int) -> None:
 
 
 class _Stepper:
-    def __init__(self, model: Any, storage: Storage, capacity: int) -> None:
+    def __init__(self, model: Any, storage: Storage, capacity: int, rows: int = 1) -> None:
         layers = DynamicCache(config=model.config).layers
         if not layers or any(type(layer) not in PLAIN_LAYERS for layer in layers):
             raise ValueError("it keeps other state than keys and values")
@@ -55,15 +55,17 @@ class _Stepper:
         self._layers = [BufferLayer(storage, reserve=self.capacity) for _ in layers]
         self._cache = Cache(layers=self._layers)
         self._cache.static_scales = storage == "int8-static"
-        self._token = torch.zeros(1, 1, dtype=torch.int64, device=device)
+        self._token = torch.zeros(rows, 1, dtype=torch.int64, device=device)
         self._span = torch.zeros(2, dtype=torch.int64, device=device)
-        self._mask = torch.ones(1, self.capacity, dtype=torch.int64, device=device)
+        self._mask = torch.ones(rows, self.capacity, dtype=torch.int64, device=device)
+        self._padding = torch.zeros_like(self._token)
         self._left = 0
         self._replay: Step = self._step
 
     def trial(self, ids: Tensor) -> Tensor:
-        first = self.prefill(ids[None, :_TRIAL_PROMPT])
-        return torch.cat([first, *(self.decode(token).clone() for token in ids[_TRIAL_PROMPT:-1])])
+        rows = ids.expand(len(self._token), -1)
+        first = self.prefill(rows[:, :_TRIAL_PROMPT])[-1:]
+        return torch.cat([first, *(self.decode(tokens)[-1:].clone() for tokens in rows.T[_TRIAL_PROMPT:-1])])
 
     def _logits(self, ids: Tensor, **options: Any) -> Tensor:
         model = self._model
@@ -71,18 +73,22 @@ class _Stepper:
         return model(input_ids=ids, **options).logits[:, -1]  # type: ignore[no-any-return]
 
     def _step(self) -> Tensor:
-        logits = self._logits(self._token, position_ids=self._span[None, :1], attention_mask=self._mask)
+        positions = self._span[None, :1] if len(self._token) == 1 else self._span[:1] - self._padding
+        logits = self._logits(self._token, position_ids=positions, attention_mask=self._mask)
         self._span.add_(1)
         return logits
 
-    def prefill(self, ids: Tensor) -> Tensor:
-        """Starts a new sequence, `[1, tokens]`. Returns the logits of the next token."""
+    def prefill(self, ids: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Starts new sequences, `[rows, tokens]`, which are padded on the left. Returns the next logits."""
         length = ids.shape[1]
         if length > self.capacity:
             raise ValueError(f"the prompt has {length} tokens, and the decoder has room for {self.capacity}")
         for layer in self._layers:
             layer.rewind()
-        logits = self._logits(ids, position_ids=torch.arange(length, device=ids.device)[None])
+        self._mask.fill_(1)[:, :length] = 1 if mask is None else mask
+        self._padding.copy_((self._mask == 0).sum(1, keepdim=True))
+        positions = (torch.arange(length, device=ids.device) - self._padding).clamp(min=0)
+        logits = self._logits(ids, position_ids=positions, **({} if mask is None else {"attention_mask": mask}))
         torch.arange(length, length + 2, out=self._span)
         for layer in self._layers:
             layer.fix(self._span)
@@ -94,16 +100,16 @@ class _Stepper:
         if not self._left:
             raise ValueError(f"the decoder's room for {self.capacity} tokens is used up")
         self._left -= 1
-        self._token.copy_(token.view(1, 1))
+        self._token.copy_(token.view(-1, 1))
         return self._replay()
 
 
 class Decoder(_Stepper):
     """Use it without gradients. Making one raises if the model's step cannot be recorded, or replays wrongly."""
 
-    def __init__(self, model: Any, storage: Storage, capacity: int, record: Recorder) -> None:
+    def __init__(self, model: Any, storage: Storage, capacity: int, record: Recorder, rows: int = 1) -> None:
         _check_rotary(model.config, capacity)
-        super().__init__(model, storage, max(capacity, _LEAST_CAPACITY))
+        super().__init__(model, storage, max(capacity, _LEAST_CAPACITY), rows)
         self.prefill(self._token)
         self._replay = record(self._step)
         # Other tokens and positions than were recorded, which shows anything of them that the recording kept.

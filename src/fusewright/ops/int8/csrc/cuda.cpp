@@ -1,4 +1,4 @@
-// int8_linear on NVIDIA GPUs: one call from Python starts the quantiser and the product.
+// int8_linear and the 4-bit product on NVIDIA GPUs. For int8, one call from Python starts the quantiser and the product.
 #include "../../csrc/current_stream.h"
 #include "arguments.h"
 #include "launchers.h"
@@ -30,11 +30,30 @@ Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Op
   return out;
 }
 
+Tensor int4_linear(Tensor x, Tensor weight, Tensor scales, Optional bias, int64_t row_tiles, int64_t warps,
+                   int64_t lead) {
+  std::vector<int64_t> sizes(x.sizes().begin(), x.sizes().end());
+  Linear call = {x.numel() / sizes.back(), weight.size(0), sizes.back()};
+  sizes.back() = call.n;
+  Tensor out = empty(sizes, type_of(x), x);
+  if (call.m == 0 || call.n == 0) return out;
+  call.x = matrix_of(x, call.k), call.weight.data = weight.data_ptr(), call.weight_scale.data = scales.data_ptr();
+  call.bias = vector_of(bias), call.out = matrix_of(out, call.n);
+  const CurrentStream current("narrow_linear", x.get_device_index());
+  const Queue queue = {current.stream(), current.attribute(cudaDevAttrComputeCapabilityMajor) >= 9};
+  current.check(four_bit_product(call, row_tiles, warps, lead, queue));
+  return out;
+}
+
 }  // namespace
 
 STABLE_TORCH_LIBRARY(fusewright_int8_cuda, m) {
   m.def("linear(" FUSEWRIGHT_LINEAR_ARGUMENTS ", int cluster, int row_tiles, int warps, int lead) -> Tensor");
+  m.def("int4_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias, int row_tiles, int warps, int lead) -> Tensor");
 }
-STABLE_TORCH_LIBRARY_IMPL(fusewright_int8_cuda, CUDA, m) { m.impl("linear", TORCH_BOX(&linear)); }
+STABLE_TORCH_LIBRARY_IMPL(fusewright_int8_cuda, CUDA, m) {
+  m.impl("linear", TORCH_BOX(&linear));
+  m.impl("int4_linear", TORCH_BOX(&int4_linear));
+}
 
 }  // namespace fusewright

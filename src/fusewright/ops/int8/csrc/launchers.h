@@ -12,6 +12,8 @@ cudaError_t quantize_rows(const Linear& call, const Array& values, float* scales
 // The products take int8 `call.x` and its `call.x_scale`. tiles.py describes their other arguments.
 cudaError_t streaming_product(const Linear& call, int row_tiles, int warps, int lead, Queue queue);
 cudaError_t hopper_product(const Linear& call, int cluster, int multiprocessors, Queue queue);
+// This one takes 16-bit `call.x`, and packed weights with scales of x's type. All are contiguous and aligned.
+cudaError_t four_bit_product(const Linear& call, int row_tiles, int warps, int lead, Queue queue);
 
 inline bool is_aligned(const Array& array, int64_t element_size = 1) {
   return (reinterpret_cast<uintptr_t>(array.data) | array.stride * element_size) % 16 == 0;

@@ -48,22 +48,27 @@ def int8_product(
     OUTPUTS: tl.constexpr, WIDTH: tl.constexpr, X_SCALES: tl.constexpr, WEIGHT_SCALES: tl.constexpr, SILU: tl.constexpr,
     ROWS: tl.constexpr, COLS: tl.constexpr, DEPTH: tl.constexpr, NUM_STAGES: tl.constexpr, TRANSPOSED: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One tile of `[tokens, WIDTH] @ [OUTPUTS, WIDTH].T`. Rows past an edge repeat the last, and are not stored."""
+    """One tile of `[tokens, WIDTH] @ [OUTPUTS, WIDTH].T`, in int8 or FP8. Rows past an edge repeat the last."""
     top, left = tile_position(tl.program_id(0), tl.cdiv(tokens, ROWS), (OUTPUTS + COLS - 1) // COLS)
     top, left = top * ROWS, left * COLS
     step = tl.arange(0, DEPTH)[None, :]
     xs = X + tl.minimum(top + tl.arange(0, ROWS), tokens - 1)[:, None] * x_stride + step
     weights = WEIGHT + tl.minimum(left + tl.arange(0, COLS), OUTPUTS - 1)[:, None] * weight_stride + step
-    sums = tl.zeros([COLS, ROWS] if TRANSPOSED else [ROWS, COLS], tl.int32)
+    sums = tl.zeros(
+        [COLS, ROWS] if TRANSPOSED else [ROWS, COLS], tl.int32 if X.dtype.element_ty == tl.int8 else tl.float32
+    )
     for start in range(0, WIDTH, DEPTH):
         if WIDTH % DEPTH == 0:
             x, weight = tl.load(xs + start), tl.load(weights + start)
         else:
-            x, weight = tl.load(xs + start, step < WIDTH - start, 0), tl.load(weights + start, step < WIDTH - start, 0)
+            x, weight = (
+                tl.load(xs + start, step < WIDTH - start, 0.0),
+                tl.load(weights + start, step < WIDTH - start, 0.0),
+            )
         if TRANSPOSED:
-            sums = tl.dot(weight, x.T, sums, out_dtype=tl.int32)
+            sums = tl.dot(weight, x.T, sums, out_dtype=sums.dtype)
         else:
-            sums = tl.dot(x, weight.T, sums, out_dtype=tl.int32)
+            sums = tl.dot(x, weight.T, sums, out_dtype=sums.dtype)
     _finish(
         sums.T if TRANSPOSED else sums, top, left, OUT, X_SCALE, WEIGHT_SCALE, BIAS, OUT_SCALE, tokens,
         OUTPUTS, X_SCALES, WEIGHT_SCALES, SILU,
@@ -116,24 +121,35 @@ def linear(
     bias: Tensor | None,
     out_scale: Tensor | None,
 ) -> list[Tensor]:
-    (n, k), m = weight.shape, math.prod(x.shape[:-1])
-    out = x.new_empty((*x.shape[:-1], n), dtype=options.out_dtype)
-    if not (m and n):
+    out = x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=options.out_dtype)
+    if not out.numel():
         return [out]
     dynamic = x_scale is None and not options.per_tensor
     if x.dtype is not torch.int8:
         x, *found = rows(RowOptions("plain", per_tensor=options.per_tensor), x, None, None, None, x_scale)
         x_scale = found[0] if found else x_scale
+    assert x_scale is not None
+    scaled_product(
+        out, x, x_scale, 1 if dynamic else stride_of(x_scale), weight, weight_scale, bias, out_scale, options.silu
+    )
+    return [out]
+
+
+def scaled_product(
+    out: Tensor, x: Tensor, x_scale: Tensor, scale_stride: int, weight: Tensor, weight_scale: Tensor,
+    bias: Tensor | None, out_scale: Tensor | None = None, silu: bool = False,
+) -> None:  # fmt: skip
+    """Of 8-bit operands."""
+    (n, k), m = weight.shape, math.prod(x.shape[:-1])
     (x, x_stride), (weight, weight_stride) = as_rows(x), as_rows(weight)
     aligned = (k | x_stride | weight_stride | x.data_ptr() | weight.data_ptr()) % 16 == 0
     tile = tuning.plan(m, n, x.device).triton if aligned else tuning.UNALIGNED
     if tile.form == "persistent" and not tuning.suits_hopper(x, weight):
         tile = tile._replace(form="plain")
-    launch = _launch(tile, n, k, 1 if dynamic else stride_of(x_scale), stride_of(weight_scale), options.silu)
+    launch = _launch(tile, n, k, scale_stride, stride_of(weight_scale), silu)
     bias = None if bias is None else bias.contiguous()
     args = (x, weight, out, x_scale, weight_scale, bias, out_scale, m, x_stride, weight_stride)
     if tile.form == "persistent":
         hopper.launch_persistent(launch, m, n, *args)
     else:
         launch(ceil_div(m, tile.tokens) * ceil_div(n, tile.outputs), *args)
-    return [out]

@@ -1,0 +1,196 @@
+"""Rounds a model's weights with error compensation, a decoder layer at a time. The model is not changed.
+
+Besides the rounded weights, on the host, it holds one layer's statistics and two results for each calibration token:
+the float model's, and that of the layers which are rounded so far.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from fusewright.ops.narrow import reference as narrow
+from fusewright.quant import experts, formats
+from fusewright.quant.calibration import Observed
+from fusewright.quant.compensation import compensated
+from fusewright.quant.folding import Folding
+from fusewright.quant.layerwise import Walk, swapped
+from fusewright.quant.scheme import Scheme
+from fusewright.quant.survey import Layer, hooked
+
+_STACKED = 2**26
+"""Elements of the experts' statistics that are solved together."""
+_PRIOR = 0.25
+"""An expert's statistics start from those of all tokens, as if it had seen this many for each channel."""
+
+
+class Rounded(NamedTuple):
+    """On the host, as a layer stores them."""
+
+    weight: Tensor
+    scales: Tensor
+
+
+def _rounded(format: str, levels: Tensor, scales: Tensor) -> Rounded:
+    dtype = torch.int32 if formats.group_of(format) else torch.uint8 if format == formats.FP8 else torch.int8
+    return Rounded(narrow.stored(levels.flatten(0, 1), dtype).cpu(), scales.flatten(0, 1).cpu())
+
+
+def _weights(rows: Tensor) -> Tensor:
+    """So that the few tokens with huge activations do not decide alone."""
+    sizes = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
+    return (CAP * sizes.median() / sizes).clamp_(max=1).nan_to_num_(1)
+
+
+CAP = 3.0
+DRIFT = True
+
+
+class _Inputs:
+    """The statistics of the layers that read one input, after smoothing."""
+
+    def __init__(self, width: int, device: torch.device) -> None:
+        self.second, self.drift = torch.zeros(2, 1, width, width, dtype=torch.float32, device=device)
+        self.tokens = 0
+        self.routed: list[tuple[Tensor, Tensor]] = []
+        """For experts, their input and the choices."""
+
+    def add(self, rows: Tensor, wanted: Tensor | None) -> None:
+        weighted = rows * _weights(rows).square_()
+        self.second[0].addmm_(rows.T, weighted)
+        if wanted is not None and DRIFT:
+            self.drift[0].addmm_((wanted - rows).T, weighted)
+        self.tokens += len(rows)
+
+
+class Rounder:
+    def __init__(
+        self,
+        folding: Folding,
+        scheme: Scheme,
+        observed: Mapping[Layer, Observed],
+        scales: Mapping[Layer, Sequence[Any]],
+    ) -> None:
+        """`scales` has those of each matrix, or None where they are yet to be searched."""
+        self._folding, self._scheme, self._observed, self._scales = folding, scheme, observed, scales
+
+    def _smoothed(self, layer: Layer, x: Tensor) -> Tensor:
+        return x.reshape(-1, x.shape[-1]).float() / self._folding.input_factors(layer)
+
+    def _round_input(self, layer: Layer, args: tuple[Any, ...]) -> tuple[Any, ...] | None:
+        if layer.gating or self._scheme.name == "w4a16" or not args[0].numel():
+            return None
+        factors = self._folding.input_factors(layer)
+        rows = self._scheme.rounded_input(
+            self._smoothed(layer, args[0]), (self._observed[layer].absmax / factors).max()
+        )
+        return ((rows * factors).to(args[0].dtype).view(args[0].shape),)
+
+    def _hooks(self, layers: Sequence[Layer], see: Callable[..., Any] | None, rounds: bool) -> Any:
+        by_module = {layer.module: layer for layer in layers}
+
+        def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
+            changed = (rounds and self._round_input(by_module[module], args)) or args
+            if see and (given := [*changed, *kwargs.values()])[0].numel():
+                see(by_module[module], (*args, *given)[0], *given)
+            return changed, kwargs
+
+        return hooked(by_module, before)
+
+    def _gather(
+        self, walk: Walk, index: int, layers: list[Layer], sequences: Sequence[Tensor], results: list[list[Any]]
+    ) -> dict[Layer, _Inputs]:
+        """It also takes the float model's results a layer further."""
+        found: dict[Layer, _Inputs] = {}
+        floats: dict[Layer, Tensor] = {}
+        first: list[tuple[Layer, Tensor]] = []
+
+        def see(layer: Layer, source: Tensor, x: Tensor, *routing: Tensor) -> None:
+            factors = self._folding.input_factors(layer)
+            if layer not in found:
+                alike = (other for other, read in first if read is source and not (layer.gating or other.gating))
+                twin = next((one for one in alike if torch.equal(self._folding.input_factors(one), factors)), None)
+                found[layer] = _Inputs(x.shape[-1], x.device) if twin is None else found[twin]
+                first.extend([(layer, source)] if twin is None else [])
+                owners.update([layer] if twin is None else [])
+            if layer in owners:
+                rows, wanted = self._smoothed(layer, x), floats.pop(layer, None)
+                is_paired = wanted is not None and wanted.shape == x.shape and len(rows) == ids.numel()
+                found[layer].add(rows, self._smoothed(layer, wanted) if is_paired and not layer.gating else None)  # type: ignore[arg-type]
+                found[layer].routed += [(rows.to(x.dtype), routing[0])] if layer.gating else []
+
+        owners: set[Layer] = set()
+        for ids, both in zip(sequences, results, strict=True):
+            with self._hooks(layers, lambda layer, _, x, *routing: floats.setdefault(layer, x.clone()), rounds=False):
+                result = walk.run(index, ids, both[0])
+            with self._hooks(layers, see, rounds=True):
+                walk.run(index, ids, both[1])
+            both[0] = result if walk.skips else None
+            floats.clear()
+            first.clear()
+        return found
+
+    def _solve(self, layer: Layer, part: int, rows: slice, weight: Tensor, *statistics: Any) -> Rounded:
+        format, scales = self._scheme.format_for(layer.width), self._scales[layer][part]
+        scales = None if scales is None else scales[rows].view(*weight.shape[:2], 1)
+        return _rounded(format, *compensated(format, weight, scales, *statistics))
+
+    def _linear(self, layer: Layer, seen: _Inputs) -> list[Rounded]:
+        weight = self._folding.rows(layer, slice(None))[None]
+        return [self._solve(layer, 0, slice(None), weight, seen.second, seen.drift, weight.new_tensor([seen.tokens]))]
+
+    def _experts(self, layer: Layer, seen: _Inputs) -> list[Rounded]:
+        (count, height, width), gate = layer.weight.shape, experts.GATINGS[layer.gating or ""]
+        rows, chosen = (torch.cat(parts) for parts in zip(*seen.routed, strict=True))
+        positions, step = dict(experts.routed(chosen, count)), max(1, _STACKED // (width * max(width, height)))
+        parts = []
+        for low in range(0, count, step):
+            high = min(low + step, count)
+            first = self._folding.rows(layer, slice(low * height, high * height)).view(-1, height, width)
+            outer, inner = (first.new_zeros(len(first), size, size) for size in (width, height // 2))
+            tokens = first.new_tensor([len(positions.get(expert, ())) for expert in range(low, high)])
+            for place in tokens.nonzero()[:, 0].tolist():
+                x = rows[positions[low + place] // chosen.shape[1]].float()
+                for second, read in ((outer, x), (inner, gate(x @ first[place].T))):
+                    second[place].addmm_(read.T, read * _weights(read).square_())
+            outer.add_(seen.second, alpha=_PRIOR * width / seen.tokens)
+            down = layer.module.down_proj.data[low:high].float()
+            trusted = tokens + min(width, seen.tokens)
+            parts.append((
+                self._solve(layer, 0, slice(low * height, high * height), first, outer, None, trusted),
+                self._solve(layer, 1, slice(low * width, high * width), down, inner, None, tokens),
+            ))  # fmt: skip
+        return [Rounded(*map(torch.cat, zip(*matrix, strict=True))) for matrix in zip(*parts, strict=True)]
+
+    def _stand_ins(self, layer: Layer, found: list[Rounded]) -> Iterator[tuple[nn.Parameter, Tensor]]:
+        """The rounded weights as the unsmoothed model would hold them."""
+        own, device = layer.weight, layer.weight.device
+        first, *others = [
+            narrow.floats(weight.to(device), scales.to(device), torch.float32) for weight, scales in found
+        ]
+        outputs = self._folding.output_factors(layer)
+        first = first / self._folding.input_factors(layer) / (1 if outputs is None else outputs[:, None])
+        yield own, (first.T.contiguous() if layer.transposed else first.view(own.shape)).to(own.dtype)
+        for down in others:
+            yield layer.module.down_proj, down.view(layer.module.down_proj.shape).to(own.dtype)
+
+    def run(
+        self, walk: Walk, sequences: Sequence[Tensor], advance: Callable[[int], object]
+    ) -> dict[Layer, list[Rounded]]:
+        """A layer outside the stack, or one that no token reaches, is left out."""
+        found: dict[Layer, list[Rounded]] = {}
+        results: list[list[Any]] = [[None, None] for _ in sequences]
+        for index in range(len(walk.layers)):
+            layers = [layer for layer in self._scales if layer.path.startswith(f"{walk.path}.{index}.")]
+            seen, values = self._gather(walk, index, layers, sequences, results), dict[nn.Parameter, Tensor]()
+            while seen:
+                layer, inputs = seen.popitem()
+                found[layer] = (self._experts if layer.gating else self._linear)(layer, inputs)
+                values.update(self._stand_ins(layer, found[layer]) if walk.skips else ())
+            if walk.skips and index + 1 < len(walk.layers):
+                with swapped(values), self._hooks(layers, None, rounds=True):
+                    for ids, both in zip(sequences, results, strict=True):
+                        both[1] = walk.run(index, ids, both[1])
+            advance(1)
+        return found
