@@ -23,8 +23,8 @@ def test_zero_and_fsdp1_on_two_ranks_match_one_stock_process(family):
 def assert_checks_pass(module, ranks, **options):
     if module == "split_engines" and not find_spec("deepspeed"):
         pytest.skip("DeepSpeed is not installed")
-    checks = import_module(f"tests.support.{module}").CHECKS
-    assert passed_on_ranks("many_ranks", module, str(ranks), **options) == [check.__name__ for check in checks]
+    names = [check.__name__ for check in import_module(f"tests.support.{module}").CHECKS]
+    assert passed_on_ranks("many_ranks", module, str(ranks), *names, **options) == names
 
 
 @pytest.mark.parametrize("ranks", [2, 4])

@@ -17,7 +17,7 @@ from fusewright.ops.fp8 import choice
 from fusewright.ops.fp8.choice import EMULATED, IN_FP8, NOT_IN_FP8
 from tests.support import fp8
 from tests.support.blocks import in_four_bits, layers_of, layout, paths, with_lora
-from tests.support.models import ran, step, tiny
+from tests.support.models import distance, ran, step, tiny
 
 pytestmark = pytest.mark.usefixtures("unread_logits")
 GPU = torch.cuda.is_available()
@@ -36,13 +36,6 @@ def defined(stock):
             if type(child) is nn.Linear and "lora_" not in name:
                 child.forward = partial(fp8.linear, weight=child.weight, bias=child.bias)
     return model
-
-
-def distance(found, wanted):
-    """Of the worst gradient, among those that are more than noise."""
-    assert found.keys() == wanted.keys()
-    floor = max(float(value.norm()) for name, value in wanted.items() if name != "loss") / 1e3
-    return max(float((found[name] - value).norm()) / max(float(value.norm()), floor) for name, value in wanted.items())
 
 
 def assert_rounds_as_defined(stock, model, batch):

@@ -1,5 +1,6 @@
 """Blocks that are replayed from CUDA graphs. On a CPU, a stand-in runs the recorded call's own function again."""
 
+import copy
 import gc
 import threading
 import weakref
@@ -14,6 +15,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import fusewright as fw
 from fusewright.hf.block import small_steps
 from fusewright.hf.block.small_steps import LAUNCHED, REPLAYED
+from fusewright.ops.fp8.choice import IN_FP8
 from fusewright.runtime import graphs, replay
 from tests.support.blocks import in_four_bits, layers_of, layout, same_step, with_lora, with_twin
 from tests.support.models import assert_same_step, ran, step, tiny
@@ -82,6 +84,21 @@ def test_one_pair_of_graphs_serves_new_shapes_and_new_weights(model_type, checkp
         for parameter in (one for model in pair for one in model.parameters()):
             parameter.data.mul_(1.02)
     assert replayed == [False, False, True, True, True] and len(recorded) == 2 * LAYERS
+
+
+@pytest.mark.parametrize("lora", [None, {}], ids=["full", "lora"])
+def test_fp8_is_replayed_from_the_current_weights(lora, fp8_kernels, device):
+    """Against the same kernels, launched one by one."""
+    stock = tiny("llama", device, num_hidden_layers=LAYERS, hidden_size=128, intermediate_size=256).train()
+    stock = stock if lora is None else with_lora(stock)
+    fw.patch(replayed := copy.deepcopy(stock), precision="fp8")
+    fw.patch(stock, precision="fp8", graphs=False)
+    for seed, name in enumerate(["right", "right", "left", "both sides"]):
+        found, wanted = (step(model, short(device, name, 7, seed)) for model in (replayed, stock))
+        assert_same_step(found, wanted, 0.01)
+        for parameter in (*replayed.parameters(), *stock.parameters()):
+            parameter.data.mul_(1.1)
+    assert {REPLAYED, f"the MLP: {IN_FP8}"} <= ran(replayed) and REPLAYED not in ran(stock)
 
 
 def test_sizes_share_memory_in_any_order(device, recorded):

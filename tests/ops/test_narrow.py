@@ -71,7 +71,7 @@ def native(device):
 @pytest.mark.parametrize(("outputs", "width"), [(70, 384), (1, 128), (4096, 14336), (8200, 1152)])
 def test_the_native_kernel(outputs, width, dtype, native, device):
     layer, weight = drawn("int4/128", outputs, width, device, dtype)
-    for tokens in (1, 8, 9, 17, 33, 128):
+    for tokens in (1, 8, 9, 17, 33, 96):
         check(layer, weight, torch.randn(tokens * width + 1, device=device, dtype=dtype)[1:].view(tokens, -1), "native")
 
 

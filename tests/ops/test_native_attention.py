@@ -10,7 +10,8 @@ import torch
 import fusewright as fw
 from fusewright.ops.attention.cases import attention_case
 from fusewright.ops.case import Draw
-from fusewright.testing.oracle import check, evaluate
+from fusewright.ops.int8.attention.cases import attention_case as int8_case
+from fusewright.testing.oracle import check, check_inference, evaluate
 from tests.support.processes import assert_sanitized
 
 pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("native_attention")]
@@ -98,3 +99,13 @@ def test_compiles_as_one_graph_and_replays(device):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
 def test_under_the_sanitizer(tool):
     assert_sanitized(tool, "attention", "native")
+
+
+@pytest.mark.parametrize(
+    ("shape", "causal"),
+    [((3, 8, 2, 515, 515, 128), True), ((2, 6, 2, 512, 701, 64), True), ((2, 4, 4, 600, 77, 64), False)],
+)
+def test_a_prefill_over_an_int8_cache(shape, causal, device):
+    case, draw = int8_case(*shape, causal=causal), Draw(device, torch.bfloat16)
+    assert fw.explain(fw.int8_attention, **case.inputs(draw), causal=causal).backend == "native"
+    check_inference(case, draw)

@@ -32,6 +32,7 @@ from fusewright.ops.fp8 import kernels as fp8
 from fusewright.ops.fp8.products import rounded
 from fusewright.ops.int8 import cases as int8
 from fusewright.ops.int8 import tuning, tuning_table
+from fusewright.ops.int8.attention import prefill
 from fusewright.ops.int8.attention.api import APPEND, attend
 from fusewright.ops.int8.attention.reference import AttentionOptions
 from fusewright.ops.int8.kernels.linear import int8_persistent_product
@@ -104,8 +105,7 @@ def compile_caches(dtype):
         APPEND(new, new, floats, floats, None, None, None)
         attend(AttentionOptions(1.0, False, dtype), new, floats, floats, None, None, None, None, seen, None, at)
         fw.int8_attention(floats, ints, ints, scales, scales, mask=floats.new_empty(512, 512))
-        with mock.patch("fusewright.ops.int8.attention.kernels.in_floats"):
-            fw.int8_attention(floats, ints, ints, scales, scales, causal=True)
+        prefill.expanded(ints, ints, scales, scales)
 
 
 def compile_narrow(dtype, has_fp8):

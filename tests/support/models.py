@@ -77,6 +77,13 @@ def assert_same_step(found, wanted, tolerance=2e-4):
         assert (found[name] - value).norm() <= bound, name
 
 
+def distance(found, wanted):
+    """Of the worst gradient, among those that are more than noise."""
+    assert found.keys() == wanted.keys()
+    floor = max(float(value.norm()) for name, value in wanted.items() if name != "loss") / 1e3
+    return max(float((found[name] - value).norm()) / max(float(value.norm()), floor) for name, value in wanted.items())
+
+
 def ran(model):
     """Everything that the model's modules ran in their last calls."""
     return {what for record in fw.explain(model).ran.values() for what in record}

@@ -99,6 +99,7 @@ def documents():
     run(attention_case(1, 3, 1, 333, 333, 96, v=72, **bounds), torch.float16)
     for size in (64, 128):  # more items than blocks
         run(attention_case(1, 140, 140, 70, 67, size, window=9), torch.bfloat16)
+    run(attention.attention_case(1, 2, 1, 515, 531, 64, causal=True), torch.bfloat16)
 
 
 if __name__ == "__main__":

@@ -2,6 +2,7 @@
 
 import copy
 from contextlib import nullcontext
+from functools import partial
 from itertools import pairwise
 
 import pytest
@@ -13,7 +14,7 @@ import fusewright as fw
 from fusewright.hf.packing.split_rows import SPLIT
 from tests.support.blocks import paths, with_lora
 from tests.support.many_ranks import summed
-from tests.support.models import assert_same_step, ran, tiny, watch_logits
+from tests.support.models import assert_same_step, distance, ran, tiny, watch_logits
 
 TOKENS = 36
 DOCUMENTS = {"whole": [[0, TOKENS]], "packed": [[0, 5, 12, 30, TOKENS], [0, 20, 31]]}
@@ -42,14 +43,13 @@ def on_one_rank(stock, rows, batch):
     return {"loss": loss.detach()} | {name: p.grad for name, p in stock.named_parameters() if p.grad is not None}
 
 
-def on_all_ranks(model, rank, batch, lengths, **options):
+def on_all_ranks(model, rank, batch, lengths, narrow=True, **options):
     model.zero_grad()
     share = {name: rank.share(x, lengths).contiguous() for name, x in batch.items()}
     if "attention_mask" in share and share["attention_mask"].all():
         del share["attention_mask"]
-    is_gpu = rank.device.type == "cuda"
     with watch_logits() as counts:
-        with torch.autocast("cuda", torch.bfloat16) if is_gpu and options.pop("narrow", True) else nullcontext():
+        with torch.autocast("cuda", torch.bfloat16) if narrow and rank.device.type == "cuda" else nullcontext():
             count = (batch["labels"] != -100).sum()
             loss = model(**share, shift_labels=share["labels"], num_items_in_batch=count, **options).loss
         loss.backward()
@@ -63,15 +63,21 @@ def tolerance(rank):
 
 
 def compare(rank, stock, backends=(None,), checkpoints=False):
+    """A GPU runs float32 too. bfloat16 may route a token elsewhere, so experts get only float32."""
+    is_gpu, has_experts = rank.device.type == "cuda", any("experts" in name for name in stock.state_dict())
     fw.patch(model := copy.deepcopy(stock))
     if checkpoints:
         fw.patch(model, activations="offload")
     for rows in DOCUMENTS.values():
         wanted = on_one_rank(stock, rows, batch := batch_of(rows, rank.device))
+        split = partial(on_all_ranks, model, rank, batch, rank.lengths(TOKENS), sequence_group=dist.group.WORLD)
         for backend in backends:
             with fw.use_backend(backend):
-                found = on_all_ranks(model, rank, batch, rank.lengths(TOKENS), sequence_group=dist.group.WORLD)
-            assert_same_step(found, wanted, tolerance(rank))
+                assert_same_step(split(narrow=False), wanted, 0.01 if is_gpu else 2e-4)
+        if is_gpu and not has_experts:
+            with torch.autocast("cuda", torch.bfloat16):
+                narrow = on_one_rank(stock, rows, batch)
+            assert_same_step(split(), wanted, 0.02 + 2 * distance(narrow, wanted))
     return model
 
 

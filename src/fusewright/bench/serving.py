@@ -4,6 +4,7 @@ import copy
 import statistics
 import time
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
@@ -14,6 +15,7 @@ from torch import Tensor
 from fusewright.bench.timing import wall_ms
 from fusewright.hf.patch import patch
 from fusewright.quant.api import quantize
+from fusewright.runtime.dispatch import use_backend
 from fusewright.train.shapes import random_model, training_dtype
 
 
@@ -32,8 +34,8 @@ GPU_ROW, CPU_ROW = (
     Row("Llama-3-8B", 4, 2048),
     Row("SmolLM2-135M", 1, 512, new_tokens=16, rounds=9, schemes=(("fusewright", "w8a8"),)),
 )
-_UNRELATED = {"w4a16": 1.1, "fp8": 0.8}
-"""Logits that are further apart than these or 0.5, relative to their size, are wrong. Unrelated ones are 1.4 apart."""
+_UNRELATED = 0.5
+"""Logits that are further apart, relative to their size, are wrong."""
 
 
 class _Clock(list[float]):
@@ -68,6 +70,14 @@ def _read_bytes(model: Any) -> int:
     return int(sum(parameter.nbytes for parameter in model.parameters()) - unread)
 
 
+def _error(forward: Callable[[], Any], stock: Callable[[], Any], name: str) -> float:
+    """A random model magnifies the coarse schemes' rounding beyond any bound, so those face their torch backend."""
+    is_coarse = name in ("fp8", "w4a16")
+    with use_backend("torch") if is_coarse else nullcontext():
+        wanted = (forward if is_coarse else stock)().logits.float()
+    return float((forward().logits - wanted).norm() / wanted.norm())
+
+
 @torch.no_grad()
 def race(
     row: Row, device: torch.device, limits: dict[str, float], announce: Callable[[str], object]
@@ -85,10 +95,9 @@ def race(
     patch(models["float"], strict=True, loss=False)
 
     forwards = {name: partial(model, ids, use_cache=True, logits_to_keep=1) for name, model in models.items()}
-    wanted = forwards["pytorch"]().logits.float()
-    errors = {name: float((forward().logits - wanted).norm() / wanted.norm()) for name, forward in forwards.items()}
-    if not all(error < _UNRELATED.get(name, 0.5) for name, error in errors.items()):
-        raise AssertionError(f"{row.shape}: the logits are this far from the stock model's: {errors}")
+    errors = {name: _error(forward, forwards["pytorch"], name) for name, forward in forwards.items()}
+    if not all(error < _UNRELATED for error in errors.values()):
+        raise AssertionError(f"{row.shape}: the logits are this far from their definitions: {errors}")
 
     def take_turns(case: str, measure: Callable[[str], float]) -> dict[str, Any]:
         announce(f"serve {case}")

@@ -1,7 +1,5 @@
 """What the case table leaves out of `int8_attention`, and the step that writes its cache."""
 
-from unittest import mock
-
 import pytest
 import torch
 from hypothesis import given
@@ -81,19 +79,3 @@ def test_append_writes_its_slots_and_no_other(backend, device, on_device, stored
         else:
             assert oracle.producer(lambda x: x)((value[:, :, 4:7], scale[:, :, 4:7]), x=x) <= 1
         assert all((y[:, :, [0, 1, 2, 3, 7, 8]] == 7).all() for y in (value, scale) if y is not None)
-
-
-@pytest.mark.parametrize(("tokens", "causal"), [(40, True), (24, True), (24, False)])
-def test_a_prefill_converts_the_cache_once(tokens, causal, backend, monkeypatch, device):
-    from fusewright.ops.int8.attention import kernels
-
-    monkeypatch.setattr(kernels, "_LEAST_PREFILL", 20)
-    q = torch.randn(2, 4, tokens, 64, device=device, dtype=torch.float16)
-    (k, k_scale), (v, _) = (fw.int8_quantize(torch.randn(2, 2, 50, 64, device=device)) for _ in range(2))
-    k, v, k_scale = k[:, :, :40], v[:, :, :40], k_scale[:, :, :40]
-    with mock.patch.object(kernels, "_prefill", side_effect=kernels._prefill) as prefill:
-        found = fw.int8_attention(q, k, v, k_scale, 0.02, causal=causal)
-    seen = torch.ones(tokens, 40, dtype=torch.bool, device=device).tril(40 - tokens if causal else 40)
-    floats = q.double(), k * k_scale[..., None].double(), v.double() * 0.02
-    wanted = torch.nn.functional.scaled_dot_product_attention(*floats, seen, enable_gqa=True)
-    assert prefill.call_count == (backend == "triton") and (found - wanted).norm() < 2e-3 * wanted.norm()

@@ -32,6 +32,7 @@ class Program:
         projections = [projection for part in parts for projection in part.branch.projections]
         self.weights = sum([prod(projection.weight.shape) for projection in projections])
         self.has_adapters = any([projection.lora for projection in projections])
+        self.has_fp8 = any([projection.in_fp8 for projection in projections])
 
     def is_current(self) -> bool:
         return Placement.of(self.tensors) == self.placement

@@ -17,7 +17,7 @@ from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.inference import inference_only
 from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
 
-MOST_STREAMED = 128
+MOST_STREAMED = 96
 """Tokens. For more, a 4-bit weight is expanded once, and FP8 goes to cuBLAS."""
 _extension_refusal = extension_refusal(extensions.CUDA, "native")
 

@@ -141,9 +141,9 @@ def by_rows(
     tokens = x.numel() // x.shape[-1]
     rows = tokens if chosen is None else chosen.numel()
     depth = min(next_power_of_2(stored), 128 if weight.dtype is torch.int32 else 512)
-    cols = 16 if weight.dtype is torch.int32 else 8
+    cols, warps = (4, 1) if weight.dtype is torch.int32 else (8, 4)
     launch = narrow_rows.configure(
-        4, OUTPUTS=outputs, STORED=stored, GROUPS=scales.shape[1], EXPERTS=experts, SHARE=rows // tokens, COLS=cols,
+        warps, OUTPUTS=outputs, STORED=stored, GROUPS=scales.shape[1], EXPERTS=experts, SHARE=rows // tokens, COLS=cols,
         DEPTH=depth,
     )  # fmt: skip
     out = x.new_empty((rows, outputs))
@@ -154,7 +154,7 @@ def by_rows(
 def _in_four_bits(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
     (tokens, width), outputs, groups = x.shape, weight.shape[0], scales.shape[1]
     depth = min(128, (group := width // groups) & -group)
-    if tokens <= 2:
+    if tokens == 1:
         return by_rows(x, weight, scales, bias)
     if tokens > MOST_STREAMED or depth < 32 or (x.dtype is torch.float32 and not settings.current.interpret):
         with torch.autocast(x.device.type, enabled=False):

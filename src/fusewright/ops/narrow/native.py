@@ -12,7 +12,8 @@ from fusewright.ops.narrow.reference import NarrowOptions
 @cache
 def launch_for(tokens: int, outputs: int) -> tuple[int, int, int]:
     """As the streaming fields of `int8.tiles.Native`. Measured on Hopper."""
-    return (1 if tokens <= 8 else 2), 8 if outputs <= 8192 else 4, 512
+    is_wide = outputs > 4096
+    return (1 if tokens <= 8 and outputs <= 8192 else 2), 4 if is_wide else 8, 512 * (outputs <= 8192)
 
 
 def linear(options: NarrowOptions, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> list[Tensor]:

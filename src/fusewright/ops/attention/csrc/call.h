@@ -31,6 +31,7 @@ struct Call {
   float* dsinks;      // each query's share, laid out as lse
   int statistics_rows;
   int* order;  // scratch: a counter, then the items
+  const float* key_scales;  // forward only: each key head's, then kRows unused ones
 };
 
 // The tiles of a block, by the head size that it computes with: as many as the registers hold.

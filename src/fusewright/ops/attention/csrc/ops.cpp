@@ -54,9 +54,11 @@ void run_on(const CurrentStream& current, Pass pass, Call& call, const Tensor& q
                     current.stream()));
 }
 
-void forward(Tensor q, Tensor k, Tensor v, Tensor bounds, Optional sinks, double scale, Tensor out, Tensor lse) {
+void forward(Tensor q, Tensor k, Tensor v, Tensor bounds, Optional sinks, double scale, Tensor out, Tensor lse,
+             Optional key_scales) {
   const CurrentStream current(kName, q.get_device_index());
   Call call = call_of(q, k, v, bounds, sinks, lse, scale);
+  call.key_scales = address<float>(key_scales);
   call.results[0] = address<uint16_t>(out);
   run_on(current, Pass::kForward, call, q);
 }
@@ -87,7 +89,7 @@ void backward(Tensor q, Tensor k, Tensor v, Tensor bounds, Optional sinks, doubl
 STABLE_TORCH_LIBRARY(fusewright_attention_cuda, m) {
   m.def(
       "forward(Tensor q, Tensor k, Tensor v, Tensor bounds, Tensor? sinks, float scale, Tensor(a!) out, "
-      "Tensor(b!) lse) -> ()");
+      "Tensor(b!) lse, Tensor? key_scales=None) -> ()");
   m.def(
       "backward(Tensor q, Tensor k, Tensor v, Tensor bounds, Tensor? sinks, float scale, Tensor out, Tensor lse, "
       "Tensor grad, Tensor(a!) dq, Tensor(b!) dk, Tensor(c!) dv, Tensor(d!)? dsinks) -> ()");

@@ -11,7 +11,7 @@ namespace {
 #if defined(FUSEWRIGHT_HOPPER)
 constexpr float kLog2E = 1.4426950408889634f, kHuge = 3e38f;
 
-template <Narrow kType, typename S>
+template <Narrow kType, bool kScaled, typename S>
 FUSEWRIGHT_DEVICE void forward(Reader<S>& reader, const Call& call) {
   const Task& task = reader.task;
   const float factor = call.scale * kLog2E;
@@ -20,13 +20,20 @@ FUSEWRIGHT_DEVICE void forward(Reader<S>& reader, const Call& call) {
   q.load(reader.own(0));
   reader.release_own();
   float out[S::kWidth / 2] = {}, highest[2] = {-kHuge, -kHuge}, total[2] = {};
+  const int key_head = kScaled ? Row(call.mine, task, 0).head / (call.mine.heads / call.theirs.heads) : 0;
+  const float* scales = call.key_scales + int64_t{key_head} * (call.theirs.tokens + kRows) + task.start + lane() % 4 * 2;
   reader.skip(task.before);
 #pragma unroll 1
   for (int step = 0; step < task.steps; ++step, mask.advance()) {
     const uint32_t k = reader.streamed();
     float scores[32] = {}, fade[2];
     start_scores<kType, S::kWidth>(scores, q, k);
+    float each[16];
+#pragma unroll
+    for (int i = 0; i < 16 * kScaled; ++i) each[i] = __ldg(scales + step * kRows + column_of(i / 2 * 4 + i % 2));
     finish<0>(scores);
+#pragma unroll
+    for (int i = 0; i < 32 * kScaled; ++i) scores[i] *= each[i / 4 * 2 + i % 2];
     mask.hide(scores);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -173,7 +180,7 @@ FUSEWRIGHT_DEVICE void keys(Reader<S>& reader, const Call& call) {
 }
 #endif
 
-template <typename S, bool kHalf>
+template <typename S, bool kHalf, bool kScaled = false>
 __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__ Call call, int items) {
 #if defined(FUSEWRIGHT_HOPPER)
   constexpr Narrow kType = kHalf ? Narrow::kFloat16 : Narrow::kBFloat16;
@@ -188,7 +195,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__
   } else {
     ptx::take_registers<kMany>();
     for (Reader<S> reader = {shared, warp / 4}; reader.next_task();) {
-      if constexpr (S::kPass == Pass::kForward) forward<kType>(reader, call);
+      if constexpr (S::kPass == Pass::kForward) forward<kType, kScaled>(reader, call);
       else if constexpr (S::kPass == Pass::kQueries) queries<kType>(reader, call);
       else keys<kType>(reader, call);
     }
@@ -204,7 +211,9 @@ cudaError_t run_shaped(const Call& call, bool is_half, int multiprocessors, cuda
   constexpr int kShared = sizeof(Shared<S>) + 1024;
   static_assert(kShared <= 227 * 1024);
   const int count = spans(kPass, call), items = count * call.mine.packs(), blocks = std::min(items, multiprocessors);
-  const auto kernel = is_half ? attend<S, true> : attend<S, false>;
+  auto kernel = is_half ? attend<S, true> : attend<S, false>;
+  if constexpr (kPass == Pass::kForward)
+    if (call.key_scales) kernel = attend<S, false, true>;  // for bfloat16
   cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared);
   if (!error)
     error = launch(order_items, 1, 512, 0, 0, {stream, false}, call.order, call.bounds, call.mine, count,

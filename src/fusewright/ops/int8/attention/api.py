@@ -6,21 +6,38 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fusewright.extensions.backends import extension_refusal
+from fusewright.ops.attention import extensions
 from fusewright.ops.common import check_device
 from fusewright.ops.int8.api import result_dtype
 from fusewright.ops.int8.attention.reference import AttentionOptions
 from fusewright.ops.int8.scales import NARROW_FLOATS, Scale, check_scale, check_tensor
+from fusewright.runtime.device import is_hopper
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.inference import inference_only
 from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
 
-_LARGEST_HEAD = 256
+_LARGEST_HEAD, _LEAST_PREFILL = 256, 512
+_extension_refusal = extension_refusal(extensions.CUDA, "native")
 
 
 def _triton_refusal(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> str | None:
     if max(k.shape[3], v.shape[3]) > _LARGEST_HEAD:
         return f"it takes head sizes up to {_LARGEST_HEAD}"
     return opaque_refusal(*others) or triton_refusal(q, k, v)
+
+
+def _has_native(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, *others: Any) -> bool:
+    is_plain = all([other is None for other in others[3:]]) and k.dtype is torch.int8 and options.scale > 0
+    fits = k.shape[3] == v.shape[3] in (64, 128) and k.stride(3) == v.stride(3) == 1 and k.numel() > 0
+    is_long = q.shape[2] >= _LEAST_PREFILL and q.dtype is options.out_dtype is torch.bfloat16
+    return is_long and is_plain and fits and q.is_cuda and is_hopper(q.device)
+
+
+def _native_refusal(*args: Any) -> str | None:
+    if not _has_native(*args):
+        return f"it takes {_LEAST_PREFILL} queries or more in bfloat16 on Hopper, with heads of 64 or 128 and no mask"
+    return _triton_refusal(*args) or _extension_refusal(args[1])
 
 
 def _append_refusal(k: Tensor, v: Tensor, *others: Any) -> str | None:
@@ -31,6 +48,7 @@ def _append_refusal(k: Tensor, v: Tensor, *others: Any) -> str | None:
 
 ATTENTION = Op(
     "int8_attention",
+    Backend("native", 30, "fusewright.ops.int8.attention.prefill:attention", _native_refusal, _has_native),
     Backend("triton", 20, "fusewright.ops.int8.attention.kernels:attention", _triton_refusal),
     Backend("torch", 0, "fusewright.ops.int8.attention.reference:attention"),
 )

@@ -12,7 +12,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.attention.api import attention as in_floats
 from fusewright.ops.int8.attention.reference import AttentionOptions
 from fusewright.ops.int8.kernels.rounding import quantize
 from fusewright.ops.int8.scales import stride_of
@@ -22,7 +21,6 @@ from fusewright.runtime.device import read_facts
 from fusewright.runtime.launch import Kernel, Launch, ceil_div, next_power_of_2
 
 _DECODE_ROWS, _MOST_SPLITS, _KEYS_OF_A_SPLIT = 16, 32, 128
-_LEAST_PREFILL = 512
 _TYPES = {torch.float32: tl.float32, torch.bfloat16: tl.bfloat16, torch.float16: tl.float16}
 
 
@@ -150,37 +148,6 @@ def int8_attend_merge(
     _store(target + col, sums, total, col < V_SIZE, OUT_SCALE)
 
 
-@Kernel
-@triton.jit(do_not_specialize="keys ks_b ks_h ks_s vs_b vs_h vs_s".split())
-def int8_cache_expand(
-    K: tl.tensor, V: tl.tensor, K_SCALE: tl.tensor, V_SCALE: tl.tensor, K_OUT: tl.tensor, V_OUT: tl.tensor,
-    keys: tl.tensor, k_b: tl.tensor, k_h: tl.tensor, k_s: tl.tensor, v_b: tl.tensor, v_h: tl.tensor, v_s: tl.tensor,
-    ks_b: tl.tensor, ks_h: tl.tensor, ks_s: tl.tensor, vs_b: tl.tensor, vs_h: tl.tensor, vs_s: tl.tensor,
-    HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr,
-) -> None:  # fmt: skip
-    """Writes ROWS keys and values of one head as floats."""
-    tiles = tl.cdiv(keys, ROWS)
-    head, key = tl.program_id(0) // tiles, tl.program_id(0) % tiles * ROWS + tl.arange(0, ROWS)[:, None]
-    b, h, col, live = head // HEADS, head % HEADS, tl.arange(0, SIZE)[None, :], key < keys
-    k = tl.load(K + b * k_b + h * k_h + key * k_s + col, live, 0).to(tl.float32)
-    v = tl.load(V + b * v_b + h * v_h + key * v_s + col, live, 0).to(tl.float32)
-    k *= tl.load(K_SCALE + b * ks_b + h * ks_h + key * ks_s, live, 0.0).to(tl.float32)
-    v *= tl.load(V_SCALE + b * vs_b + h * vs_h + key * vs_s, live, 0.0).to(tl.float32)
-    tl.store(K_OUT + (head * keys + key) * SIZE + col, k, live)
-    tl.store(V_OUT + (head * keys + key) * SIZE + col, v, live)
-
-
-def _prefill(options: AttentionOptions, q: Tensor, k: Tensor, v: Tensor, k_scale: Any, v_scale: Any) -> Tensor:
-    """Many queries would each convert every key again. So all are converted once, for the fastest float kernel."""
-    batch, heads, keys, size = k.shape
-    floats, rows = q.new_empty((2, *k.shape)).unbind(0), 4096 // size
-    strides = [stride for x in (k, v, k_scale, v_scale) for stride in x.stride()[:3]]
-    launch = int8_cache_expand.configure(4, HEADS=heads, SIZE=size, ROWS=rows)
-    launch(batch * heads * ceil_div(keys, rows), k, v, k_scale, v_scale, *floats, keys, *strides)
-    with torch.autocast(q.device.type, enabled=False):
-        return in_floats(q, *floats, causal=options.causal, scale=options.scale)
-
-
 def _product_types(q: torch.dtype, k: torch.dtype, out: torch.dtype) -> tuple[torch.dtype, torch.dtype]:
     """Weights times an int8 value's scale would underflow float16."""
     if torch.float32 in (q, k, out) or settings.current.interpret:  # the interpreter has no bfloat16 product
@@ -241,10 +208,6 @@ def attention(
     (batch, heads, tokens, k_size), (_, key_heads, keys, v_size) = q.shape, v.shape
     group = heads // key_heads
     decode = tokens * group <= _DECODE_ROWS
-    is_plain = out_scale is mask is starts is lengths is None and k.dtype is torch.int8 and options.scale > 0
-    if is_plain and _LEAST_PREFILL <= tokens <= keys and k_size == v_size in (64, 128, 256):
-        if q.dtype is options.out_dtype and q.element_size() == 2:
-            return [_prefill(options, q, _adjacent(k), _adjacent(v), k_scale, v_scale)]
     if decode:  # transformers may pass a group's heads as tokens, and reshapes them back
         out = q.new_empty((batch, heads, tokens, v_size), dtype=options.out_dtype)
     else:  # the output projection wants each token's heads side by side
