@@ -1,13 +1,15 @@
-"""Records what int8 costs two pretrained models in perplexity, on the real kernels.
+"""Records what quantising costs two pretrained models in perplexity, on the real kernels.
 
     python benchmarks/quality.py CALIBRATION_FILE TEST_FILE OUT.json
 
-The docs' figures use WikiText-2's raw validation and test splits.
+The docs' figures use WikiText-2's raw validation and test splits. If llm-compressor is installed, its GPTQ recipes get
+the same windows of the first model.
 """
 
 import copy
 import datetime
 import sys
+from importlib.util import find_spec
 from pathlib import Path
 
 import torch
@@ -22,14 +24,16 @@ from fusewright.quant.perplexity import Window, perplexity
 from fusewright.testing.environment import versions
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
-CALIBRATION_WINDOWS, TEST_WINDOWS, TOKENS = 8, 16, 512
+CALIBRATION_WINDOWS, TEST_WINDOWS, TOKENS = 16, 32, 512
 SETTINGS = {
     "the default": {},
-    "alpha=0.5": {"alpha": 0.5},
-    "alpha=None": {"alpha": None},
+    "compensate=False": {"compensate": False},
     'level="O1"': {"level": "O1"},
     'level="O2"': {"level": "O2"},
     'level="O3"': {"level": "O3"},
+    'scheme="fp8"': {"scheme": "fp8"},
+    'scheme="w4a16"': {"scheme": "w4a16"},
+    'scheme="w4a16", compensate=False': {"scheme": "w4a16", "compensate": False},
 }
 
 
@@ -39,6 +43,33 @@ def with_int8_cache(model, windows) -> float:
 
     with model.register_forward_pre_hook(add_cache, with_kwargs=True):
         return perplexity(model, windows)
+
+
+def with_llm_compressor(stock, tokenizer, batches, windows) -> dict[str, float]:
+    """SmolLM2's width of 576 takes groups of 64, here as in `quantize`."""
+    from datasets import Dataset
+    from llmcompressor import oneshot
+    from llmcompressor.modifiers.quantization import GPTQModifier
+    from llmcompressor.modifiers.transform.smoothquant import SmoothQuantModifier
+
+    def four_bits(target: str, size: int) -> dict:
+        weights = {"num_bits": 4, "type": "int", "symmetric": True, "strategy": "group", "group_size": size}
+        return {"targets": [target], "weights": weights}
+
+    groups = {"down": four_bits("re:.*down_proj", 128), "others": four_bits("re:.*(q|k|v|o|gate|up)_proj", 64)}
+    recipes = {
+        "W8A8": [
+            SmoothQuantModifier(smoothing_strength=0.8),
+            GPTQModifier(targets="Linear", scheme="W8A8", ignore=["lm_head"]),
+        ],
+        "W4A16": [GPTQModifier(ignore=["lm_head"], config_groups=groups)],
+    }
+    data = Dataset.from_list([{"input_ids": ids[0].tolist(), "attention_mask": [1] * TOKENS} for ids in batches])
+    found, sizes = {}, {"max_seq_length": TOKENS, "num_calibration_samples": len(batches)}
+    for name, recipe in recipes.items():
+        oneshot(model=(model := copy.deepcopy(stock)), processor=tokenizer, dataset=data, recipe=recipe, **sizes)
+        found[f"llm-compressor, {name}"] = perplexity(model, windows)
+    return found
 
 
 def measure(name: str, calibration_file: str, test_file: str, device: torch.device) -> dict[str, float]:
@@ -53,6 +84,8 @@ def measure(name: str, calibration_file: str, test_file: str, device: torch.devi
         if not options:
             found[f"{label}, with Int8Cache"] = with_int8_cache(model, windows)
         print(name, found, flush=True)
+    if name == MODELS[0] and find_spec("llmcompressor"):
+        found |= with_llm_compressor(stock, tokenizer, batches, windows)
     return found
 
 

@@ -8,6 +8,7 @@ import fusewright as fw
 from fusewright.nn.narrow import NarrowLinear
 from fusewright.ops.int8 import extensions
 from fusewright.ops.narrow.api import narrow_linear
+from fusewright.ops.narrow.reference import Before
 from fusewright.quant import formats
 from fusewright.quant.experts import QuantizedExperts
 from fusewright.runtime import decisions
@@ -58,6 +59,22 @@ def test_against_float64(format, outputs, width, tokens, backend, dtype, device,
     check(*drawn(format, outputs, width, device, dtype), x, backend)
 
 
+def check_with_a_step_before(layer, weight, dtype, tokens):
+    x, other = (3 * torch.randn(2, tokens, weight.shape[1], device=weight.device)).to(dtype)
+    normed = F.rms_norm(x.double(), x.shape[1:], other[0].double() + 1, 0.5)
+    for before, rows in (
+        (Before("rms_norm", other[0], 0.5, 1.0), normed),
+        (Before("swiglu", other), F.silu(x.double()) * other),
+    ):
+        found, wanted = narrow_linear(x, layer.weight, layer.weight_scale, None, before), rows @ weight.T
+        assert (found - wanted).norm() <= max(1e-5, 2 * torch.finfo(dtype).eps) * wanted.norm()
+
+
+@pytest.mark.parametrize("tokens", [1, 3])
+def test_a_step_before_the_product(tokens, backend, dtype, device):
+    check_with_a_step_before(*drawn("int4/128", 70, 384, device, dtype), dtype, tokens)
+
+
 @pytest.fixture
 def native(device):
     if not extensions.CUDA.is_available():
@@ -68,11 +85,13 @@ def native(device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
-@pytest.mark.parametrize(("outputs", "width"), [(70, 384), (1, 128), (4096, 14336), (8200, 1152)])
+@pytest.mark.parametrize(("outputs", "width"), [(70, 384), (1, 128), (4096, 14336), (8200, 1152), (40, 28672)])
 def test_the_native_kernel(outputs, width, dtype, native, device):
     layer, weight = drawn("int4/128", outputs, width, device, dtype)
     for tokens in (1, 8, 9, 17, 33, 96):
         check(layer, weight, torch.randn(tokens * width + 1, device=device, dtype=dtype)[1:].view(tokens, -1), "native")
+    for tokens in (1, 2) if outputs > 1 else ():
+        check_with_a_step_before(layer, weight, dtype, tokens)
 
 
 @pytest.mark.gpu

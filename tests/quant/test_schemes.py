@@ -3,6 +3,7 @@
 import copy
 import json
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 import fusewright as fw
+from fusewright.nn import narrow
 from fusewright.nn.int8 import QuantizedLinear
 from fusewright.quant import formats
 from fusewright.quant.compensation import compensated
@@ -133,7 +135,7 @@ def test_compensation_lowers_the_outputs_error_despite_a_dead_channel(format):
     x[:, 7] = 0
     second, tokens = torch.stack([x.T @ x, torch.zeros(160, 160)]), torch.tensor([4000.0, 0.0])
     given = None if formats.group_of(format) else formats.stored_scale(weight.abs().amax(2, keepdim=True), format)
-    levels, scales = compensated(format, weight.clone(), given, second, None, tokens)
+    levels, scales = compensated(format, weight.clone(), given, second, tokens)
     nearest = formats.levels(format, weight, scales)
     errors = [(x @ (one * formats.spread(scales, 160) - weight)[0].T).norm() for one in (levels, nearest)]
     assert errors[0] < 0.5 * errors[1]
@@ -171,3 +173,18 @@ def test_an_interruption_while_rounding_leaves_the_model_as_it_was():
         fw.quantize(model, IDS, scheme="w4a16", progress=interrupt)
     assert torch.equal(logits(model), wanted) and not any(isinstance(m, QuantizedLinear) for m in model.modules())
     assert not any("forward" in vars(module) or module._forward_pre_hooks for module in model.modules())
+
+
+@pytest.mark.parametrize(
+    ("model_type", "inside"),
+    [("llama", ["rms_norm", "rms_norm", "swiglu"]), ("gemma", ["rms_norm"] * 2), ("phi3", ["swiglu"])],
+)
+def test_one_token_gets_its_norms_and_swiglu_inside_the_products(model_type, inside, device):
+    model = model_of(model_type, device).to(torch.bfloat16 if device.type == "cuda" else torch.float32)
+    fw.quantize(model, IDS, scheme="w4a16", compensate=False)
+    with mock.patch.object(narrow, "narrow_linear", side_effect=narrow.narrow_linear) as product:
+        found = logits(model, IDS[:1, :1])
+    kinds = [call.args[4].kind for call in product.call_args_list if call.args[4]]
+    assert kinds == 2 * inside
+    wanted = logits(model, IDS[:1, :2])[:, :1]
+    assert (found - wanted).norm() < max(1e-5, 4 * torch.finfo(model.dtype).eps) * wanted.norm()

@@ -23,7 +23,7 @@ def run_python(*args, check=True, timeout=600, prefix=(), cwd=ROOT, **changes):
 def assert_sanitized(tool, family, backend):
     """Runs a family's kernels from sanitized.py under one of compute-sanitizer's tools."""
     options = "--target-processes application-only --report-api-errors no --print-limit 5 --error-exitcode 1"
-    prefix = ["compute-sanitizer", "--tool", tool, *options.split()]
+    prefix = ["compute-sanitizer", "--tool", tool, "--launch-timeout", "300", *options.split()]
     # With PyTorch's cache, an access past a tensor's end would land in memory that the process owns.
     changes = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = run_python("-m", "tests.support.sanitized", family, backend, prefix=prefix, **changes)

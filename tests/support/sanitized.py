@@ -16,7 +16,7 @@ from fusewright.ops.int8.tiles import Native, Plan, Tile
 from fusewright.ops.kda.cases import delta_case
 from fusewright.ops.log_probs.cases import log_probs_case
 from fusewright.ops.narrow.api import narrow_linear
-from fusewright.ops.narrow.reference import floats
+from fusewright.ops.narrow.reference import Before, floats
 from fusewright.testing.oracle import check, check_inference
 
 FEW = [(1, 16, 1), (13, 1040, 17), (32, 528, 70), (70, 144, 40), (19, 131, 50), (2, 40000, 3)]
@@ -48,13 +48,12 @@ def int8_native():
                     run(linear_case(*shape, **options), dtype)
             if launch.cluster:  # more tiles than blocks
                 run(linear_case(2200, 144, 2056), torch.bfloat16)
-    for tokens, width, outputs in ((1, 128, 1), (7, 384, 70), (13, 2176, 17), (70, 640, 40)):
+    for tokens, width, outputs in ((1, 128, 1), (1, 4480, 41), (7, 384, 70), (13, 2176, 17), (70, 640, 40)):
         weight = torch.randint(2**31, (outputs, width // 8), dtype=torch.int32)
         x, scales = torch.randn(tokens, width).bfloat16(), torch.rand(outputs, width // 128).bfloat16()
-        found, wanted = (
-            narrow_linear(x.cuda(), weight.cuda(), scales.cuda()).cpu(),
-            x.float() @ floats(weight, scales, torch.float32).T,
-        )
+        before = Before("rms_norm", torch.ones_like(x[0]).cuda()) if width == 4480 else None
+        found = narrow_linear(x.cuda(), weight.cuda(), scales.cuda(), None, before).cpu()
+        wanted = (torch.rms_norm(x, [width]) if before else x).float() @ floats(weight, scales, torch.float32).T
         assert (found - wanted).norm() < 0.01 * wanted.norm()
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from fusewright.nn.int8 import QuantizedLinear, frozen
 from fusewright.ops.narrow.api import narrow_linear
+from fusewright.ops.narrow.reference import Before
 
 
 class NarrowLinear(QuantizedLinear):
@@ -26,7 +27,8 @@ class NarrowLinear(QuantizedLinear):
 
     @staticmethod
     def multiply(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None, scale: Any, **options: Any) -> Tensor:
-        return narrow_linear(x, weight, scales, bias)
+        """These schemes take no scale. In its place may be the step that makes the input."""
+        return narrow_linear(x, weight, scales, bias, scale if type(scale) is Before else None)
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, bias={self.bias is not None}, format={self.format!r}"

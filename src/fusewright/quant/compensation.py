@@ -3,9 +3,6 @@
 With H = XᵀX for the layer's inputs X, and E the weight's error, the output's squared error is tr(E H Eᵀ). Write
 H = R Rᵀ with R upper triangular. Then it is the sum over the columns j of |Σ_{i ≤ j} E_i R_ij|², and rounding
 `W_j + Σ_{i < j} E_i R_ij / R_jj` makes each term least in turn. The columns with the largest inputs go first.
-
-The inputs that the quantised model gives the layer have drifted from the float model's. So the weight is first fitted
-to give the float model's output from them, and that is rounded.
 """
 
 import torch
@@ -14,7 +11,7 @@ from torch import Tensor
 from fusewright.quant import formats
 
 _BLOCK = 128
-DAMPING, FEW = 0.01, 0.5
+_DAMPING, _FEW = 0.01, 0.5
 
 
 def _factor(second: Tensor, tokens: Tensor) -> Tensor:
@@ -24,7 +21,7 @@ def _factor(second: Tensor, tokens: Tensor) -> Tensor:
         (typical := diagonal.median(1, keepdim=True).values) > 0, typical, diagonal.mean(1, keepdim=True)
     )
     damping = (diagonal + torch.where(floor > 0, floor, 1)) * (
-        DAMPING + FEW * second.shape[1] / tokens.clamp(min=1)[:, None]
+        _DAMPING + _FEW * second.shape[1] / tokens.clamp(min=1)[:, None]
     )
     for growth in (1, 10, 100, 1e4):
         damped = second.flip(1, 2)
@@ -40,23 +37,19 @@ def _columns(x: Tensor, order: Tensor) -> Tensor:
 
 
 def compensated(
-    format: str, weight: Tensor, scales: Tensor | None, second: Tensor, drift: Tensor | None, tokens: Tensor
+    format: str, weight: Tensor, scales: Tensor | None, second: Tensor, tokens: Tensor
 ) -> tuple[Tensor, Tensor]:
     """The levels and the scales, for a stack of float32 `[out, in]` matrices.
 
     Args:
         scales: None for 4 bits, whose scales are searched here.
         second: XᵀX of each, over its `tokens`.
-        drift: (the float model's inputs - X)ᵀX.
     """
     importance, width = second.diagonal(dim1=1, dim2=2), weight.shape[2]
     order = importance.argsort(dim=1, descending=True, stable=True)
     back, factor = order.argsort(1), _factor(_columns(_columns(second, order).mT, order), tokens)
-    if drift is not None:
-        change = torch.linalg.solve_triangular(factor, _columns(weight @ drift, order).mT, upper=True)
-        weight = weight + _columns(torch.linalg.solve_triangular(factor.mT, change, upper=False).mT, back)
     if scales is None:
-        scales = formats.group_scales(format, weight, importance + importance.mean(1, keepdim=True) * DAMPING + 1e-30)
+        scales = formats.group_scales(format, weight, importance + importance.mean(1, keepdim=True) * _DAMPING + 1e-30)
     factor /= factor.diagonal(dim1=1, dim2=2)[:, None].clone()
     errors, steps = (
         _columns(x, order).mT.contiguous() for x in (weight, formats.spread(scales, width).expand_as(weight))

@@ -1,7 +1,7 @@
 """Rounds a model's weights with error compensation, a decoder layer at a time. The model is not changed.
 
-Besides the rounded weights, on the host, it holds one layer's statistics and two results for each calibration token:
-the float model's, and that of the layers which are rounded so far.
+Besides the rounded weights, on the host, it holds one layer's statistics and one result for each calibration token:
+that of the layers which are rounded so far.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,6 +24,9 @@ _STACKED = 2**26
 _PRIOR = 0.25
 """An expert's statistics start from those of all tokens, as if it had seen this many for each channel."""
 
+_LOUDEST = 3.0
+"""No token counts for more than one of this many times the median size."""
+
 
 class Rounded(NamedTuple):
     """On the host, as a layer stores them."""
@@ -40,27 +43,20 @@ def _rounded(format: str, levels: Tensor, scales: Tensor) -> Rounded:
 def _weights(rows: Tensor) -> Tensor:
     """So that the few tokens with huge activations do not decide alone."""
     sizes = torch.linalg.vector_norm(rows, dim=1, keepdim=True)
-    return (CAP * sizes.median() / sizes).clamp_(max=1).nan_to_num_(1)
-
-
-CAP = 3.0
-DRIFT = True
+    return (_LOUDEST * sizes.median() / sizes).clamp_(max=1).nan_to_num_(1)
 
 
 class _Inputs:
     """The statistics of the layers that read one input, after smoothing."""
 
     def __init__(self, width: int, device: torch.device) -> None:
-        self.second, self.drift = torch.zeros(2, 1, width, width, dtype=torch.float32, device=device)
+        self.second = torch.zeros(1, width, width, dtype=torch.float32, device=device)
         self.tokens = 0
         self.routed: list[tuple[Tensor, Tensor]] = []
         """For experts, their input and the choices."""
 
-    def add(self, rows: Tensor, wanted: Tensor | None) -> None:
-        weighted = rows * _weights(rows).square_()
-        self.second[0].addmm_(rows.T, weighted)
-        if wanted is not None and DRIFT:
-            self.drift[0].addmm_((wanted - rows).T, weighted)
+    def add(self, rows: Tensor) -> None:
+        self.second[0].addmm_(rows.T, rows * _weights(rows).square_())
         self.tokens += len(rows)
 
 
@@ -87,11 +83,11 @@ class Rounder:
         )
         return ((rows * factors).to(args[0].dtype).view(args[0].shape),)
 
-    def _hooks(self, layers: Sequence[Layer], see: Callable[..., Any] | None, rounds: bool) -> Any:
+    def _hooks(self, layers: Sequence[Layer], see: Callable[..., Any] | None) -> Any:
         by_module = {layer.module: layer for layer in layers}
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
-            changed = (rounds and self._round_input(by_module[module], args)) or args
+            changed = self._round_input(by_module[module], args) or args
             if see and (given := [*changed, *kwargs.values()])[0].numel():
                 see(by_module[module], (*args, *given)[0], *given)
             return changed, kwargs
@@ -99,11 +95,9 @@ class Rounder:
         return hooked(by_module, before)
 
     def _gather(
-        self, walk: Walk, index: int, layers: list[Layer], sequences: Sequence[Tensor], results: list[list[Any]]
+        self, walk: Walk, index: int, layers: list[Layer], sequences: Sequence[Tensor], results: list[Any]
     ) -> dict[Layer, _Inputs]:
-        """It also takes the float model's results a layer further."""
         found: dict[Layer, _Inputs] = {}
-        floats: dict[Layer, Tensor] = {}
         first: list[tuple[Layer, Tensor]] = []
 
         def see(layer: Layer, source: Tensor, x: Tensor, *routing: Tensor) -> None:
@@ -115,20 +109,14 @@ class Rounder:
                 first.extend([(layer, source)] if twin is None else [])
                 owners.update([layer] if twin is None else [])
             if layer in owners:
-                rows, wanted = self._smoothed(layer, x), floats.pop(layer, None)
-                is_paired = wanted is not None and wanted.shape == x.shape and len(rows) == ids.numel()
-                found[layer].add(rows, self._smoothed(layer, wanted) if is_paired and not layer.gating else None)  # type: ignore[arg-type]
+                found[layer].add(rows := self._smoothed(layer, x))
                 found[layer].routed += [(rows.to(x.dtype), routing[0])] if layer.gating else []
 
         owners: set[Layer] = set()
-        for ids, both in zip(sequences, results, strict=True):
-            with self._hooks(layers, lambda layer, _, x, *routing: floats.setdefault(layer, x.clone()), rounds=False):
-                result = walk.run(index, ids, both[0])
-            with self._hooks(layers, see, rounds=True):
-                walk.run(index, ids, both[1])
-            both[0] = result if walk.skips else None
-            floats.clear()
-            first.clear()
+        with self._hooks(layers, see):
+            for ids, earlier in zip(sequences, results, strict=True):
+                walk.run(index, ids, earlier)
+                first.clear()
         return found
 
     def _solve(self, layer: Layer, part: int, rows: slice, weight: Tensor, *statistics: Any) -> Rounded:
@@ -138,7 +126,7 @@ class Rounder:
 
     def _linear(self, layer: Layer, seen: _Inputs) -> list[Rounded]:
         weight = self._folding.rows(layer, slice(None))[None]
-        return [self._solve(layer, 0, slice(None), weight, seen.second, seen.drift, weight.new_tensor([seen.tokens]))]
+        return [self._solve(layer, 0, slice(None), weight, seen.second, weight.new_tensor([seen.tokens]))]
 
     def _experts(self, layer: Layer, seen: _Inputs) -> list[Rounded]:
         (count, height, width), gate = layer.weight.shape, experts.GATINGS[layer.gating or ""]
@@ -158,8 +146,8 @@ class Rounder:
             down = layer.module.down_proj.data[low:high].float()
             trusted = tokens + min(width, seen.tokens)
             parts.append((
-                self._solve(layer, 0, slice(low * height, high * height), first, outer, None, trusted),
-                self._solve(layer, 1, slice(low * width, high * width), down, inner, None, tokens),
+                self._solve(layer, 0, slice(low * height, high * height), first, outer, trusted),
+                self._solve(layer, 1, slice(low * width, high * width), down, inner, tokens),
             ))  # fmt: skip
         return [Rounded(*map(torch.cat, zip(*matrix, strict=True))) for matrix in zip(*parts, strict=True)]
 
@@ -180,7 +168,7 @@ class Rounder:
     ) -> dict[Layer, list[Rounded]]:
         """A layer outside the stack, or one that no token reaches, is left out."""
         found: dict[Layer, list[Rounded]] = {}
-        results: list[list[Any]] = [[None, None] for _ in sequences]
+        results: list[Any] = [None] * len(sequences)
         for index in range(len(walk.layers)):
             layers = [layer for layer in self._scales if layer.path.startswith(f"{walk.path}.{index}.")]
             seen, values = self._gather(walk, index, layers, sequences, results), dict[nn.Parameter, Tensor]()
@@ -189,8 +177,8 @@ class Rounder:
                 found[layer] = (self._experts if layer.gating else self._linear)(layer, inputs)
                 values.update(self._stand_ins(layer, found[layer]) if walk.skips else ())
             if walk.skips and index + 1 < len(walk.layers):
-                with swapped(values), self._hooks(layers, None, rounds=True):
-                    for ids, both in zip(sequences, results, strict=True):
-                        both[1] = walk.run(index, ids, both[1])
+                with swapped(values), self._hooks(layers, None):
+                    for place, ids in enumerate(sequences):
+                        results[place] = walk.run(index, ids, results[place])
             advance(1)
         return found

@@ -15,7 +15,10 @@ CPU = Extension(
 )
 CUDA = Extension(
     "fusewright_int8_cuda",
-    [_SOURCES / name for name in ("cuda.cpp", "quantize.cu", "streaming.cu", "four_bits.cu", "hopper.cu")],
+    [
+        _SOURCES / name
+        for name in ("cuda.cpp", "quantize.cu", "streaming.cu", "four_bits.cu", "one_token.cu", "hopper.cu")
+    ],
     package=__package__,
     minimum_capability=(8, 0),
 )

@@ -11,7 +11,7 @@ from fusewright.ops.fp8.choice import device_lacks
 from fusewright.ops.fp8.products import ALIGNMENT
 from fusewright.ops.int8 import extensions
 from fusewright.ops.int8.scales import NARROW_FLOATS, check_tensor
-from fusewright.ops.narrow.reference import NarrowOptions, width_of
+from fusewright.ops.narrow.reference import Before, NarrowOptions, width_of
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.inference import inference_only
@@ -31,7 +31,7 @@ def _triton_refusal(options: NarrowOptions, x: Tensor, weight: Tensor, *others: 
     return triton_refusal(x, *others) or opaque_refusal(weight)
 
 
-def _has_native(options: NarrowOptions, x: Tensor, weight: Tensor, scales: Tensor, bias: Any) -> bool:
+def _has_native(options: NarrowOptions, x: Tensor, weight: Tensor, scales: Tensor, *others: Any) -> bool:
     fits = weight.dtype is torch.int32 and x.shape[-1] == 128 * scales.shape[1] and x.element_size() == 2
     return fits and x.is_cuda and x.numel() <= MOST_STREAMED * x.shape[-1]
 
@@ -54,14 +54,18 @@ def _allocate(options: NarrowOptions, x: Tensor, weight: Tensor, *others: Any) -
     return [x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=options.dtype)]
 
 
-_linear = inference_only(LINEAR, inputs=4, options=NarrowOptions, allocate=_allocate)
+_linear = inference_only(LINEAR, inputs=5, options=NarrowOptions, allocate=_allocate)
 
 
-def narrow_linear(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None) -> Tensor:
+def narrow_linear(
+    x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None = None, before: Before | None = None
+) -> Tensor:
     """`x @ weight.T + bias` for a 4-bit or FP8 weight, as reference.py has them. FP8 rounds x's rows too."""
     check_tensor("x", x, NARROW_FLOATS)
     check_device("weight", weight, "x", x)
     if x.shape[-1] != width_of(weight):
         raise ValueError(f"x has shape {tuple(x.shape)}, but the layer takes {width_of(weight)} features")
     dtype = autocast_dtype(x) or x.dtype
-    return _linear(NarrowOptions(dtype), x.to(dtype), weight.contiguous(), scales.contiguous(), bias)[0]
+    kind, other, eps, offset = before or Before("", None)
+    options = NarrowOptions(dtype, kind, eps, offset)
+    return _linear(options, x.to(dtype), weight.contiguous(), scales.contiguous(), bias, other)[0]

@@ -1,6 +1,7 @@
 """The triton backend. With few tokens the time is that of reading the weights once."""
 
 from functools import cache
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -12,7 +13,7 @@ from fusewright.ops.fp8 import kernels as fp8
 from fusewright.ops.fp8.products import E4M3, rounded
 from fusewright.ops.int8.kernels.linear import scaled_product
 from fusewright.ops.narrow.api import MOST_STREAMED
-from fusewright.ops.narrow.reference import NarrowOptions, width_of
+from fusewright.ops.narrow.reference import NarrowOptions, input_of, width_of
 from fusewright.ops.projection.description import FourBit
 from fusewright.runtime import settings
 from fusewright.runtime.launch import Kernel, as_rows, ceil_div, next_power_of_2
@@ -183,8 +184,8 @@ def _in_fp8(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> T
     return out
 
 
-def linear(options: NarrowOptions, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> list[Tensor]:
-    shape = *x.shape[:-1], weight.shape[0]
+def linear(options: NarrowOptions, x: Tensor, weight: Tensor, scales: Tensor, bias: Any, other: Any) -> list[Tensor]:
+    x, shape = input_of(options, x, other), (*x.shape[:-1], weight.shape[0])
     if not x.numel():
         return [x.new_empty(shape)]
     product = _in_four_bits if weight.dtype is torch.int32 else _in_fp8

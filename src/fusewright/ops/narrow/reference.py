@@ -6,14 +6,16 @@
 | int8 | `[out, in]` | itself | `[out, 1]` |
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.ops.activation.api import swiglu
 from fusewright.ops.fp8.products import E4M3
 from fusewright.ops.fp8.reference import as_rounded
+from fusewright.ops.norm.api import rms_norm
 
 _BLOCK = 2**20
 """Weights that are floats at a time. So few stay in a CPU's cache."""
@@ -21,6 +23,24 @@ _BLOCK = 2**20
 
 class NarrowOptions(NamedTuple):
     dtype: torch.dtype
+    before: str = ""
+    eps: float = 0.0
+    offset: float = 0.0
+
+
+class Before(NamedTuple):
+    """What becomes of x first: "rms_norm" with `other` as its weight, or "swiglu" with `other` as up."""
+
+    kind: str
+    other: Tensor | None
+    eps: float = 0.0
+    offset: float = 0.0
+
+
+def input_of(options: NarrowOptions, x: Tensor, other: Tensor | None) -> Tensor:
+    if options.before == "rms_norm":
+        return rms_norm(x, other, eps=options.eps, offset=options.offset, out_dtype=x.dtype)
+    return swiglu(x, other) if options.before else x
 
 
 def width_of(weight: Tensor) -> int:
@@ -44,7 +64,8 @@ def floats(weight: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
     return levels.unflatten(1, (scales.shape[1], -1)).mul_(scales[:, :, None]).flatten(1).to(dtype)
 
 
-def linear(options: NarrowOptions, x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> list[Tensor]:
+def linear(options: NarrowOptions, x: Tensor, weight: Tensor, scales: Tensor, bias: Any, other: Any) -> list[Tensor]:
+    x = input_of(options, x, other)
     wide = x.dtype if x.is_cuda and weight.dtype is torch.int32 else torch.float32
     rows = as_rounded(x.float()) if weight.dtype is torch.uint8 and x.numel() else x.to(wide)
     step = max(1, _BLOCK * (1 if x.is_cpu else 64) // x.shape[-1])

@@ -16,6 +16,7 @@ from fusewright.hf.patch import patch
 from fusewright.hf.recipe import Declined, Recipe
 from fusewright.hf.rotary import RotaryRecipe
 from fusewright.nn.int8 import Int8Linear, QuantizedLinear
+from fusewright.nn.narrow import NarrowLinear
 from fusewright.quant import batches
 from fusewright.quant.fusion.recipes import READERS, Int8Attention, Int8Mlp, Int8Norm
 from fusewright.quant.fusion.results import Normed
@@ -70,6 +71,8 @@ def _mlp_recipe(module: nn.Module, floats: MlpRecipe) -> Recipe:
         return Int8Mlp(floats, Int8Mlp.SWIGLU)
     if not all(isinstance(layer, QuantizedLinear) for layer in projections):
         return floats
+    if floats.activation == "silu" and type(down) is NarrowLinear:
+        return Int8Mlp(floats, Int8Mlp.INSIDE)
     has_epilogue = floats.activation == "silu" and list(map(type, projections)) == [Int8Linear] * 2
     return Int8Mlp(floats, Int8Mlp.EPILOGUE if has_epilogue else str(floats))
 

@@ -17,6 +17,7 @@ from fusewright.hf.rotary import FusedRotary, RotaryRecipe
 from fusewright.nn.int8 import Int8Linear
 from fusewright.nn.narrow import NarrowLinear
 from fusewright.ops.int8.producers import int8_layer_norm, int8_quantize, int8_rms_norm, int8_rope, int8_swiglu
+from fusewright.ops.narrow.reference import Before
 from fusewright.quant.fusion.results import Normed, Static
 from fusewright.runtime.device import autocast_dtype
 
@@ -31,6 +32,11 @@ def is_bare(layer: Any) -> bool:
 def _needs_gradient(*tensors: Tensor | None) -> bool:
     """Such calls run unfused, where the backward pass raises. Under a static scale it would skip the layer instead."""
     return torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors)
+
+
+def _is_one_token(x: Tensor) -> bool:
+    """The 4-bit product of one token includes the step before it."""
+    return x.numel() == x.shape[-1] and autocast_dtype(x) is None
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,8 @@ class Int8Norm(Recipe):
         scale = readers[0].scale_argument
         quantised: tuple[Tensor, Any]
         if self.in_floats:
-            quantised = finish(), None
+            is_inside = _is_one_token(x) and self.joins and not formula.center and bias is None
+            quantised = (x, Before("rms_norm", weight, formula.eps, formula.offset)) if is_inside else (finish(), None)
         elif self.per_tensor:
             quantised = int8_quantize(finish(), scale="tensor")
         elif formula.center:
@@ -77,6 +84,7 @@ class Int8Mlp(Recipe):
     step: str
 
     SWIGLU, EPILOGUE = "swiglu to int8", "silu inside the gate's product"
+    INSIDE = "swiglu, inside the next product for one token"
 
     def __str__(self) -> str:
         return self.step
@@ -88,12 +96,12 @@ class Int8Mlp(Recipe):
             return floats.run(module, *args, **kwargs)
         tail = [children[name] for name in floats.tail]
         projections = [children[name] for name in floats.inputs][:: -1 if floats.up_first else 1]
-        if self.step == self.EPILOGUE and is_bare(gate := projections[0]):
+        if self.step == self.EPILOGUE and is_bare(first := projections[0]):
             if isinstance(x, Normed):
                 x.joins = False
-                y = x.feed(gate, activation="silu") * projections[1](x)
+                y = x.feed(first, activation="silu") * projections[1](x)
             else:
-                y = gate.product(x, gate.scale_argument, activation="silu") * projections[1](x)
+                y = first.product(x, first.scale_argument, activation="silu") * projections[1](x)
         else:
             parts = floats.project(children, x)
             if self.step == self.SWIGLU and is_bare(tail[0]) and not _needs_gradient(*parts):
@@ -101,6 +109,9 @@ class Int8Mlp(Recipe):
                 quantised = int8_swiglu(*parts, scale=down.scale_argument)
                 del parts
                 y = down.product(*quantised, out_dtype=dtype)
+            elif self.step == self.INSIDE and is_bare(tail[0]) and _is_one_token(parts[0]):
+                gate, up = parts if len(parts) == 2 else parts[0].chunk(2, -1)
+                y = tail.pop(0).product(gate, Before("swiglu", up))
             else:
                 y = floats.gated(parts)
         for child in tail:

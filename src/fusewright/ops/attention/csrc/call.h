@@ -31,7 +31,7 @@ struct Call {
   float* dsinks;      // each query's share, laid out as lse
   int statistics_rows;
   int* order;  // scratch: a counter, then the items
-  const float* key_scales;  // forward only: each key head's, then kRows unused ones
+  const float* key_scales;  // forward only: [keys or values, head, token], with kRows zeros after each head
 };
 
 // The tiles of a block, by the head size that it computes with: as many as the registers hold.

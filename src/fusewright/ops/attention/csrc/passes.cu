@@ -11,6 +11,12 @@ namespace {
 #if defined(FUSEWRIGHT_HOPPER)
 constexpr float kLog2E = 1.4426950408889634f, kHuge = 3e38f;
 
+// By a factor for each column. `from` is at the thread's first.
+FUSEWRIGHT_DEVICE void scale_columns(float (&scores)[32], const float* from) {
+#pragma unroll
+  for (int i = 0; i < 32; ++i) scores[i] *= __ldg(from + column_of(i));
+}
+
 template <Narrow kType, bool kScaled, typename S>
 FUSEWRIGHT_DEVICE void forward(Reader<S>& reader, const Call& call) {
   const Task& task = reader.task;
@@ -21,19 +27,16 @@ FUSEWRIGHT_DEVICE void forward(Reader<S>& reader, const Call& call) {
   reader.release_own();
   float out[S::kWidth / 2] = {}, highest[2] = {-kHuge, -kHuge}, total[2] = {};
   const int key_head = kScaled ? Row(call.mine, task, 0).head / (call.mine.heads / call.theirs.heads) : 0;
-  const float* scales = call.key_scales + int64_t{key_head} * (call.theirs.tokens + kRows) + task.start + lane() % 4 * 2;
+  const int spaced = call.theirs.tokens + kRows;
+  const int scales = key_head * spaced + task.start + lane() % 4 * 2;
   reader.skip(task.before);
 #pragma unroll 1
   for (int step = 0; step < task.steps; ++step, mask.advance()) {
     const uint32_t k = reader.streamed();
     float scores[32] = {}, fade[2];
     start_scores<kType, S::kWidth>(scores, q, k);
-    float each[16];
-#pragma unroll
-    for (int i = 0; i < 16 * kScaled; ++i) each[i] = __ldg(scales + step * kRows + column_of(i / 2 * 4 + i % 2));
     finish<0>(scores);
-#pragma unroll
-    for (int i = 0; i < 32 * kScaled; ++i) scores[i] *= each[i / 4 * 2 + i % 2];
+    if (kScaled) scale_columns(scores, call.key_scales + scales + step * kRows);
     mask.hide(scores);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
@@ -51,6 +54,7 @@ FUSEWRIGHT_DEVICE void forward(Reader<S>& reader, const Call& call) {
 #pragma unroll
     for (int i = 0; i < S::kWidth / 2; ++i) out[i] *= fade[side_of(i)];
     Operand<kRows> weights;
+    if (kScaled) scale_columns(scores, call.key_scales + scales + call.theirs.heads * spaced + step * kRows);
     weights.round<kType>(scores);
     start_sums<kType>(out, weights, k + S::kTile);
     finish<0>(out);

@@ -1,7 +1,7 @@
 """The native backend, for many queries, each tile of which would convert every key again.
 
-Keys and values become floats once, for attention's own kernel. A key stays its integer, and its scale goes onto the
-logits: rounding their product would move a large logit by more than the weights' own rounding.
+Keys and values become floats once, for attention's own kernel. They stay whole numbers, which bfloat16 holds exactly.
+The keys' scales go onto the logits, and the values' onto the weights.
 """
 
 from typing import Any
@@ -28,14 +28,15 @@ def int8_cache_expand(
     v_b: tl.tensor, v_h: tl.tensor, v_s: tl.tensor, ks_b: tl.tensor, ks_h: tl.tensor, ks_s: tl.tensor,
     vs_b: tl.tensor, vs_h: tl.tensor, vs_s: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """ROWS keys and values of one head go to `[tokens, HEADS, SIZE]`, and the keys' scales to rows `spaced` apart."""
+    """ROWS keys and values of one head go to `[tokens, HEADS, SIZE]`, and their scales to rows `spaced` apart."""
     tiles, h = tl.cdiv(keys, ROWS), (tl.program_id(0) % HEADS).to(tl.int64)
     b, key = tl.program_id(0) // HEADS // tiles, tl.program_id(0) // HEADS % tiles * ROWS + tl.arange(0, ROWS)[:, None]
     col, live = tl.arange(0, SIZE)[None, :], key < keys
     k = tl.load(K + b * k_b + h * k_h + key * k_s + col, live, 0).to(tl.float32)
     v = tl.load(V + b * v_b + h * v_h + key * v_s + col, live, 0).to(tl.float32)
-    v *= tl.load(V_SCALE + b * vs_b + h * vs_h + key * vs_s, live, 0.0).to(tl.float32)
-    tl.store(SCALES + h * spaced + b * keys + key, tl.load(K_SCALE + b * ks_b + h * ks_h + key * ks_s, live), live)
+    scales = SCALES + h * spaced + b * keys + key
+    tl.store(scales, tl.load(K_SCALE + b * ks_b + h * ks_h + key * ks_s, live), live)
+    tl.store(scales + HEADS * spaced, tl.load(V_SCALE + b * vs_b + h * vs_h + key * vs_s, live), live)
     tl.store(K_OUT + ((b * keys + key) * HEADS + h) * SIZE + col, k, live)
     tl.store(V_OUT + ((b * keys + key) * HEADS + h) * SIZE + col, v, live)
 
@@ -43,7 +44,7 @@ def int8_cache_expand(
 def expanded(k: Tensor, v: Tensor, k_scale: Tensor, v_scale: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     batch, heads, keys, size = k.shape
     floats, rows = k.new_empty((2, batch * keys, heads, size), dtype=torch.bfloat16).unbind(0), 4096 // size
-    scales = k.new_empty((heads, batch * keys + _SPARE), dtype=torch.float32)
+    scales = k.new_zeros((2 * heads, batch * keys + _SPARE), dtype=torch.float32)
     strides = [stride for x in (k, v, k_scale, v_scale) for stride in x.stride()[:3]]
     launch = int8_cache_expand.configure(4, HEADS=heads, SIZE=size, ROWS=rows)
     launch(

@@ -30,8 +30,9 @@ Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Op
   return out;
 }
 
+// With `before`, a `Before::Kind`, it takes one token.
 Tensor int4_linear(Tensor x, Tensor weight, Tensor scales, Optional bias, int64_t row_tiles, int64_t warps,
-                   int64_t lead) {
+                   int64_t lead, int64_t before, Optional other, double eps, double offset) {
   std::vector<int64_t> sizes(x.sizes().begin(), x.sizes().end());
   Linear call = {x.numel() / sizes.back(), weight.size(0), sizes.back()};
   sizes.back() = call.n;
@@ -41,7 +42,10 @@ Tensor int4_linear(Tensor x, Tensor weight, Tensor scales, Optional bias, int64_
   call.bias = vector_of(bias), call.out = matrix_of(out, call.n);
   const CurrentStream current("narrow_linear", x.get_device_index());
   const Queue queue = {current.stream(), current.attribute(cudaDevAttrComputeCapabilityMajor) >= 9};
-  current.check(four_bit_product(call, row_tiles, warps, lead, queue));
+  const Before step = {static_cast<Before::Kind>(before), other ? other->data_ptr() : nullptr, static_cast<float>(eps),
+                       static_cast<float>(offset)};
+  current.check(before < 0 ? four_bit_product(call, row_tiles, warps, lead, queue)
+                           : one_token_product(call, step, row_tiles, warps, lead, queue));
   return out;
 }
 
@@ -49,7 +53,9 @@ Tensor int4_linear(Tensor x, Tensor weight, Tensor scales, Optional bias, int64_
 
 STABLE_TORCH_LIBRARY(fusewright_int8_cuda, m) {
   m.def("linear(" FUSEWRIGHT_LINEAR_ARGUMENTS ", int cluster, int row_tiles, int warps, int lead) -> Tensor");
-  m.def("int4_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias, int row_tiles, int warps, int lead) -> Tensor");
+  m.def(
+      "int4_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias, int row_tiles, int warps, int lead, "
+      "int before=-1, Tensor? other=None, float eps=0., float offset=0.) -> Tensor");
 }
 STABLE_TORCH_LIBRARY_IMPL(fusewright_int8_cuda, CUDA, m) {
   m.impl("linear", TORCH_BOX(&linear));

@@ -14,6 +14,13 @@ cudaError_t streaming_product(const Linear& call, int row_tiles, int warps, int 
 cudaError_t hopper_product(const Linear& call, int cluster, int multiprocessors, Queue queue);
 // This one takes 16-bit `call.x`, and packed weights with scales of x's type. All are contiguous and aligned.
 cudaError_t four_bit_product(const Linear& call, int row_tiles, int warps, int lead, Queue queue);
+// What becomes of x on its way into a product. `other` is the norm's weight, or SwiGLU's second operand, of x's type.
+struct Before {
+  enum Kind { kNothing, kNorm, kSwiglu } kind;
+  const void* other;
+  float eps, offset;
+};
+cudaError_t one_token_product(const Linear& call, Before before, int row_tiles, int warps, int lead, Queue queue);
 
 inline bool is_aligned(const Array& array, int64_t element_size = 1) {
   return (reinterpret_cast<uintptr_t>(array.data) | array.stride * element_size) % 16 == 0;
