@@ -27,7 +27,7 @@ MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
 CALIBRATION_WINDOWS, TEST_WINDOWS, TOKENS = 16, 32, 512
 SETTINGS = {
     "the default": {},
-    "compensate=False": {"compensate": False},
+    "compensate=True": {"compensate": True},
     'level="O1"': {"level": "O1"},
     'level="O2"': {"level": "O2"},
     'level="O3"': {"level": "O3"},

@@ -107,7 +107,9 @@ LONG_ROPE = {"rope_type": "longrope", "short_factor": [1.0] * 8, "long_factor": 
 def test_a_model_that_cannot_be_replayed_says_so_and_still_answers(family, overrides, device, record):
     model, ids = pair(family, device, overrides)[1], text(device, shape=(1, 7))
     found, notices = streamed(model, ids, record=record)
-    assert found == model.generate(ids, max_new_tokens=12)[0, 7:].tolist() and "cannot be replayed" in notices[0]
+    assert found == model.generate(ids, max_new_tokens=12)[0, 7:].tolist()
+    is_grouped = family == "mixtral" and device.type == "cuda"  # there, experts read nothing on the host
+    assert not notices if is_grouped else "cannot be replayed" in notices[0]
 
 
 @pytest.mark.parametrize("replayed", [False, True])

@@ -55,7 +55,9 @@ def test_a_checkpoint_comes_back_here_and_in_transformers(scheme, model_type, de
 
 @pytest.mark.parametrize("scheme", SCHEMES)
 def test_experts_are_stored_quantised_if_asked(scheme, device, tmp_path):
-    fw.quantize(model := model_of("qwen3_moe", device), IDS[:1, :2], scheme=scheme)  # most experts see no token
+    fw.quantize(
+        model := model_of("qwen3_moe", device), IDS[:1, :2], scheme=scheme, compensate=True
+    )  # most experts see no token
     model.save_pretrained(tmp_path, int8_experts=True)
     assert "model.layers.0.mlp.experts.3.up_proj.weight_scale" in load_file(tmp_path / "model.safetensors")
     assert (
@@ -105,7 +107,7 @@ def test_other_tools_checkpoints(preset, tmp_path):
 
 
 def test_a_config_that_contradicts_its_tensors_is_refused(tmp_path):
-    fw.quantize(model := model_of(), IDS, scheme="fp8", compensate=False)
+    fw.quantize(model := model_of(), IDS, scheme="fp8")
     model.save_pretrained(tmp_path)
     tensors, key = load_file(path := tmp_path / "model.safetensors"), "model.layers.0.mlp.up_proj.weight"
     save_file({name: x.clone() for name, x in tensors.items()} | {key: tensors[key].view(torch.int8).clone()}, path)
@@ -155,11 +157,13 @@ def test_compensation_brings_a_model_closer(model_type):
 @pytest.mark.parametrize(("shared", "skips"), [(0, True), (2, False)])
 def test_layers_are_skipped_only_if_none_needs_more_than_the_last_result(shared, skips):
     kinds = ["sliding_attention", "full_attention"] * 2
-    model = tiny("gemma3n_text", num_hidden_layers=4, layer_types=kinds, num_kv_shared_layers=shared).eval()
+    model = tiny(
+        "gemma3n_text", num_hidden_layers=4, layer_types=kinds, num_kv_shared_layers=shared, intermediate_size=64
+    ).eval()
     with torch.no_grad():
         assert Walk(model, ["model.layers.0.mlp.up_proj"], IDS[:1]).skips == skips
     wanted = logits(model)
-    fw.quantize(model, IDS[:2])
+    fw.quantize(model, IDS[:2], compensate=True)
     assert distance(logits(model), wanted) < 0.2
 
 

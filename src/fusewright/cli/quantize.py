@@ -59,7 +59,9 @@ def quantize(
     scheme: Annotated[
         Literal["w8a8", "fp8", "w4a16"], typer.Option(help="Int8 or FP8 weights and activations, or 4-bit weights.")
     ] = "w8a8",
-    compensate: Annotated[bool, typer.Option(help="Make up for rounding errors, as GPTQ does.")] = True,
+    compensate: Annotated[
+        bool | None, typer.Option(help="Make up for rounding errors, as GPTQ does. By default for 4 bits.")
+    ] = None,
     alpha: Annotated[str, typer.Option(help="How far to smooth: from 0 to 1, auto or none.")] = "auto",
     level: Annotated[
         Literal["O1", "O2", "O3"] | None,

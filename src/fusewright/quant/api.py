@@ -120,7 +120,7 @@ def quantize(
     batches: Iterable[Batch] | Batch,
     *,
     scheme: Name = "w8a8",
-    compensate: bool = True,
+    compensate: bool | None = None,
     alpha: float | Literal["auto"] | None = "auto",
     level: Level | None = None,
     per_channel: bool | None = None,
@@ -136,8 +136,8 @@ def quantize(
             `attention_mask`, or else by `config.pad_token_id` at either end.
         scheme: "w8a8" has int8 weights and activations, and "fp8" has both in FP8. "w4a16" has 4-bit weights in groups
             of 128, or of 64 or 32 where that does not divide a layer's input.
-        compensate: later columns make up for each one's rounding, as in GPTQ. False rounds to the nearest, which takes
-            a quarter of the time.
+        compensate: later columns make up for each one's rounding, as in GPTQ. It takes several times as long, and is
+            the default for 4 bits only: with 8, it gained nothing on the models measured.
         alpha: from 0 to 1, how much of the activations' range moves into the weights. "auto" searches it for each
             group of layers, and also tries fitting each channel's scale. None does not smooth.
         level: for "w8a8", activations get a scale for each token ("O1"), each call ("O2"), or a calibrated one ("O3").
@@ -168,7 +168,7 @@ def quantize(
         conversion = Conversion(observed, folding := Folding({g: c.scales for g, c in chosen.items()}), plan)
         advance(1)
         paths = tuple(layer.path for layer in layers)
-        if compensate:
+        if scheme == "w4a16" if compensate is None else compensate:
             walk = Walk(model, paths, longest[:, :_TRACED_TOKENS])
             advance = _counter(progress, "Rounding", len(walk.layers))
             conversion.rounded = Rounder(folding, plan, observed, conversion.weight_scales).run(
