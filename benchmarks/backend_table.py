@@ -27,11 +27,19 @@ _TRITON_ON_H100 = """
     cross_entropy embedding fp8_experts fp8_linear fused_recurrent_gated_delta_rule fused_recurrent_kda gated_mlp geglu
     group_norm
     int8_attention int8_cache_append int8_layer_norm int8_linear int8_quantize int8_rms_norm int8_rope int8_swiglu
-    int8_ternary_matmul jsd kl_div layer_norm linear_cross_entropy linear_jsd linear_log_probs mrope norm_rope rms_norm
-    rope routed_experts situ_glu swiglu
+    int8_ternary_matmul jsd kl_div layer_norm linear_cross_entropy linear_jsd linear_log_probs mrope narrow_linear norm_rope
+    rms_norm rope routed_experts situ_glu swiglu
 """.split()
 RAN_ON_H100 = {
-    "native": ["attention", "chunk_gated_delta_rule", "chunk_kda", "gated_mlp", "int8_linear"],
+    "native": [
+        "attention",
+        "chunk_gated_delta_rule",
+        "chunk_kda",
+        "gated_mlp",
+        "int8_attention",
+        "int8_linear",
+        "narrow_linear",
+    ],
     "triton": _TRITON_ON_H100,
     "torch": _TRITON_ON_H100,
     "sdpa": ["attention"],
@@ -41,6 +49,8 @@ RAN_ON_H100 = {
 _DEVICES = {
     "fusewright.ops.int8.native:linear": ("x86-64", *_NVIDIA),
     "fusewright.ops.int8.native:rows": ("x86-64",),
+    "fusewright.ops.int8.attention.prefill:attention": ("sm_90",),
+    "fusewright.ops.narrow.native:linear": _NVIDIA,
     "fusewright.ops.kda.native:delta_rule": ("sm_90",),
     "fusewright.ops.block.mlp:in_native": ("sm_90",),
     "fusewright.ops.attention.kernels:in_native": ("sm_90",),

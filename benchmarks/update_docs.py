@@ -14,7 +14,10 @@ from fusewright.bench import results
 from fusewright.bench.tables import tables
 
 ROOT = Path(__file__).parents[1]
-PAGES = (ROOT / "README.md", *(ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "backends", "fp8")))
+PAGES = (
+    ROOT / "README.md",
+    *(ROOT / "docs" / f"{name}.md" for name in ("benchmarks", "backends", "fp8", "long-context")),
+)
 
 
 def load(name: str) -> dict:
@@ -28,7 +31,7 @@ def _int8_headline(gpu: list[dict], cpu: list[dict]) -> str:
         return f"{min(ratios):.1f} to {max(ratios):.1f}"
 
     return (
-        f"With the native kernels built, `int8_linear` is {span(gpu)} times as fast as bfloat16 on that GPU, and\n"
+        f"With the native kernels built, `int8_linear` is {span(gpu)} times as fast as bfloat16 on an H100, and\n"
         f"{span(cpu)} times as fast as float32 on a CPU, [at these shapes](docs/benchmarks.md#int8)."
     )
 
@@ -103,6 +106,24 @@ def _fp8_blocks() -> dict[str, str]:
     }
 
 
+def _long_blocks() -> dict[str, str]:
+    run = load("long")
+    short, long, longest = (row["results"]["fusewright"] for row in run["rows"])
+    table = tables(run)[0]._replace(title=f"{run['environment']['device']}. A step: wall ms / peak MiB")
+    each = (long["peak_mib"] - short["peak_mib"]) / (run["rows"][1]["tokens"] - run["rows"][0]["tokens"])
+    scaling = ["| GPUs | ranks a row | GB that a rank sends | at GB/s | times one GPU's tokens |", "| --: " * 5 + "|"]
+    for count, ranks, rate in ((8, 8, 300), (64, 32, 40)):
+        sent = run["rows"][0]["tokens"] / ranks * 2 * (32 + max(8, ranks)) * 128 * 2 * (1 - 1 / ranks) * 3 * 32 / 1e9
+        gain = count / (1 + 1000 * sent / rate * ranks / short["wall_ms"])
+        scaling.append(f"| {count} | {ranks} | {sent:.1f} | {rate} | {gain:.1f} |")
+    return {
+        "long": table.markdown(),
+        "long_scaling": "\n".join(scaling),
+        "long_headline": f"With [offloading](docs/long-context.md), a token of an 8B model takes {each:.2f} MiB of the GPU, "
+        f"and QLoRA on a row of\n500,000 tokens peaks at {longest['peak_mib'] / 1024:.0f} GiB (measured on two of its layers).",
+    }
+
+
 def _kda_blocks() -> dict[str, str]:
     run, seconds = load("kda"), load("first_call")["seconds"]
     found = {f"kda_{table.bound}": table.markdown() for table in tables(run)}
@@ -114,7 +135,7 @@ def _kda_blocks() -> dict[str, str]:
 
     found["kda_headline"] = textwrap.fill(
         f"With the native kernels built, `chunk_kda` trains {span('fusewright', False)} times as fast as Flash Linear "
-        f"Attention's on that GPU, and runs forward {span('fusewright', True)} times as fast "
+        f"Attention's on an H100, and runs forward {span('fusewright', True)} times as fast "
         f"([shapes](docs/benchmarks.md#the-delta-rule)). Without them it trains {span('triton', False)} times as fast.",
         120,
         break_on_hyphens=False,
@@ -133,22 +154,24 @@ def _whole_model_blocks() -> dict[str, str]:
     lines = ["| `quantize` with | " + " | ".join(name.rpartition("/")[2] for name in models) + " |"]
     lines.append("| --- |" + " --: |" * len(models))
     for label in next(iter(models.values())):
-        cells = [f"{found[label]:.2f} ({found[label] / found['float'] - 1:+.1%})" for found in models.values()]
+        cells = [f"{x[label]:.2f} ({x[label] / x['float'] - 1:+.1%})" if label in x else "" for x in models.values()]
         if label == "float":
             label, cells = "(the float model)", [cell.split()[0] for cell in cells]
         lines.append(f"| {f'`{label}`' if '=' in label else label} | " + " | ".join(cells) + " |")
     smol, gpu = next(iter(models.values())), load("serve")
     prefill, decode = ({name: found["wall_ms"] for name, found in row["results"].items()} for row in gpu["rows"])
+    costs = [smol[label] / smol["float"] - 1 for label in ("the default", 'scheme="w4a16"', "llm-compressor, W4A16")]
     headline = (
-        f"In int8, a model of Llama-3-8B's shape prefills {prefill['pytorch'] / prefill['fusewright']:.1f} times as "
-        f"fast as the stock one, and decodes {1000 / decode['fusewright']:.0f} tokens a second, against "
-        f"{1000 / decode['float']:.0f} in bfloat16 under the same CUDA graph. Quantising SmolLM2-135M-Instruct raises "
-        f"its perplexity by [{smol['the default'] / smol['float'] - 1:.1%}](docs/benchmarks.md#whole-models-in-int8)."
+        f"On an H200, a model of Llama-3-8B's shape decodes {1000 / decode['w4a16']:.0f} tokens a second in 4 bits and "
+        f"{1000 / decode['fusewright']:.0f} in int8, against {1000 / decode['float']:.0f} in bfloat16 under the same "
+        f"CUDA graph. In int8 it prefills {prefill['pytorch'] / prefill['fusewright']:.1f} times as fast as the stock "
+        f"one. SmolLM2-135M-Instruct's [perplexity](docs/benchmarks.md#quantised-models) rises by {costs[0]:.1%} in "
+        f"int8, and by {costs[1]:.0%} in 4 bits, where llm-compressor's rises by {costs[2]:.0%}."
     )
     return {
         "quality": "\n".join(lines),
         "quality_headline": textwrap.fill(headline, 120, break_on_hyphens=False),
-        "serve": tables(gpu)[0].markdown(),
+        "serve": f"{gpu['environment']['device']}. {tables(gpu)[0].markdown()}",
         "serve_cpu": f"{serve['environment']['device']}, two cores, float32. " + tables(serve)[0].markdown(),
     }
 
@@ -192,8 +215,15 @@ def blocks() -> dict[str, str]:
     ]
     found["int8_cpu"] = tables({"rows": rows})[0]._replace(title="Two cores, against float32: wall ms").markdown()
     attention = tables(load("int8_attention"))[0]
-    found["int8_attention"] = attention._replace(title="Against SDPA on a bfloat16 cache: wall ms").markdown()
-    found |= _everyday_blocks() | _fp8_blocks() | _kda_blocks() | _whole_model_blocks() | _whole_run_blocks()
+    found["int8_attention"] = attention._replace(title="An H200, against SDPA on a bfloat16 cache: wall ms").markdown()
+    found |= (
+        _everyday_blocks()
+        | _fp8_blocks()
+        | _long_blocks()
+        | _kda_blocks()
+        | _whole_model_blocks()
+        | _whole_run_blocks()
+    )
     found["step_headline"] = _step_headline(train["rows"])
     found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()

@@ -18,7 +18,7 @@ REPLAYED, LAUNCHED = "its kernels, replayed from a CUDA graph", "its kernels, la
 MOST_TOKENS, MOST_WORK = 8192, 2**37
 """Work is tokens times weights. Adapters or recomputation double the launches, and so the limit."""
 MOST_FP8_TOKENS, MOST_FP8_WORK = 16384, 2**39
-"""FP8 has three times the launches, and faster products."""
+"""For a whole layer. FP8 has three times the launches, and faster products."""
 _RAREST, _ENOUGH = 32, 8
 """Recording costs several steps. So a size is recorded if one call in so many has it, or once so many calls have."""
 
@@ -46,7 +46,9 @@ class LayerReplays(Replays):
 
 def _size(fused: Any, program: Program, x: Tensor, batch: Batch, recomputes: bool) -> int | None:
     most = MOST_WORK * (1 + (recomputes or program.has_adapters))
-    tokens, most = (MOST_FP8_TOKENS, MOST_FP8_WORK) if program.has_fp8 else (MOST_TOKENS, most)
+    tokens, most = (
+        (MOST_FP8_TOKENS, MOST_FP8_WORK) if program.has_fp8 and len(program.parts) > 1 else (MOST_TOKENS, most)
+    )
     if batch.split or batch.count > tokens or batch.count * program.weights > most:
         return None
     if reason := _refusal("graphs" in fused.kinds, x):
