@@ -27,8 +27,8 @@ _TRITON_ON_H100 = """
     cross_entropy embedding fp8_experts fp8_linear fused_recurrent_gated_delta_rule fused_recurrent_kda gated_mlp geglu
     group_norm
     int8_attention int8_cache_append int8_layer_norm int8_linear int8_quantize int8_rms_norm int8_rope int8_swiglu
-    int8_ternary_matmul jsd kl_div layer_norm linear_cross_entropy linear_jsd linear_log_probs mrope narrow_linear norm_rope
-    rms_norm rope routed_experts situ_glu swiglu
+    int8_ternary_matmul jsd kl_div layer_norm linear_cross_entropy linear_jsd linear_log_probs mrope narrow_linear
+    norm_rope rms_norm rope routed_experts situ_glu swiglu
 """.split()
 RAN_ON_H100 = {
     "native": [

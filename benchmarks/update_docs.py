@@ -119,8 +119,9 @@ def _long_blocks() -> dict[str, str]:
     return {
         "long": table.markdown(),
         "long_scaling": "\n".join(scaling),
-        "long_headline": f"With [offloading](docs/long-context.md), a token of an 8B model takes {each:.2f} MiB of the GPU, "
-        f"and QLoRA on a row of\n500,000 tokens peaks at {longest['peak_mib'] / 1024:.0f} GiB (measured on two of its layers).",
+        "long_headline": f"With [offloading](docs/long-context.md), a token of an 8B model takes {each:.2f} MiB of "
+        f"the GPU, and QLoRA on a row of\n500,000 tokens peaks at {longest['peak_mib'] / 1024:.0f} GiB (measured on "
+        "two of its layers).",
     }
 
 

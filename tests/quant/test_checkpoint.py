@@ -214,8 +214,9 @@ def test_loading_builds_no_float_weights(tmp_path):
         ("transform_config", {"config_groups": {}}, "transform_config"),
         ("sparsity_config", {"format": "sparse-24-bitmask"}, "sparse-24-bitmask"),
         ("config_groups", None, "config_groups is None"),
-        ("config_groups.group_0.weights.num_bits", 4, "weights.num_bits is 4"),
-        ("config_groups.group_0.weights.type", "float", "weights.type is 'float'"),
+        ("config_groups.group_0.weights.num_bits", 2, "weights.num_bits is 2"),
+        ("config_groups.group_0.weights.num_bits", 4, "input_activations is .*, not None"),
+        ("config_groups.group_0.weights.type", "float", "input_activations.type is 'int', not 'float'"),
         ("config_groups.group_0.weights.strategy", "group", "weights.strategy is 'group'"),
         ("config_groups.group_0.input_activations", None, "input_activations are not quantised"),
         ("config_groups.group_0.input_activations.symmetric", False, "symmetric is False"),
@@ -290,8 +291,8 @@ def test_scales_that_do_not_fit_or_come_from_a_later_release_are_refused(tmp_pat
     edit_tensors(tmp_path, lambda tensors: tensors["transformer.h.0.mlp.c_fc.weight"].mul_(1.3))
     with pytest.raises(ValueError, match=r"fusewright\.scales does not fit"):
         fw.load_quantized(tmp_path)
-    save_file({"a": torch.ones(1)}, tmp_path / "fusewright.scales", {"fusewright": "2"})
-    with pytest.raises(ValueError, match="has format 2"):
+    save_file({"a": torch.ones(1)}, tmp_path / "fusewright.scales", {"fusewright": "3"})
+    with pytest.raises(ValueError, match="has format 3"):
         fw.load_quantized(tmp_path)
 
 

@@ -9,7 +9,7 @@ import torch
 
 import fusewright as fw
 from fusewright.nn import int8
-from fusewright.quant.fusion import joint, recipes
+from fusewright.quant.fusion import recipes
 from tests.support.quantised import assert_same_but_for_ties, distances, logits, pair, simulated, text
 
 
@@ -29,7 +29,7 @@ def counted():
 
     producers = [(recipes, f"int8_{name}") for name in ("rms_norm", "layer_norm", "swiglu")]
     with ExitStack() as stack:
-        for module, name in [(int8, "int8_linear"), (joint, "int8_linear"), *producers]:
+        for module, name in [(int8, "int8_linear"), *producers]:
             stack.enter_context(mock.patch.object(module, name, counting(name, getattr(module, name))))
         yield counts
 
