@@ -24,13 +24,18 @@ from fusewright.quant.perplexity import Window, perplexity
 from fusewright.testing.environment import versions
 
 MODELS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2")
-CALIBRATION_WINDOWS, TEST_WINDOWS, TOKENS = 16, 32, 512
+TOKENS = 512
 SETTINGS = {
     "the default": {},
-    "compensate=True": {"compensate": True},
+    "alpha=0.5": {"alpha": 0.5},
+    "alpha=None": {"alpha": None},
     'level="O1"': {"level": "O1"},
     'level="O2"': {"level": "O2"},
     'level="O3"': {"level": "O3"},
+}
+SCHEMES = {
+    'scheme="w8a8"': {"scheme": "w8a8"},
+    'scheme="w8a8", compensate=True': {"scheme": "w8a8", "compensate": True},
     'scheme="fp8"': {"scheme": "fp8"},
     'scheme="w4a16"': {"scheme": "w4a16"},
     'scheme="w4a16", compensate=False': {"scheme": "w4a16", "compensate": False},
@@ -72,19 +77,22 @@ def with_llm_compressor(stock, tokenizer, batches, windows) -> dict[str, float]:
     return found
 
 
-def measure(name: str, calibration_file: str, test_file: str, device: torch.device) -> dict[str, float]:
+def measure(
+    name: str, settings: dict, count: int, calibration_file: str, test_file: str, device: torch.device
+) -> dict[str, float]:
+    """It calibrates on `count` windows, and scores twice as many."""
     tokenizer = AutoTokenizer.from_pretrained(name)
     stock = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32, use_safetensors=True).to(device)
-    batches = token_windows(read_documents(calibration_file), tokenizer, CALIBRATION_WINDOWS, TOKENS)
-    windows = list(map(Window, token_windows(read_documents(test_file), tokenizer, TEST_WINDOWS, TOKENS)))
+    batches = token_windows(read_documents(calibration_file), tokenizer, count, TOKENS)
+    windows = list(map(Window, token_windows(read_documents(test_file), tokenizer, 2 * count, TOKENS)))
     found = {"float": perplexity(stock, windows)}
-    for label, options in SETTINGS.items():
+    for label, options in settings.items():
         fw.quantize(model := copy.deepcopy(stock), batches, **options)
         found[label] = perplexity(model, windows)
         if not options:
             found[f"{label}, with Int8Cache"] = with_int8_cache(model, windows)
         print(name, found, flush=True)
-    if name == MODELS[0] and find_spec("llmcompressor"):
+    if settings is SCHEMES and find_spec("llmcompressor"):
         found |= with_llm_compressor(stock, tokenizer, batches, windows)
     return found
 
@@ -94,8 +102,10 @@ def main(calibration_file: str, test_file: str, out: str) -> None:
     x = torch.ones(TOKENS, 64, device=facts.device)
     backend = fw.explain(fw.int8_linear, x, x.to(torch.int8), x[:, 0].clone()).backend
     environment = {"device": facts.name, "backend": backend, "date": str(datetime.date.today()), **versions()}
-    found = {name: measure(name, calibration_file, test_file, facts.device) for name in MODELS}
-    results.save(Path(out), {"environment": environment, "perplexity": found})
+    rest = calibration_file, test_file, facts.device
+    found = {name: measure(name, SETTINGS, 8, *rest) for name in MODELS}
+    schemes = {MODELS[0]: measure(MODELS[0], SCHEMES, 16, *rest)}
+    results.save(Path(out), {"environment": environment, "perplexity": found, "schemes": schemes})
 
 
 if __name__ == "__main__":

@@ -150,18 +150,22 @@ def _kda_blocks() -> dict[str, str]:
     return found
 
 
-def _whole_model_blocks() -> dict[str, str]:
-    models, serve = load("quality")["perplexity"], load("serve_cpu")
+def _perplexities(models: dict[str, dict[str, float]]) -> str:
     lines = ["| `quantize` with | " + " | ".join(name.rpartition("/")[2] for name in models) + " |"]
     lines.append("| --- |" + " --: |" * len(models))
     for label in next(iter(models.values())):
-        cells = [f"{x[label]:.2f} ({x[label] / x['float'] - 1:+.1%})" if label in x else "" for x in models.values()]
+        cells = [f"{x[label]:.2f} ({x[label] / x['float'] - 1:+.1%})" for x in models.values()]
         if label == "float":
             label, cells = "(the float model)", [cell.split()[0] for cell in cells]
         lines.append(f"| {f'`{label}`' if '=' in label else label} | " + " | ".join(cells) + " |")
-    smol, gpu = next(iter(models.values())), load("serve")
+    return "\n".join(lines)
+
+
+def _whole_model_blocks() -> dict[str, str]:
+    quality, serve, gpu = load("quality"), load("serve_cpu"), load("serve")
+    (smol,) = quality["schemes"].values()
     prefill, decode = ({name: found["wall_ms"] for name, found in row["results"].items()} for row in gpu["rows"])
-    costs = [smol[label] / smol["float"] - 1 for label in ("the default", 'scheme="w4a16"', "llm-compressor, W4A16")]
+    costs = [smol[label] / smol["float"] - 1 for label in ('scheme="w8a8"', 'scheme="w4a16"', "llm-compressor, W4A16")]
     headline = (
         f"On an H200, a model of Llama-3-8B's shape decodes {1000 / decode['w4a16']:.0f} tokens a second in 4 bits and "
         f"{1000 / decode['fusewright']:.0f} in int8, against {1000 / decode['float']:.0f} in bfloat16 under the same "
@@ -170,7 +174,8 @@ def _whole_model_blocks() -> dict[str, str]:
         f"int8, and by {costs[1]:.0%} in 4 bits, where llm-compressor's rises by {costs[2]:.0%}."
     )
     return {
-        "quality": "\n".join(lines),
+        "quality": _perplexities(quality["perplexity"]),
+        "schemes": _perplexities(quality["schemes"]),
         "quality_headline": textwrap.fill(headline, 120, break_on_hyphens=False),
         "serve": f"{gpu['environment']['device']}. {tables(gpu)[0].markdown()}",
         "serve_cpu": f"{serve['environment']['device']}, two cores, float32. " + tables(serve)[0].markdown(),

@@ -79,6 +79,6 @@ def test_it_installs_whole_and_runs_the_demo_and_a_build(form, source, tmp_path,
     byte_tokenizer().save_pretrained(tmp_path / "toy")
     command, place = home / "bin/fusewright", {"cwd": tmp_path, "FUSEWRIGHT_CACHE": str(tmp_path / "cache")}
     printed = run(command, "demo", "--model", "toy", "--steps", "4", "--tokens", "16", HF_HUB_OFFLINE="1", **place)
-    assert "patched loss" in printed and "tokens/s" in printed
+    assert "the losses agree" in printed
     if form == "wheel":  # the others installed the same bytes
         assert "fusewright_int8_cpu: built in" in run(command, "build", "int8_cpu", **place)

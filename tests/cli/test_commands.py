@@ -1,18 +1,21 @@
 import json
+import re
 from dataclasses import replace
 from importlib.metadata import version
 from unittest import mock
 
 import pytest
 import torch
+from typer.testing import CliRunner
 
 from fusewright.bench import results, training, workloads
+from fusewright.cli import app
 from fusewright.ops.cases import CASES
 from fusewright.runtime import dispatch, toolchain
 from fusewright.testing import environment
 from fusewright.train import shapes
 from tests.support.processes import run_python
-from tests.train.support import invoke
+from tests.train.support import chat, invoke, save_chat_model, write_chats
 
 OPS = {case.op for case in CASES if case.use == "test"}
 
@@ -52,10 +55,40 @@ def test_demo_offline_says_so_and_trains_random_weights():
         mock.patch.dict(shapes.SHAPES, {"SmolLM2-135M": small}),
     ):
         output = invoke("demo", "--steps", 4, "--tokens", 32, "--device", "cpu")
-    assert all(text in output for text in ("no connection", "random weights", "tokens/s", "peak MiB", "swiglu torch"))
-    curves = [line.replace("#", "").split()[1:] for line in output.splitlines() if "#" in line]
-    assert len(curves) == 4 and float(curves[-1][0]) < float(curves[0][0])
-    assert all(float(stock) == pytest.approx(float(patched), abs=2e-3) for stock, patched in curves)
+    assert "no connection" in output and "random weights" in output
+    assert_ends_in_agreement(output)
+
+
+def assert_ends_in_agreement(output):
+    before, after = ([*map(float, re.search(rf"{row} +(\S+) +(\S+)", output).groups())] for row in ("before", "after"))
+    assert after[0] < before[0] and [before[1], after[1]] == pytest.approx([before[0], after[0]], rel=2e-3)
+    assert re.fullmatch(
+        r"Patched, a step is .* times as fast, in .* memory, and the losses agree\.", output.splitlines()[-1]
+    )
+
+
+@pytest.mark.parametrize("sft", [[], ["--sft"]], ids=str)
+def test_bench_races_a_users_model_on_their_data(sft, tmp_path):
+    data = write_chats(tmp_path / "a.jsonl", *(chat("Jam?" * size, "Top shelf." * size) for size in (1, 2, 5)))
+    flags = [
+        "--model",
+        save_chat_model(tmp_path / "m", vocab_size=262),
+        "--data",
+        data,
+        "--steps",
+        4,
+        "--device",
+        "cpu",
+    ]
+    assert_ends_in_agreement(invoke("bench", *flags, *sft))
+    with mock.patch("fusewright.bench.own.patch", lambda model: setattr(model.model.norm, "variance_epsilon", 1e3)):
+        result = CliRunner().invoke(app, ["bench", *map(str, flags), *sft])
+    assert result.exit_code == 1 and "the losses differ" in result.output
+
+
+@pytest.mark.parametrize("command", [[], ["train"], ["quantize"]], ids=str)
+def test_help_shows_no_type_beside_a_plain_flag(command):
+    assert "--help" in (output := invoke(*command, "--help")) and "bool" not in output.lower()
 
 
 @pytest.mark.parametrize(

@@ -119,9 +119,9 @@ def test_generate_prints_the_answer_alone(device):
 @pytest.mark.parametrize(
     ("command", "message"),
     [
-        ("quantize float --data a.txt --out float", "not W8A8"),
-        ("quantize float --data a.txt --out awq", "not W8A8"),
-        ("quantize float --data a.txt --out weights", "not W8A8"),
+        ("quantize float --data a.txt --out float", "not quantised"),
+        ("quantize float --data a.txt --out awq", "not quantised"),
+        ("quantize float --data a.txt --out weights", "not quantised"),
         ("quantize float --data a.txt --out a.txt/b", "a.txt is a file"),
         ("quantize float --data a.txt --out out --alpha 2", "from 0 to 1"),
         ("quantize float --data a.txt --out out --tokens 513", "512 positions"),
@@ -178,4 +178,4 @@ def test_bench_serve(tmp_path):
         assert "small decode, one token" in invoke("bench serve")
     prefill, decode = results.load(tmp_path / "bench-results/serve.json")["rows"]
     assert prefill["errors"]["float"] < prefill["errors"]["fusewright"] < 0.1
-    assert decode["results"].keys() == {"pytorch", "float", "fusewright"} and decode["limit_ms"] > 0
+    assert decode["results"].keys() == {"pytorch", "float", "fusewright", "fp8", "w4a16"} and decode["limit_ms"] > 0

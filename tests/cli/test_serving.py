@@ -7,10 +7,11 @@ import sys
 import time
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 from fusewright.cli import app
+from fusewright.cli.prompts import read
 from tests.support.processes import ROOT, environment
 from tests.train.support import chat, invoke, save_chat_model, write_records
 
@@ -47,7 +48,41 @@ def test_a_file_of_prompts_is_answered_in_order(form, folder, tmp_path):
         path = write_records(tmp_path / "prompts.jsonl", ({"messages": turns} for turns in prompts))
     lines = invoke("generate", folder, "--prompts", path, "--batch", 2, *GREEDY, notices=False).splitlines()
     wanted = [stock_answer(folder, one if form == "chats" else asked(one)) for one in prompts]
-    assert list(map(json.loads, lines)) == [{"prompt": p, "answer": a} for p, a in zip(prompts, wanted, strict=True)]
+    assert [(one["prompt"], one["answer"]) for one in map(json.loads, lines)] == list(zip(prompts, wanted, strict=True))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "wanted"),
+    [
+        ("a.csv", "question\nJam?\n", "Jam?"),
+        ("a.csv", "id,instruction,input,output\n1,Find,jam,SECRET\n", "Find\n\njam"),
+        ("a.jsonl", json.dumps({"messages": chat("Jam?", "SECRET")}), asked("Jam?")),
+        ("a.jsonl", '{"system": "Hm", "prompt": "Jam?"}', [{"role": "system", "content": "Hm"}, *asked("Jam?")]),
+    ],
+)
+def test_a_prompt_has_all_of_a_record_but_its_answer(name, text, wanted, tmp_path):
+    (path := tmp_path / name).write_text(text)
+    assert [prompt for _, prompt in read(path, None, print)] == [wanted]
+
+
+def test_no_record_or_field_is_left_out_in_silence(tmp_path):
+    path, notices = write_records(tmp_path / "a.jsonl", [{"prompt": "", "context": "a"}, {"prompt": "b"}]), []
+    with pytest.raises(ValueError, match="--column context,prompt"):
+        list(read(path, None, print))
+    assert list(read(path, "prompt", notices.append)) == [(f"{path}, line 2", "b")] and "line 1" in notices[0]
+
+
+def test_a_long_prompt_does_not_cut_the_others_answers_short(folder, tmp_path):
+    limit = AutoConfig.from_pretrained(folder).max_position_embeddings
+    (path := tmp_path / "prompts.txt").write_text("Jam?\n" + "x" * (limit - 20))
+    lines = invoke("generate", folder, "--prompts", path, *GREEDY, notices=False).splitlines()
+    assert json.loads(lines[0])["answer"] == stock_answer(folder, asked("Jam?"))
+
+
+def test_a_long_chat_forgets_its_oldest_turns(folder):
+    line = "x" * (AutoConfig.from_pretrained(folder).max_position_embeddings // 2) + "\n"
+    result = CliRunner().invoke(app, ["generate", str(folder), *map(str, GREEDY)], 2 * line, catch_exceptions=False)
+    assert result.exit_code == 0 and "oldest turn is forgotten" in result.output
 
 
 def test_a_prompt_that_is_too_long_is_named_before_any_is_answered(folder, tmp_path):

@@ -86,7 +86,7 @@ def test_scales_follow_the_published_formula_and_static_ones_come_after_smoothin
 def test_smoothing_tames_outliers(family):
     stock = floats(family)
     with torch.no_grad():  # the same function, with activations forty times larger in one channel
-        for group in survey.survey(stock, text()[:1, :8], lambda path: False).groups:
+        for group in survey.survey(stock, text()[:1, :8], lambda path: False, bool).groups:
             if group.weight.dim() == 1:
                 group.weight[7] = (group.weight[7] + group.offset) * 40 - group.offset
                 for reader in group.readers:

@@ -71,7 +71,7 @@ def test_a_tokenizer_that_the_user_saved_may_be_saved_again_and_stays_theirs(mod
 def test_a_float_model_is_not_replaced_even_if_fusewright_wrote_it(model, tmp_path):
     with replacing(tmp_path) as draft:
         floats().save_pretrained(draft)
-    assert_refused(model, tmp_path, "not W8A8")
+    assert_refused(model, tmp_path, "not quantised")
 
 
 def test_another_tools_int8_model_is_not_replaced(model, tmp_path):

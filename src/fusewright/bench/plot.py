@@ -14,6 +14,8 @@ _COLOURS = {
     "float": "#e69f00",
     "bfloat16": "#e69f00",
     "kept": "#e69f00",
+    "fp8": "#0072b2",
+    "w4a16": "#009e73",
     "torchao": "#0072b2",
     "pytorch": "#999999",
     "compile": "#0072b2",

@@ -2,9 +2,10 @@
 
 import os
 import sys
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 from fusewright import __version__
 from fusewright.cli.bench import bench
@@ -18,14 +19,34 @@ from fusewright.cli.serve import serve
 from fusewright.cli.train import train
 from fusewright.runtime.errors import FusewrightError
 
+
+class _PlainFlags:
+    """Typer shows `<bool>` beside a flag, as if it took a value."""
+
+    def get_params(self, context: Any) -> Any:
+        options = super().get_params(context)  # type: ignore[misc]
+        for option in options:
+            option.metavar = "" if getattr(option, "is_flag", False) else option.metavar
+        return options
+
+
+class _Command(_PlainFlags, TyperCommand):
+    pass
+
+
+class _Group(_PlainFlags, TyperGroup):
+    pass
+
+
 app = typer.Typer(
+    cls=_Group,
     help="Fused kernels for language models.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
 )
 for command in (demo, train, quantize, generate, serve, perplexity, bench, doctor, build):
-    app.command()(command)
+    app.command(cls=_Command)(command)
 
 
 def _show_version(is_asked: bool) -> None:

@@ -1,13 +1,14 @@
 """A PEFT adapter's folder, where a command takes a model."""
 
-import warnings
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from fusewright.quant.checkpoint.folder import READY
 from fusewright.quant.checkpoint.layout import CONFIG, RUN_RECORD
 from fusewright.quant.checkpoint.shards import read_json
 from fusewright.runtime.errors import first_line
-from fusewright.train.adapters import merge
+from fusewright.train.adapters import merge, with_stored
+from fusewright.train.result import ADAPTER
 
 _SETTINGS, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 
@@ -23,14 +24,10 @@ class AdapterFolder(NamedTuple):
         return next((str(folder) for folder in folders if (folder / file).is_file()), self.base)
 
     def merge_into(self, model: Any) -> None:
-        from peft import PeftModel
         from transformers import GenerationConfig
 
         try:
-            with warnings.catch_warnings():
-                warnings.filterwarnings("ignore", "fan_in_fan_out")
-                warnings.filterwarnings("error", "Found missing adapter keys")  # those would stay as they were drawn
-                merge(PeftModel.from_pretrained(model, self.path, torch_device="cpu"), seed=0)
+            merge(with_stored(model, self.path), seed=0)
         except Exception as error:  # PEFT has no common base for its failures
             raise ValueError(f"cannot merge the adapter {self.path} into {self.base}: {first_line(error)}") from error
         if (holder := self.holder_of("generation_config.json")) != self.base:
@@ -39,6 +36,8 @@ class AdapterFolder(NamedTuple):
 
 def adapter_folder(name: str) -> AdapterFolder | None:
     path = Path(name).expanduser()
+    if (path / RUN_RECORD).is_file() and not any((path / file).exists() for file in (CONFIG, READY)):
+        path /= ADAPTER  # of a run with --adapter-only
     if (path / CONFIG).exists() or not (path / _SETTINGS).is_file():
         return None
     if not (path / _WEIGHTS).is_file():

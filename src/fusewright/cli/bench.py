@@ -22,7 +22,11 @@ from fusewright.bench import (
 )
 from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
+from fusewright.cli import models
+from fusewright.cli.adapter_folder import adapter_folder
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
+from fusewright.cli.race import show_race
+from fusewright.cli.sample import Sample
 from fusewright.extensions import Extension
 from fusewright.ops.attention import extensions as attention_extensions
 from fusewright.ops.block import extensions as glu
@@ -32,6 +36,7 @@ from fusewright.ops.int8.attention import cases as int8_attention
 from fusewright.ops.kda import extensions as kda_extensions
 from fusewright.runtime.device import device_facts, is_hopper
 from fusewright.testing.environment import versions
+from fusewright.train.loop import MIN_STEPS
 from fusewright.train.shapes import training_dtype
 
 _OPS = list(dict.fromkeys(case.op for case in CASES if case.use != "test"))
@@ -71,6 +76,10 @@ def _extensions_for(op: str, device: torch.device) -> list[Extension | None]:
     return [extension for extension, does in serve.items() if does and is_hopper(device)]
 
 
+def _own(text: str, *flags: str, **limits: Any) -> Any:
+    return typer.Option(*flags, help=text, rich_help_panel="Your own model", **limits)
+
+
 def bench(
     names: Annotated[
         list[str] | None,
@@ -88,8 +97,29 @@ def bench(
     ] = None,
     out: Annotated[Path, typer.Option(help="The folder for the JSON file and the plot.")] = Path("bench-results"),
     device: DeviceOption = None,
+    model: Annotated[str | None, _own("Race this model's LoRA steps, stock against patched.")] = None,
+    data: Annotated[Path | None, _own("Its records, as train reads them.")] = None,
+    column: Annotated[str | None, _own("The text's column. By default it is found.")] = None,
+    sft: Annotated[bool, _own("Read conversations, and train on the answers only.", "--sft")] = False,
+    steps: Annotated[int, _own("For each contestant.", min=MIN_STEPS)] = 20,
+    batch: Annotated[int, _own("Records a step.", min=1)] = 4,
+    tokens: Annotated[int | None, _own("Records are cut there. By default 512.", min=2)] = None,
 ) -> None:
-    """Check each op, a training step or int8 serving, then race it against PyTorch, torch.compile and any peer."""
+    """Race your own model, stock against patched. Or check an op or a step, and race it against PyTorch and peers."""
+    if not (model or data):
+        return _race_peers(names, against, out, device)
+    if names or against or not (model and data):
+        raise typer.BadParameter("pass --model and --data together, with no OP and no --against")
+    chosen, sample, tokenizer = choose_device(device), Sample(data, column, sft), models.load_tokenizer(model)
+    if models.is_quantized(models.stored_config(adapter.base if (adapter := adapter_folder(model)) else model)):
+        raise ValueError(f"{model} is quantised; pass its float model")
+    loaded = models.load_model(model, chosen, str(training_dtype(chosen)).removeprefix("torch."))
+    return show_race(
+        loaded, sample.records(tokenizer, steps * batch, models.window_length(loaded, tokens)), steps, batch
+    )
+
+
+def _race_peers(names: list[str] | None, against: str | None, out: Path, device: str | None) -> None:
     from fusewright.bench.plot import plot
 
     console, chosen = make_console(), choose_device(device)

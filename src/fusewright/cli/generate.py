@@ -2,10 +2,12 @@
 
 import io
 import json
+import math
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
+from itertools import groupby
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -20,7 +22,7 @@ from fusewright.cli.common import DeviceOption, choose_device, make_console
 from fusewright.data.chat import Chat
 from fusewright.data.documents import Document
 from fusewright.hf.patch import patch
-from fusewright.quant.batches import check_length
+from fusewright.quant.batches import check_length, longest_input
 
 
 class _Rows(list[torch.Tensor]):
@@ -51,28 +53,41 @@ def _answer(run: Callable[..., Any], tokenizer: Any, ids: list[int], console: Co
     return str(tokenizer.decode(new, skip_special_tokens=True))
 
 
-def _answer_all(run: Callable[..., Any], tokenizer: Any, asked: list[tuple[Document, list[int]]], batch: int) -> None:
+Asked = tuple[str, Document, list[int]]
+"""A prompt's place, itself, and its tokens."""
+
+
+def _batches(asked: list[Asked], batch: int, longest: float) -> Iterator[list[Asked]]:
+    """A prompt of more than `longest` tokens goes alone, or it would cut the others' answers short too."""
+    for is_long, run in groupby(asked, lambda one: len(one[2]) > longest):
+        some, size = list(run), 1 if is_long else batch
+        yield from (some[start : start + size] for start in range(0, len(some), size))
+
+
+def _answer_all(run: Callable[..., Any], tokenizer: Any, batches: Iterable[list[Asked]]) -> None:
     """Prints a line of JSON for each, in their order."""
     pad = next(iter(tokenizer.all_special_ids), 0)  # so that decoding drops it
-    for start in range(0, len(asked), batch):
-        some = asked[start : start + batch]
-        rows = [torch.tensor(ids) for _, ids in some]
+    for some in batches:
+        rows = [torch.tensor(ids) for *_, ids in some]
         ids, mask = (
             pad_sequence(x, True, fill, "left") for x, fill in ((rows, pad), (list(map(torch.ones_like, rows)), 0))
         )
         run(ids, steps := _Rows(), mask=mask if len(rows) > 1 else None, pad_token_id=pad)
-        for (prompt, _), new in zip(some, torch.stack(steps, 1), strict=True):
+        for (where, prompt, _), new in zip(some, torch.stack(steps, 1), strict=True):
             answer = tokenizer.decode(new, skip_special_tokens=True)
-            print(json.dumps({"prompt": prompt, "answer": answer}), flush=True)
+            print(json.dumps({"where": where, "prompt": prompt, "answer": answer}), flush=True)
 
 
-def _converse(run: Callable[..., Any], tokenizer: Any, chat: bool | None, console: Console) -> None:
+def _converse(run: Callable[..., Any], tokenizer: Any, chat: bool | None, console: Console, limit: float) -> None:
     """Without a chat template, each line is continued by itself."""
     turns = Chat()
     for line in asking.typed(console.print):
         turns.append({"role": "user", "content": line})
         is_chat = chat or (chat is None and tokenizer.chat_template)
-        answer = _answer(run, tokenizer, asking.ids_of(tokenizer, turns if is_chat else line, chat), console)
+        while len(ids := asking.ids_of(tokenizer, turns if is_chat else line, chat)) >= limit and is_chat and turns[1:]:
+            console.print("The chat has outgrown the model's positions, so its oldest turn is forgotten.")
+            del turns[:2]
+        answer = _answer(run, tokenizer, ids, console)
         turns.append({"role": "assistant", "content": answer})
 
 
@@ -107,7 +122,9 @@ def generate(
     tokenizer = models.load_tokenizer(model)
     ids = None if prompt is None else asking.ids_of(tokenizer, prompt, chat)
     asked = (
-        [(at, one, asking.ids_of(tokenizer, one, chat)) for at, one in asking.read(prompts, column)] if prompts else []
+        [(at, one, asking.ids_of(tokenizer, one, chat)) for at, one in asking.read(prompts, column, console.print)]
+        if prompts
+        else []
     )
     loaded = models.load_model(model, chosen, dtype)
     for where, _, tokens in asked:
@@ -123,8 +140,8 @@ def generate(
     torch.manual_seed(torch.seed() if seed is None else seed)
     run = partial(stream, loaded, notify=cache(console.print), **options)
     if prompts:
-        _answer_all(run, tokenizer, [(one, tokens) for _, one, tokens in asked], batch)
+        _answer_all(run, tokenizer, _batches(asked, batch, (longest_input(loaded) or math.inf) - max_new_tokens))
     elif ids:
         _answer(run, tokenizer, ids, console)
     else:
-        _converse(run, tokenizer, chat, console)
+        _converse(run, tokenizer, chat, console, longest_input(loaded) or math.inf)

@@ -28,7 +28,7 @@ def perplexity(
     dtype: models.DtypeOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Measure how well a float or int8 model predicts a file's text. Lower is better."""
+    """Measure how well a float or quantised model predicts a file's text. Lower is better."""
     console, chosen = make_console(stderr=True), choose_device(device)
     sample, tokenizer = Sample(data, column, sft), models.load_tokenizer(model)
     loaded = models.load_model(model, chosen, dtype)

@@ -1,14 +1,21 @@
 """What `generate` is asked: one prompt, a file of them, or the turns of a conversation."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import typer
 
+from fusewright.data import names
+from fusewright.data.chat import Chat, system_text
 from fusewright.data.documents import Document, stream_documents
+from fusewright.data.json_values import as_text
+from fusewright.data.record import Record
+from fusewright.data.records import sample_records
+from fusewright.data.tally import Tally
 from fusewright.data.tokens import prompt_tokens
+from fusewright.runtime.errors import DataError
 
 
 def ids_of(tokenizer: Any, prompt: Document, chat: bool | None) -> list[int]:
@@ -20,14 +27,60 @@ def ids_of(tokenizer: Any, prompt: Document, chat: bool | None) -> list[int]:
     return ids
 
 
-def read(path: Path, column: str | None) -> Iterator[tuple[str, Document]]:
-    """Each with its place: a record, or a line of plain text."""
-    for record, document in stream_documents(path, column):
+def _prompt_columns(sample: Sequence[Record], column: str | None) -> list[str]:
+    """Those to join into a question. Empty if the records hold whole texts or chats."""
+    filled = {name: value for record in sample for name, value in record.filled().items()}
+    if column is not None:
+        columns = [names.fold(name) for name in ([column] if names.fold(column) in filled else column.split(","))]
+        return columns * all(isinstance(filled.get(name), str) and name not in names.CHATS for name in columns)
+    columns = [name for name in names.PROMPTS if isinstance(filled.get(name), str)]
+    if not columns or filled.keys() & {*names.TEXTS, *names.CHATS}:
+        return []
+    for name in sorted(filled.keys() - {*columns, *names.ANSWERS, *names.SYSTEM}):
+        if not names.is_about_the_record(name):
+            raise DataError(
+                f"{sample[0].where}: {name!r} may belong to the prompt; name its parts in order, as in "
+                f"--column {name},{columns[0]}, or only --column {columns[0]}"
+            )
+    return columns
+
+
+def _question(record: Record, columns: list[str]) -> Document:
+    filled = record.filled()
+    text = "\n\n".join(as_text(filled[name]) for name in columns if name in filled)
+    system = [
+        system_text(record.where, filled[name]) for name in names.SYSTEM if name in filled and name not in columns
+    ]
+    if not (system and text):
+        return text
+    return Chat([{"role": "system", "content": "\n\n".join(system)}, {"role": "user", "content": text}])
+
+
+def _documents(path: Path, column: str | None, tally: Tally) -> Iterator[tuple[str, Document]]:
+    sample, records = sample_records(path, None)
+    if columns := _prompt_columns(sample, column):
+        yield from ((record.where, _question(record, columns)) for record in records)
+        return
+    for record, document in stream_documents(path, column, tally=tally):
         if record.rest is None:
             yield record.where, document
         else:
             lines = enumerate("".join([str(document), *record.rest]).split("\n"), 1)
             yield from ((f"{path}, line {number}", line) for number, line in lines if line.strip())
+
+
+def read(path: Path, column: str | None, notify: Callable[[str], object]) -> Iterator[tuple[str, Document]]:
+    """Each with its place: a record, or a line of plain text. A chat's last answer is what the model is asked for."""
+    tally = Tally(str(path))
+    for where, document in _documents(path, column, tally):
+        while isinstance(document, list) and document and document[-1]["role"] == "assistant":
+            document.pop()
+        if document:
+            yield where, document
+        else:
+            tally.note("dropped", "empty", where)
+    for line in tally.event_lines():
+        notify(line)
 
 
 def typed(notify: Any) -> Iterator[str]:

@@ -1,7 +1,7 @@
 """A data file as the windows that `perplexity` and `quantize` run a model on."""
 
 from collections.abc import Sequence
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any
 
@@ -39,6 +39,13 @@ class Sample:
         if not windows:
             raise ValueError(f"{self.path} holds less than two tokens; pass a longer text")
         return list(map(Window, windows))
+
+    def records(self, tokenizer: Any, count: int, length: int) -> list[Window]:
+        """As `windows`, but no two documents share one."""
+        if self.sft:
+            return self.windows(tokenizer, count, length)
+        parts = (token_windows([document], tokenizer, count, length) for document in self._documents)
+        return list(map(Window, islice(chain.from_iterable(parts), count))) or self.windows(tokenizer, count, length)
 
     def notes(self) -> list[str]:
         """The records that were dropped or cut."""

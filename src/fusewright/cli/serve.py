@@ -1,6 +1,5 @@
 """`fusewright serve`: transformers' own server, with a model that runs on our kernels."""
 
-from functools import partial
 from typing import Annotated
 from unittest import mock
 
@@ -32,5 +31,6 @@ def serve(
     chosen = choose_device(device)
     models.load_tokenizer(model)  # a wrong name shows now, and not in the server's log
     make_console(stderr=True).print(f"Serving {model} at http://{host}:{port}/v1", soft_wrap=True)
-    with mock.patch.object(model_manager, REPLACED, partial(Loader, model, chosen, dtype)):
+    Loader.served = model, chosen, dtype
+    with mock.patch.object(model_manager, REPLACED, Loader):
         Serve(model, host=host, port=port)

@@ -4,7 +4,7 @@ The server may pickle it for a process of its own.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 from transformers.cli.serving import model_manager
@@ -19,8 +19,11 @@ _Stock: Any = getattr(model_manager, REPLACED)
 
 
 class Loader(_Stock):
-    def __init__(self, name: str, device: torch.device, dtype: str | None, /, *args: Any, **kwargs: Any) -> None:
-        self._served = name, device, dtype
+    served: ClassVar[tuple[str, torch.device, str | None]]
+    """The model's name, device and dtype. An instance takes them along to the server's process."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        self._served = self.served
         super().__init__(*args, **kwargs)
 
     def _load_model(self, *args: Any, **kwargs: Any) -> Any:

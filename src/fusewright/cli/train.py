@@ -1,6 +1,8 @@
 """`fusewright train`."""
 
 import signal
+from contextlib import nullcontext
+from dataclasses import fields, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,14 +11,18 @@ import torch
 import typer
 
 from fusewright.cli import models
+from fusewright.cli.adapter_folder import adapter_folder
 from fusewright.cli.common import DeviceOption, choose_device, make_console
+from fusewright.cli.hub_data import as_file
+from fusewright.cli.settings_file import read_settings
 from fusewright.models.presets import PRESETS
 from fusewright.ops.fp8.choice import device_lacks
 from fusewright.runtime.device import default_device, visible_devices
 from fusewright.runtime.signals import Terminated, handling, stop
+from fusewright.runtime.toolchain import is_installed
 from fusewright.train.four_bit import check_installed, check_trainable
 from fusewright.train.ranks import joined, local_rank
-from fusewright.train.recipe import Recipe
+from fusewright.train.recipe import Optimizer, Recipe
 
 
 def _option(panel: str, text: str, *names: str, **limits: Any) -> Any:
@@ -36,14 +42,28 @@ def _device_of_rank(name: str | None) -> torch.device:
 
 
 def train(
-    data: models.DataOption,
     out: Annotated[Path, typer.Option(help="A new folder, for the model, log and checkpoints.", show_default=False)],
+    data: Annotated[Path | None, _option("Data", "Plain text, JSON Lines, JSON, CSV or Parquet.")] = None,
+    dataset: Annotated[str | None, _option("Data", "A data set of the hub, in place of --data.")] = None,
+    subset: Annotated[str | None, _option("Data", "Of --dataset, if it has several.")] = None,
+    split: Annotated[str | None, _option("Data", "Of --dataset. By default train.")] = None,
+    config: Annotated[
+        Path | None, typer.Option(help="A YAML file of `flag: value` lines.", callback=read_settings, is_eager=True)
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, if there is one.")] = False,
     preset: Annotated[str | None, _option("Model", f"Pretrain a new model: {', '.join(PRESETS)}.")] = None,
     experts: Annotated[bool, _option("Model", "Make the preset a mixture of experts.", "--experts")] = False,
-    model: Annotated[str | None, _option("Model", "Fine-tune a causal language model: a folder or a hub name.")] = None,
+    model: Annotated[
+        str | None, _option("Model", "Fine-tune a causal language model: a folder, a hub name or an adapter.")
+    ] = None,
     lora: Annotated[bool, _option("Model", "Train adapters in place of the weights.", "--lora")] = False,
     lora_rank: Annotated[int | None, _option("Model", "By default 16.", min=1)] = None,
+    lora_alpha: Annotated[float | None, _option("Model", "By default twice the rank.")] = None,
+    lora_dropout: Annotated[float | None, _option("Model", "By default none.")] = None,
+    lora_targets: Annotated[str | None, _option("Model", "Such as q_proj,v_proj. By default all layers.")] = None,
+    adapter_only: Annotated[bool, _option("Result", "With --lora, write no merged model.", "--adapter-only")] = False,
+    save_float32: Annotated[bool, _option("Result", "In place of the base model's dtype.", "--save-float32")] = False,
+    report_to: Annotated[str | None, _option("Result", "A reporter of Trainer's, such as tensorboard.")] = None,
     four_bit: Annotated[bool, _option("Model", "With --lora, hold the frozen weights in 4 bits.", "--4bit")] = False,
     precision: Annotated[
         Literal["bf16", "fp8"], _option("Model", "fp8 is faster for a wide model, from sm_89. By default bf16.")
@@ -69,6 +89,9 @@ def train(
     learning_rate: Annotated[
         float | None, _option("Schedule", "At its peak. By default the preset's, or 2e-5, or 2e-4 with --lora.")
     ] = None,
+    optimizer: Annotated[Optimizer, _option("Schedule", "By default adamw.")] = "adamw",
+    warmup: Annotated[float | None, _option("Schedule", "Steps, or under 1 a share. By default 0.05.")] = None,
+    weight_decay: Annotated[float | None, _option("Schedule", "Of matrices. By default 0, or a preset's 0.1.")] = None,
     seed: Annotated[int, _option("Schedule", "For new weights, row order and dropout.", min=0, max=2**32 - 1)] = 0,
     eval_every: Annotated[int | None, _option("Schedule", "In steps. By default ten times a run.", min=1)] = None,
     save_every: Annotated[int | None, _option("Schedule", "In steps. By default every five minutes.", min=1)] = None,
@@ -82,17 +105,39 @@ def train(
     device: DeviceOption = None,
 ) -> None:
     """Pretrain a preset, or fine-tune a Hugging Face model. It runs under torchrun too."""
-    recipe = Recipe(**{name: value for name, value in locals().items() if name != "device"})
-    chosen, console = _device_of_rank(device), make_console()
-    for path in (data, eval_data):
+    flags = locals().copy()
+    if bool(data) == bool(dataset) or (data and (subset or split)):
+        raise ValueError("pass either --data, or --dataset with any --subset and --split")
+    if model and (adapter := adapter_folder(model)):
+        flags |= {"model": adapter.base, "adapter": adapter.path, "lora": True}
+    recipe = Recipe(**{field.name: flags[field.name] for field in fields(Recipe) if field.name in flags})
+    chosen = _device_of_rank(device)
+    _check(recipe, chosen)
+    with as_file(dataset, subset, split or "train") if dataset else nullcontext(recipe.data) as path:
+        _run(replace(recipe, data=path), chosen)
+
+
+def _check(recipe: Recipe, device: torch.device) -> None:
+    """What can be known before anything is loaded."""
+    for path in (recipe.data, recipe.eval_data):
         if path and not path.exists():
-            raise FileNotFoundError(f"{path} does not exist; pass a data file")
-    if precision == "fp8" and (reason := device_lacks(chosen)):
+            raise FileNotFoundError(f"{path} does not exist; pass a data file, or a hub name as --dataset")
+    if recipe.precision == "fp8" and (reason := device_lacks(device)):
         raise ValueError(f"{reason}; leave out --precision fp8")
-    if four_bit:
+    if recipe.four_bit:
         check_installed()
-    if model:
-        check_trainable(model, models.stored_config(model), four_bit)
+    if recipe.optimizer == "adamw_8bit" and not is_installed("bitsandbytes"):
+        raise ValueError("--optimizer adamw_8bit needs another package; run `pip install bitsandbytes`")
+    if recipe.model:
+        check_trainable(recipe.model, models.stored_config(recipe.model), recipe.four_bit)
+    if recipe.report_to:
+        from fusewright.train.trainer import check_reporter
+
+        check_reporter(recipe.report_to)
+
+
+def _run(recipe: Recipe, chosen: torch.device) -> None:
+    console = make_console()
     models.prepare_transformers()
     from fusewright.train.display import Display
     from fusewright.train.run import Run
@@ -102,7 +147,7 @@ def train(
         run = Run(recipe, ranks, Display(console))
         try:
             with handling(stop, signal.SIGTERM):
-                run.complete(models.load_tokenizer, partial(models.load_stock, model or ""))
+                run.complete(models.load_tokenizer, partial(models.load_stock, recipe.model or ""))
         except KeyboardInterrupt as cause:
             console.print(run.farewell())
             raise typer.Exit(128 + (signal.SIGTERM if isinstance(cause, Terminated) else signal.SIGINT)) from None

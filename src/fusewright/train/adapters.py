@@ -1,17 +1,18 @@
 """LoRA's adapters: adding them to a model, and merging them into it."""
 
 import warnings
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from fusewright.runtime.errors import first_line
+from fusewright.train.narrowing import rounded_at_random
 from fusewright.train.parking import Park
-from fusewright.train.targets import Targets
-
-_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+from fusewright.train.recipe import Recipe
+from fusewright.train.targets import Targets, named
 
 
 class _PlainHead(nn.Linear):
@@ -26,50 +27,74 @@ class _PlainHead(nn.Linear):
     bias = property(lambda self: self.adapted.original_module.bias)  # type: ignore[assignment]
 
 
-def _rounded_at_random(weight: Tensor, dtype: torch.dtype) -> Tensor:
-    """float32 to one of its two neighbours in `dtype`, with no error on average."""
-    bits, step = weight.view(torch.int32), 1 << _DROPPED_BITS[dtype]
-    return ((bits + torch.randint_like(bits, step)) & -step).view(torch.float32).to(dtype)
+def _config(model: Any, recipe: Recipe, targets: Targets) -> Any:
+    from peft import LoraConfig
+
+    excluded, rank = list(targets.excluded), recipe.adapter_rank or 0
+    # Mamba's layers read these weights without calling the modules, so PEFT refuses to adapt them.
+    if "mamba" in " ".join(name + type(module).__name__ for name, module in model.named_modules()).lower():
+        excluded += ["out_proj", "dt_proj"]
+    modules, stacks = (
+        (None, targets.stacks) if recipe.lora_targets is None else named(model, recipe.lora_targets, targets)
+    )
+    return LoraConfig(
+        r=rank,
+        lora_alpha=recipe.lora_alpha or 2 * rank,  # type: ignore[arg-type]
+        lora_dropout=recipe.lora_dropout or 0.0,
+        target_modules="all-linear" if modules is None else modules,
+        exclude_modules=excluded or None,
+        target_parameters=stacks or None,
+        trainable_token_indices=targets.rows or None,
+        task_type="CAUSAL_LM",
+    )
+
+
+def with_stored(model: Any, folder: Path, is_trainable: bool = False) -> Any:
+    """PEFT's model with that adapter. The embedding grows to hold the tokens whose rows it has."""
+    from peft import PeftConfig, PeftModel
+
+    rows = getattr(PeftConfig.from_pretrained(str(folder)), "trainable_token_indices", None) or []
+    size = max(chain(*rows.values()) if isinstance(rows, dict) else rows, default=0) + 1
+    if size > len(model.get_input_embeddings().weight):
+        model.resize_token_embeddings(size)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
+        warnings.filterwarnings("error", "Found (missing|unexpected) adapter keys")  # only a part would be loaded
+        return PeftModel.from_pretrained(model, folder, is_trainable=is_trainable, torch_device="cpu")
 
 
 class Adapters:
     """Changes `model` in place."""
 
-    def __init__(self, model: Any, rank: int, targets: Targets) -> None:
-        from peft import LoraConfig, get_peft_model
+    def __init__(self, model: Any, recipe: Recipe, targets: Targets) -> None:
+        from peft import get_peft_model
+        from peft.utils.other import TrainableTokensWrapper
 
-        self.model, excluded = model, list(targets.excluded)
-        # Mamba's layers read these weights without calling the modules, so PEFT refuses to adapt them.
-        if "mamba" in " ".join(name + type(module).__name__ for name, module in model.named_modules()).lower():
-            excluded += ["out_proj", "dt_proj"]
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        self.model, embedding = model, model.get_input_embeddings()
         names = {module: name for name, module in model.named_modules()}
-        self.head = names[head] if names.get(head) in targets.rows else None
+        head = names.get(model.get_output_embeddings())
         if getattr(embedding, "padding_idx", None) in targets.rows.get(names[embedding], ()):
             embedding.padding_idx = None  # that row would get no gradient
-        config = LoraConfig(
-            r=rank,
-            lora_alpha=2 * rank,
-            target_modules="all-linear",
-            exclude_modules=excluded or None,
-            target_parameters=targets.stacks or None,
-            trainable_token_indices=targets.rows or None,
-            task_type="CAUSAL_LM",
-        )
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2's layers, and says so
-                self.peft: Any = get_peft_model(model, config)
-        except ValueError as error:
-            raise ValueError(f"PEFT cannot adapt this model: {first_line(error)}; train it without --lora") from error
+                if recipe.adapter:
+                    self.peft: Any = with_stored(model, recipe.adapter, is_trainable=True)
+                else:
+                    self.peft = get_peft_model(model, _config(model, recipe, targets))
+        except Exception as error:  # PEFT has no common base for its failures
+            remedy = "check --lora-targets" if recipe.lora_targets else "train it without --lora"
+            remedy = f"check that {recipe.adapter} was made for it" if recipe.adapter else remedy
+            raise ValueError(f"PEFT cannot adapt this model: {first_line(error)}; {remedy}") from error
+        self.head = head if head and isinstance(model.get_submodule(head), TrainableTokensWrapper) else None
         if self.head:
             model.set_submodule(self.head, _PlainHead(model.get_submodule(self.head)))
 
-    def save_and_merge(self, folder: Path, seed: int, park: Park | None = None) -> None:
+    def save(self, folder: Path) -> None:
+        """After it, the model is PEFT's own again, ready to `merge`."""
         if self.head:
             self.model.set_submodule(self.head, self.model.get_submodule(self.head).adapted)
         self.peft.save_pretrained(folder, save_embedding_layers=False)
-        merge(self.peft, seed, park)
 
 
 def merge(adapted: Any, seed: int, park: Park | None = None) -> None:
@@ -84,7 +109,7 @@ def merge(adapted: Any, seed: int, park: Park | None = None) -> None:
                 weight.data = weight.data.to(torch.float32, copy=True)
             layer.merge()
             for weight, dtype in dtypes.items():
-                merged = weight.data if dtype is torch.float32 else _rounded_at_random(weight.data, dtype)
+                merged = rounded_at_random(weight.data, dtype)
                 weight.data = park(merged) if park else merged
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "All adapters are already merged")  # the tokens' rows are not

@@ -1,4 +1,4 @@
-"""Checkpoints of weights and AdamW's state, in safetensors and JSON. Trainer's own are pickles, and not atomic.
+"""Checkpoints of weights and the optimizer's state, in safetensors and JSON. Trainer's own are pickles, and not atomic.
 
 A checkpoint is a folder with a file for each rank. A tensor is the parts that the files hold of it, joined along the
 first dimension, so any number of ranks can load it. The step fixes the rows, the learning rate and the random state.
@@ -24,6 +24,7 @@ from fusewright.train.records import damaged, read_versioned, verify, write_vers
 from fusewright.train.scratch import CHECKPOINT_RECORD, latest_step, remove_checkpoints
 
 _MOMENTS = ("exp_avg", "exp_avg_sq")
+_NUMBERS = {int: torch.int64, float: torch.float64}
 
 
 def _shard_name(rank: int) -> str:
@@ -41,12 +42,19 @@ def trained_tensors(model: nn.Module) -> dict[str, Tensor]:
     return {name: parameter for name, parameter in model.named_parameters() if parameter.requires_grad} | buffers
 
 
+def _stored(state: Tensor | float) -> Tensor:
+    """A number has a dtype that no optimizer's tensors have. Small tensors are copied, since some share tables."""
+    if not isinstance(state, Tensor):
+        return torch.tensor(state, dtype=_NUMBERS[type(state)])
+    return state.clone() if state.dim() == 1 else state
+
+
 def save_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, ranks: Ranks) -> None:
     """Without an `optimizer`, only the weights."""
     target, tensors, state = folder / f"step-{step}", {}, optimizer.state if optimizer else {}
     for name, tensor in trained_tensors(model).items():
         tensors[f"model/{name}"] = tensor
-        tensors |= {f"{kind}/{name}": value for kind, value in state.get(tensor, {}).items()}
+        tensors |= {f"{kind}/{name}": _stored(value) for kind, value in state.get(tensor, {}).items()}
     mine = {
         key: local(value).contiguous() for key, value in tensors.items() if ranks.first or isinstance(value, DTensor)
     }
@@ -136,9 +144,18 @@ def last_weights(folder: Path, model: nn.Module) -> Iterator[tuple[Tensor, Tenso
 @torch.no_grad()
 def load_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, ranks: Ranks) -> None:
     with _opened(source := folder / f"step-{step}", step, ranks) as holders:
+        kinds = {key.partition("/")[0] for key in holders} - {"model"}
         for name, tensor in trained_tensors(model).items():
             targets = {"model": tensor}
-            if f"step/{name}" in holders:  # a parameter that has had no gradient has no state
+            if type(optimizer) is not torch.optim.AdamW:  # its state is never sharded
+                stored = {
+                    kind: holders[key][0].get_tensor(key) for kind in kinds if (key := f"{kind}/{name}") in holders
+                }
+                for kind, value in stored.items():
+                    optimizer.state[tensor][kind] = (
+                        value.item() if value.dtype in _NUMBERS.values() else value.to(ranks.device, copy=True)
+                    )
+            elif f"step/{name}" in holders:  # a parameter that has had no gradient has no state
                 state = {kind: torch.zeros_like(tensor) for kind in _MOMENTS}
                 optimizer.state[tensor] = {"step": torch.zeros((), device=ranks.device), **state}
                 targets |= optimizer.state[tensor]

@@ -1,11 +1,13 @@
 """The model and the text of `fusewright demo`."""
 
+import random
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any, NamedTuple
 
 import torch
 
+from fusewright.quant.perplexity import Window
 from fusewright.runtime.errors import first_line
 from fusewright.train.shapes import random_model, training_dtype
 
@@ -17,6 +19,14 @@ class Material(NamedTuple):
     ids: list[int]
     notice: str | None
     """Set if the default model could not be had, and a stand-in is used."""
+
+
+def records(ids: list[int], count: int, longest: int) -> list[Window]:
+    """Passages whose lengths are log-normal, as those of chats are, about a third of the longest."""
+    chance = random.Random(0)
+    lengths = [max(2, min(int(longest / 3 * chance.lognormvariate(0, 0.7)), longest)) for _ in range(count)]
+    starts = [chance.randrange(max(1, len(ids) - length)) for length in lengths]
+    return [Window(torch.tensor([ids[start : start + length]])) for start, length in zip(starts, lengths, strict=True)]
 
 
 def load(name: str, device: torch.device) -> Material:

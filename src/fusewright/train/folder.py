@@ -22,6 +22,7 @@ SAMPLED = "sampled-weights"
 _FINGERPRINTS = {
     "model": "the model's weights (--model) changed",
     SAMPLED: "the model's weights (--model) changed",
+    "adapter": "the adapter (--model) changed",
     "data": "the data (--data) or the tokenizer changed",
     "eval-data": "the evaluation data (--eval-data) or the tokenizer changed",
 }

@@ -4,8 +4,12 @@ import json
 import warnings
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean
 
 from fusewright.runtime.durable import write_file
+
+_WORSE, _FAR_WORSE = 1.05, 1.5
+"""The second is for training losses, which are of other rows in each step."""
 
 
 @dataclass
@@ -31,6 +35,23 @@ def read_log(path: Path) -> list[Entry]:
         except (ValueError, TypeError):
             break
     return entries
+
+
+def warning(entries: list[Entry]) -> str | None:
+    """What is wrong with a finished run, if its losses rose."""
+    losses = [entry.loss for entry in entries if entry.loss]
+    held_out = [entry.held_out_loss for entry in entries if entry.held_out_loss]
+    if not losses:
+        return None
+    last, is_worse = fmean(losses[-min(10, 1 + len(losses) // 4) :]), held_out and held_out[-1] > _WORSE * held_out[0]
+    if last > losses[0] and (is_worse if held_out else last > _FAR_WORSE * losses[0]):
+        return f"The run has diverged: its loss rose from {losses[0]:.2f} to {last:.2f}. Try a lower --learning-rate."
+    if is_worse:
+        return (
+            f"The held-out loss rose from {held_out[0]:.2f} to {held_out[-1]:.2f} while the training loss fell. "
+            "Try fewer steps, or more data."
+        )
+    return None
 
 
 def rewind_log(path: Path, step: int) -> None:

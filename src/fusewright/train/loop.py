@@ -14,6 +14,8 @@ from fusewright.runtime.device import synchronize
 from fusewright.runtime.memory import held_bytes, peak_memory
 
 MIN_STEPS = 3
+Batch = Tensor | dict[str, Tensor]
+"""`[batch, tokens]` ids, or a model's arguments."""
 
 
 @dataclass(frozen=True)
@@ -31,17 +33,17 @@ class Run:
 
 
 def train(
-    model: Any, batches: Sequence[Tensor], learning_rate: float, advance: Callable[[], object] = lambda: None
+    model: Any, batches: Sequence[Batch], learning_rate: float, advance: Callable[[], object] = lambda: None
 ) -> Run:
-    """One step of forward, backward and fused AdamW for each `[batch, tokens]` tensor of token ids."""
+    """One step of forward, backward and fused AdamW for each batch."""
     if len(batches) < MIN_STEPS:
         raise ValueError(f"there are {len(batches)} steps; timing needs at least {MIN_STEPS}")
-    device = batches[0].device
-    optimizer = torch.optim.AdamW(model.train().parameters(), lr=learning_rate, fused=True)
+    trained = [parameter for parameter in model.train().parameters() if parameter.requires_grad]
+    device, optimizer = trained[0].device, torch.optim.AdamW(trained, lr=learning_rate, fused=True)
     losses: list[Tensor] = []
 
-    def step(ids: Tensor) -> None:
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+    def step(ids: Batch) -> None:
+        loss = model(**({"input_ids": ids, "labels": ids} if isinstance(ids, Tensor) else ids), use_cache=False).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()

@@ -10,6 +10,7 @@ from fusewright.models.presets import PRESETS
 FINE_TUNING_TOKENS, FINE_TUNING_BATCH = 1024, 8
 FULL_RATE, LORA_RATE, LORA_RANK = 2e-5, 2e-4, 16
 HELD_OUT = 0.01
+Optimizer = Literal["adamw", "adamw_8bit", "adafactor", "sgd"]
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,13 @@ class Recipe:
     experts: bool = False
     lora: bool = False
     lora_rank: int | None = None
+    lora_alpha: float | None = None
+    lora_dropout: float | None = None
+    lora_targets: str | None = None
+    adapter: Path | None = None
+    """To continue from. `model` is then its base."""
+    adapter_only: bool = False
+    save_float32: bool = False
     four_bit: bool = False
     precision: Literal["bf16", "fp8"] = "bf16"
     tokenizer: str | None = None
@@ -36,6 +44,10 @@ class Recipe:
     tokens: int | None = None
     batch: int | None = None
     learning_rate: float | None = None
+    optimizer: Optimizer = "adamw"
+    warmup: float | None = None
+    weight_decay: float | None = None
+    report_to: str | None = None
     seed: int = 0
     accumulate: int = 1
     gradient_checkpointing: bool = False
@@ -47,6 +59,8 @@ class Recipe:
     resume: bool = False
 
     def __post_init__(self) -> None:
+        given = [name for name in ("rank", "alpha", "dropout", "targets") if getattr(self, f"lora_{name}") is not None]
+        shaping, warmup = f"--lora-{given[0]}" if given else None, self.warmup or 0
         for wrong, message in (
             (not self.preset and not self.model, "pass --preset to pretrain, or --model to fine-tune"),
             (self.preset and self.model, "--preset pretrains and --model fine-tunes; pass one of them"),
@@ -56,20 +70,37 @@ class Recipe:
             (self.four_bit and not self.lora, "--4bit freezes the weights, so it needs --lora"),
             (self.four_bit and self.fsdp, "--fsdp cannot shard 4-bit weights; leave it out, and the ranks use DDP"),
             (self.lora and self.preset, "--lora adapts a trained model; pass it with --model"),
-            (self.lora_rank and not self.lora, "--lora-rank needs --lora"),
+            (shaping and not self.lora, f"{shaping} needs --lora"),
+            (shaping and self.adapter, f"--model is an adapter, which keeps its own settings; leave out {shaping}"),
+            (self.adapter_only and not self.lora, "--adapter-only needs --lora"),
+            (
+                self.save_float32 and self.lora,
+                "--save-float32 is for training all weights; adapters are float32 anyway",
+            ),
+            (self.fsdp and self.optimizer in ("adamw_8bit", "adafactor"), f"--fsdp cannot shard {self.optimizer}"),
+            (not 0 <= (self.lora_dropout or 0) < 1, "--lora-dropout must be from 0 to under 1"),
+            (not 0 <= (self.weight_decay or 0) < math.inf, "--weight-decay must be 0 or more"),
+            (
+                not (0 <= warmup < 1 or (warmup > 0 and warmup % 1 == 0)),
+                "--warmup takes whole steps, or a share under 1",
+            ),
             (self.steps and self.epochs is not None, "--steps and --epochs both set the length; pass one of them"),
             (self.eval_data and self.held_out is not None, "--eval-data takes the place of --held-out; pass one"),
             (self.held_out is not None and not 0 <= self.held_out < 1, "--held-out must be from 0 to under 1"),
         ):
             if wrong:
                 raise ValueError(message)
-        for flag, number in (("--epochs", self.epochs), ("--learning-rate", self.learning_rate)):
+        for flag, number in (
+            ("--epochs", self.epochs),
+            ("--learning-rate", self.learning_rate),
+            ("--lora-alpha", self.lora_alpha),
+        ):
             if number is not None and not 0 < number < math.inf:
                 raise ValueError(f"{flag} is {number}; it must be a positive number")
 
     @property
     def tokenizer_name(self) -> str:
-        return self.tokenizer or self.model or PRESETS[self.preset or ""].tokenizer
+        return self.tokenizer or str(self.adapter or "") or self.model or PRESETS[self.preset or ""].tokenizer
 
     @property
     def adapter_rank(self) -> int | None:

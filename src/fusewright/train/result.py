@@ -15,7 +15,10 @@ from fusewright.quant.checkpoint.layout import CONFIG, GENERATION_CONFIG
 from fusewright.quant.checkpoint.manifest import MANIFEST
 from fusewright.quant.checkpoint.shards import Tensors, open_file, read_json
 from fusewright.runtime.errors import first_line
+from fusewright.train.adapters import merge
+from fusewright.train.narrowing import narrow
 from fusewright.train.parking import ParkingCopies, parking
+from fusewright.train.recipe import Recipe
 from fusewright.train.records import verify
 from fusewright.train.shares import while_loading
 from fusewright.train.subject import Subject
@@ -75,10 +78,17 @@ class Result:
 
         subject, recipe = self.subject, self.subject.recipe
         model, adapters = subject.model, subject.adapters
-        if park:
-            model, adapters = subject.unsharded(checkpoints, park) if recipe.fsdp else subject.in_float(park)
+        if recipe.fsdp:
+            model, adapters = subject.unsharded(checkpoints, park)
+        elif park:
+            model, adapters = subject.in_float(park)
         if adapters:
-            adapters.save_and_merge(draft / ADAPTER, recipe.seed, park)
+            adapters.save(draft / ADAPTER)
+            if recipe.adapter_only:
+                return
+            merge(adapters.peft, recipe.seed, park)
+        if not recipe.four_bit and subject.stored_dtype is not torch.float32:
+            narrow(model, subject.stored_dtype, recipe.seed, park)
         if subject.whole_config:
             with while_loading(lambda _, weight: park(weight.data)) if recipe.fsdp else nullcontext():
                 whole = subject.stored(True, park) if recipe.four_bit else subject.load(model.dtype, True)
@@ -89,26 +99,30 @@ class Result:
 
     @torch.no_grad()
     def write(self, folder: Path, checkpoints: Path) -> Files:
-        """With LoRA it holds the merged model, and the adapter in a folder of its own."""
+        """With LoRA it holds the adapter in a folder of its own, and unless `adapter_only` the merged model."""
         recipe = self.subject.recipe
+        # A GPU holds frozen weights in bfloat16, so for another dtype the adapters go onto the checkpoint's own.
+        is_rounded = self.subject.model.dtype not in (torch.float32, self.subject.stored_dtype)
+        reloads = (recipe.four_bit or is_rounded) and not recipe.adapter_only
         with replacing(folder) as draft:
-            with parking(draft) if recipe.four_bit or recipe.fsdp else nullcontext() as park:
+            with parking(draft) if recipe.fsdp or reloads else nullcontext() as park:
                 self._write_weights(draft, checkpoints, park)
             self._write_ready(draft)
             for weights in draft.rglob("*.safetensors"):
-                shutil.copymode(draft / CONFIG, weights)  # safetensors lets only the owner read them
+                shutil.copymode(draft / GENERATION_CONFIG, weights)  # safetensors lets only the owner read them
         listed = read_json(folder / MANIFEST)["files"].items()
         return {
             name: sha if name.endswith(".safetensors") else None for name, sha in listed if not name.endswith(".md")
         }
 
 
-def check_result(folder: Path, files: Files, lora: bool) -> None:
+def check_result(folder: Path, files: Files, recipe: Recipe) -> None:
     """Raises unless the model is whole. A run of format 1 lists no `files`, so its weights can only be opened."""
-    for name, recorded in ({CONFIG: None} | files).items():
+    for name, recorded in (files if recipe.adapter_only else {CONFIG: None} | files).items():
         verify(folder / name, recorded)
         if name.endswith(".json"):
             read_json(folder / name)
-    Tensors(folder)
-    if lora:
+    if not recipe.adapter_only:
+        Tensors(folder)
+    if recipe.lora:
         open_file(folder / ADAPTER / _ADAPTER_WEIGHTS)

@@ -19,8 +19,8 @@ from fusewright.train.checkpoint import load_checkpoint
 from fusewright.train.display import Display
 from fusewright.train.evaluate import Evaluation
 from fusewright.train.folder import FINISHED, PREPARING, SAMPLED, TRAINING, RunFolder
-from fusewright.train.identity import identity, sampled_weights
-from fusewright.train.log import rewind_log
+from fusewright.train.identity import adapter_identity, identity, sampled_weights
+from fusewright.train.log import read_log, rewind_log, warning
 from fusewright.train.monitor import Monitor
 from fusewright.train.objective import Convention, Objective
 from fusewright.train.probe import check_splitting, settle_convention
@@ -34,6 +34,7 @@ from fusewright.train.tokenizer import BYTES, byte_tokenizer, ensure_chat_templa
 from fusewright.train.trainer import RecipeTrainer, make_optimizer
 
 _FEW_STEPS = 10
+_CONTROLS = "lora_alpha", "lora_dropout", "lora_targets", "warmup", "weight_decay"
 _IN_FP8 = "The layers' large products run in FP8."
 _EMULATED = "FP8's rounding is emulated, which shows its effect on the loss, and is slower."
 _NOT_IN_FP8 = "No product ran in FP8: the model is too narrow to gain by it, or a pass has too few tokens."
@@ -76,7 +77,10 @@ class Run:
             self.ranks.on_first(lambda: self._finish(monitor, result))
         if monitor.timed_seconds:
             say(f"Trained at {monitor.timed_tokens / monitor.timed_seconds:,.0f} tokens/s.")
-        say(f"Wrote the model, {folder.log.name} and {folder.plot.name} to {folder.path}. Try it:")
+        if text := warning(read_log(folder.log)):
+            say(text)
+        written = "adapter" if recipe.adapter_only else "model"
+        say(f"Wrote the {written}, {folder.log.name} and {folder.plot.name} to {folder.path}. Try it:")
         say(f"  fusewright generate {shlex.quote(str(folder.path))} --prompt 'Hello'")
 
     def _expect_flags(self) -> None:
@@ -87,6 +91,11 @@ class Run:
                 "experts": recipe.experts,
                 "lora-rank": recipe.adapter_rank,
                 "4bit": recipe.four_bit,
+                # A run that predates these has none, which stands for their defaults.
+                **{name.replace("_", "-"): getattr(recipe, name) for name in _CONTROLS},
+                "adapter-only": recipe.adapter_only or None,
+                "optimizer": None if recipe.optimizer == "adamw" else recipe.optimizer,
+                "adapter": recipe.adapter and adapter_identity(recipe.adapter),
                 "sft": recipe.sft,
                 "column": recipe.column,
                 "held-out": recipe.held_out_share,
@@ -135,7 +144,7 @@ class Run:
                     folder.expect({name: path and "other"})
             if rows := folder.facts.get("rows"):
                 self._expect_plan(rows)
-            check_result(folder.path, folder.facts.get("files", {}), self.recipe.lora)
+            check_result(folder.path, folder.facts.get("files", {}), self.recipe)
             folder.tidy()
 
         self.ranks.on_first(check)

@@ -10,6 +10,9 @@ import torch
 
 from fusewright.data.corpus import Corpus
 from fusewright.hf.patch import patch
+from fusewright.quant.checkpoint.layout import CONFIG
+from fusewright.quant.checkpoint.load import locate
+from fusewright.quant.checkpoint.shards import read_json
 from fusewright.train import four_bit
 from fusewright.train.adapters import Adapters
 from fusewright.train.checkpoint import last_weights, trained_tensors
@@ -30,7 +33,7 @@ class Loader(Protocol):
         """
 
 
-def _enable_checkpointing(model: Any) -> None:
+def enable_checkpointing(model: Any) -> None:
     if not model.supports_gradient_checkpointing:
         raise ValueError(f"{type(model).__name__} has no gradient checkpointing; raise --accumulate instead")
     # transformers renamed it after 5.17.
@@ -83,15 +86,14 @@ class Subject:
     def _add_to(self, model: Any) -> Adapters | None:
         if size := self.additions.get("vocabulary"):
             model.resize_token_embeddings(size)
-        rank = self.recipe.adapter_rank
-        return Adapters(model, rank, Targets(**self.additions.get("targets", {}))) if rank else None
+        return Adapters(model, self.recipe, Targets(**self.additions.get("targets", {}))) if self.recipe.lora else None
 
     def prepare(self, additions: dict[str, Any]) -> None:
         """Makes the additions, patches the model, and puts it on the device."""
         self.additions = additions
         self.adapters = self._add_to(self.model)
         if self.recipe.gradient_checkpointing:
-            _enable_checkpointing(self.model)
+            enable_checkpointing(self.model)
         if self.recipe.model or self.recipe.precision == "fp8" or self.recipe.offload:
             patch(self.model, precision=self.recipe.precision, activations="offload" if self.recipe.offload else None)
         if self.recipe.fsdp:
@@ -113,8 +115,19 @@ class Subject:
         if missed := self.additions.get("targets", {}).get("missed"):
             yield f"PEFT cannot adapt this model's {' or '.join(missed)}; to train all of it, leave out --lora."
 
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        """That of `--model`'s checkpoint, by its config, in which the result is saved."""
+        if not self.recipe.model or self.recipe.save_float32:
+            return torch.float32
+        config = read_json(locate(self.recipe.model, weights=False) / CONFIG)
+        name = config.get("dtype") or config.get("torch_dtype")
+        return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(name), torch.float32)
+
     def result_bytes(self) -> int:
         """The least disk space that writing the result takes."""
+        if self.recipe.adapter_only:
+            return sum(parameter.nbytes for parameter in self.model.parameters() if parameter.requires_grad)
         if not self.recipe.four_bit:
             size = sum(parameter.numel() * parameter.element_size() for parameter in self.model.parameters())
             return size * (1 + self.recipe.fsdp)  # the shards are joined on disk

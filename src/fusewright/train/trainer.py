@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Iterator
+from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
@@ -10,26 +11,47 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 from transformers import PrinterCallback, Trainer, TrainingArguments
+from transformers.integrations.integration_utils import get_reporting_integration_callbacks
+from transformers.training_args import OptimizerNames
 
+from fusewright.runtime.errors import first_line
 from fusewright.train.batches import Batches
+from fusewright.train.log import Entry
 from fusewright.train.monitor import Monitor
 from fusewright.train.recipe import Recipe
 
 _WARMUP_SHARE, _LONGEST_WARMUP, _FINAL_SHARE = 0.05, 2000, 0.1
+_BETAS = 0.9, 0.95
 
 
-def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.AdamW:
+def make_optimizer(model: nn.Module, recipe: Recipe) -> torch.optim.Optimizer:
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    decay = (0.1 if recipe.preset else 0.0) if recipe.weight_decay is None else recipe.weight_decay
     groups = [
-        {"params": [p for p in trained if p.dim() >= 2], "weight_decay": 0.1 if recipe.preset else 0.0},
+        {"params": [p for p in trained if p.dim() >= 2], "weight_decay": decay},
         {"params": [p for p in trained if p.dim() < 2], "weight_decay": 0.0},
     ]
-    return torch.optim.AdamW(groups, lr=recipe.peak_rate, betas=(0.9, 0.95), fused=True)
+    if recipe.optimizer == "adamw":
+        return torch.optim.AdamW(groups, lr=recipe.peak_rate, betas=_BETAS, fused=True)
+    arguments = _arguments(recipe, 1, trained[0].device)
+    arguments.optim = OptimizerNames(recipe.optimizer)
+    kind, options = Trainer.get_optimizer_cls_and_kwargs(arguments, model)  # type: ignore[arg-type]
+    return kind(groups, **options)  # type: ignore[no-any-return]
 
 
-def rate_share(done: int, steps: int) -> float:
+def check_reporter(name: str) -> None:
+    try:
+        for kind in get_reporting_integration_callbacks([name]):
+            kind()
+    except (ValueError, RuntimeError, ImportError) as error:
+        raise ValueError(f"--report-to {name}: {first_line(error)}") from error
+
+
+def rate_share(done: int, steps: int, warmup: float | None = None) -> float:
     """The share of the peak learning rate after `done` steps: a linear rise, then a cosine."""
-    warmup = min(math.ceil(_WARMUP_SHARE * steps), _LONGEST_WARMUP)
+    if warmup is None:
+        warmup = min(math.ceil(_WARMUP_SHARE * steps), _LONGEST_WARMUP)
+    warmup = math.ceil(warmup * steps) if warmup < 1 else warmup
     if done < warmup:
         return (done + 1) / warmup
     fallen = (done - warmup) / max(steps - 1 - warmup, 1)
@@ -53,7 +75,9 @@ def _arguments(recipe: Recipe, steps: int, device: torch.device) -> Any:
         logging_strategy="no",
         logging_nan_inf_filter=False,  # it waits for the device at every pass
         save_strategy="no",
-        report_to="none",
+        report_to=recipe.report_to or "none",
+        learning_rate=recipe.peak_rate,
+        adam_beta2=_BETAS[1],
         disable_tqdm=True,
     )
     arguments._setup_devices  # noqa: B018  (it makes the first GPU the current one, so let it do that now)
@@ -89,15 +113,28 @@ class RecipeTrainer(Trainer):
     def __init__(self, recipe: Recipe, batches: Batches, optimizer: torch.optim.Optimizer, monitor: Monitor) -> None:
         self.batches, self.monitor, self.ranks = batches, monitor, batches.ranks
         objective, start, steps = batches.objective, batches.start, batches.plan.steps
-        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda done: rate_share(start + done, steps))
+        schedule = torch.optim.lr_scheduler.LambdaLR(
+            optimizer, lambda done: rate_share(start + done, steps, recipe.warmup)
+        )
         arguments = _arguments(recipe, steps - start, self.ranks.device)
         super().__init__(objective, arguments, optimizers=(optimizer, schedule), callbacks=[monitor])
         self.remove_callback(PrinterCallback)
+        monitor.reporter = self._report if recipe.report_to else None
         self.model_accepts_loss_kwargs = True  # so that Trainer does not divide by the number of passes too
         # Accelerate leaves a wrapped model alone. It would do neither DDP nor FSDP2 on a CPU.
         self.model_wrapped: nn.Module = _Handle(objective.train())
         if self.ranks.count > 1 and not recipe.fsdp:
             self.model_wrapped = _replicated(objective, find_unused=not recipe.preset)
+
+    def _report(self, entry: Entry) -> None:
+        """Under the run's own step. Trainer's starts again when a run resumes."""
+        names = {"held_out_loss": "eval_loss"}
+        figures = {names.get(name, name): value for name, value in asdict(entry).items() if value is not None}
+        state = replace(self.state, global_step=figures.pop("step"))
+        self.callback_handler.on_log(self.args, state, self.control, figures)
+
+    def log(self, logs: dict[str, float], start_time: float | None = None) -> None:
+        """Trainer's own summary would go by its own step."""
 
     def _move_model_to_device(self, model: nn.Module, device: torch.device) -> None:
         """It is there already, perhaps in shards."""

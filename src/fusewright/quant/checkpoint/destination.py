@@ -1,4 +1,4 @@
-"""Whether an int8 checkpoint may go into a folder, and keeping that folder for one command."""
+"""Whether a quantised checkpoint may go into a folder, and keeping that folder for one command."""
 
 import os
 from collections.abc import Iterator
@@ -25,7 +25,7 @@ def check_destination(folder: Path) -> None:
             Groups(folder / CONFIG, read_json(folder / CONFIG))
         except (ValueError, OSError) as error:
             raise FileExistsError(
-                f"{folder} holds {' and '.join(held)} of a model that is not W8A8, which would be lost; "
+                f"{folder} holds {' and '.join(held)} of a model that is not quantised, which would be lost; "
                 "choose another folder"
             ) from error
 

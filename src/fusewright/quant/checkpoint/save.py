@@ -239,7 +239,7 @@ def save_pretrained(
         max_shard_size: also the memory that saving takes.
         tokenizer: saved in the same step.
         processor_from: the float checkpoint's folder or hub name. Its processor's files are copied in the same step.
-        int8_experts: stores experts quantised, in any scheme, and not as floats. Stock transformers cannot load that.
+        int8_experts: stores experts quantised, in any scheme, and not as floats. Stock transformers may not load them.
     """
     for name, value in options.items():
         if name != "token" and value is not _FIXED_OPTIONS.get(name, ...):

@@ -29,8 +29,12 @@ def int8_cache_expand(
     vs_b: tl.tensor, vs_h: tl.tensor, vs_s: tl.tensor, HEADS: tl.constexpr, SIZE: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
     """ROWS keys and values of one head go to `[tokens, HEADS, SIZE]`, and their scales to rows `spaced` apart."""
-    tiles, h = tl.cdiv(keys, ROWS), (tl.program_id(0) % HEADS).to(tl.int64)
-    b, key = tl.program_id(0) // HEADS // tiles, tl.program_id(0) // HEADS % tiles * ROWS + tl.arange(0, ROWS)[:, None]
+    tiles, program = tl.cdiv(keys, ROWS), tl.program_id(0).to(tl.int64)
+    b, h, key = (
+        program // HEADS // tiles,
+        program % HEADS,
+        program // HEADS % tiles * ROWS + tl.arange(0, ROWS)[:, None],
+    )
     col, live = tl.arange(0, SIZE)[None, :], key < keys
     k = tl.load(K + b * k_b + h * k_h + key * k_s + col, live, 0).to(tl.float32)
     v = tl.load(V + b * v_b + h * v_h + key * v_s + col, live, 0).to(tl.float32)

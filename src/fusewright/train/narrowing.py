@@ -1,0 +1,32 @@
+"""From trained float32 weights to a checkpoint's dtype. Rounding to the nearest would drop the smaller updates."""
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fusewright.train.parking import Park
+
+_DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
+
+
+def rounded_at_random(weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """float32 to one of its two neighbours in `dtype`, with no error on average."""
+    if dtype not in _DROPPED_BITS:
+        return weight.to(dtype)
+    bits, step = weight.view(torch.int32), 1 << _DROPPED_BITS[dtype]
+    return ((bits + torch.randint_like(bits, step)) & -step).view(torch.float32).to(dtype)
+
+
+def narrow(model: Any, dtype: torch.dtype, seed: int, park: Park | None) -> None:
+    """In place, but for the weights that transformers loads in float32 under any dtype."""
+    kept = [
+        *(model._keep_in_fp32_modules_strict or ()),
+        *list(model._keep_in_fp32_modules or ()) * (dtype is torch.float16),
+    ]
+    torch.manual_seed(seed)
+    for name, weight in model.named_parameters():
+        if weight.dtype is torch.float32 and not any(re.search(part, name) for part in kept):
+            rounded = rounded_at_random(weight.data, dtype)
+            weight.data = park(rounded) if park else rounded
