@@ -116,4 +116,22 @@ def bad_input(rank):
             fw.causal_conv1d(weight=weight, **options)
 
 
-CHECKS = kimi_delta_attention, gated_delta_rule, convolution, the_layer, bad_input
+def flas_context(rank):
+    from fusewright.compat.fla.modules.convolution import causal_conv1d
+    from fusewright.compat.fla.ops.cp import build_cp_context
+    from fusewright.compat.fla.ops.kda import chunk_kda
+
+    torch.manual_seed(0)
+    x, taps = torch.randn(1, 24, 16).to(rank.device), torch.randn(16, 4).to(rank.device)
+    bounds, even = torch.tensor([0, 5, 17, 24], device=rank.device), [24 // rank.count] * rank.count
+
+    def mixed(x, **options):
+        y = causal_conv1d(x, taps, **options)[0][:, :, None]
+        return chunk_kda(y, y, y, -y.sigmoid(), y[..., 0].sigmoid(), use_qk_l2norm_in_kernel=True, **options)[0]
+
+    context = build_cp_context(bounds, dist.group.WORLD, conv1d_kernel_size=4)
+    found = mixed(rank.share(x, even), cu_seqlens=context.cu_seqlens, cp_context=context)
+    torch.testing.assert_close(found, rank.share(mixed(x, cu_seqlens=bounds), even), rtol=1e-2, atol=5e-3)
+
+
+CHECKS = flas_context, kimi_delta_attention, gated_delta_rule, convolution, the_layer, bad_input

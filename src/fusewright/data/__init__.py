@@ -1,1 +1,1 @@
-"""The one reader behind every command's `--data`."""
+"""Reading data files as texts and conversations, and the tokenised, packed corpus that `train` makes of them."""

@@ -9,7 +9,7 @@ import fusewright as fw
 from fusewright.nn.norm import Device
 from fusewright.ops.common import check_choice
 
-__all__ = ["ShortConvolution", "causal_conv1d"]
+__all__ = ["ShortConvolution", "causal_conv1d", "causal_conv1d_update"]
 
 
 def causal_conv1d(
@@ -37,6 +37,21 @@ def causal_conv1d(
         output_final_state=bool(output_final_state), cu_seqlens=cu_seqlens, group=cp_context,
     )  # fmt: skip
     return y if residual is None else (y + residual).to(y.dtype), state
+
+
+@torch.no_grad()
+def causal_conv1d_update(
+    x: Tensor,
+    cache: Tensor,
+    residual: Tensor | None = None,
+    weight: Any = None,
+    bias: Tensor | None = None,
+    activation: str | None = None,
+) -> tuple[Tensor, Tensor]:
+    """Takes one token of each sequence, and moves `cache` on in place."""
+    token, added = (None if one is None else one.reshape(len(cache), 1, -1) for one in (x, residual))
+    y, state = causal_conv1d(token, weight, bias, added, cache, True, activation)  # type: ignore[arg-type]
+    return y.view(x.shape), cache.copy_(state)
 
 
 class ShortConvolution(nn.Conv1d):

@@ -9,7 +9,7 @@ import fusewright as fw
 from fusewright.nn.norm import Device
 from fusewright.ops.common import check_choice
 
-__all__ = ["FusedRMSNormGated"]
+__all__ = ["FusedLayerNormGated", "FusedRMSNormGated"]
 
 
 class FusedRMSNormGated(nn.Module):
@@ -27,12 +27,18 @@ class FusedRMSNormGated(nn.Module):
         super().__init__()
         check_choice("activation", activation, ("swish", "silu", "sigmoid"))
         self.hidden_size, self.elementwise_affine = hidden_size, elementwise_affine
-        self.eps, self.activation, self.bias = eps, activation, None
+        self.eps, self.activation = eps, activation
+        self.bias: nn.Parameter | None = None
         self.weight = nn.Parameter(torch.ones(hidden_size, device=device, dtype=dtype)) if elementwise_affine else None
 
     def reset_parameters(self) -> None:
         if self.weight is not None:
             nn.init.ones_(self.weight)
+        if self.bias is not None:
+            nn.init.zeros_(self.bias)
+
+    def _gated(self, x: Tensor, g: Tensor, activation: Any, dtype: torch.dtype) -> Tensor:
+        return fw.rms_norm(x, self.weight, eps=self.eps, gate=g, gate_activation=activation, out_dtype=dtype)
 
     def forward(
         self,
@@ -43,10 +49,29 @@ class FusedRMSNormGated(nn.Module):
         residual_in_fp32: bool = False,
     ) -> Any:
         total = x if residual is None else x + residual
-        activation: Any = "sigmoid" if self.activation == "sigmoid" else "silu"
-        y = fw.rms_norm(
-            total, self.weight, eps=self.eps, gate=g.reshape(x.shape), gate_activation=activation, out_dtype=x.dtype
-        )
+        y = self._gated(total, g.reshape(x.shape), "sigmoid" if self.activation == "sigmoid" else "silu", x.dtype)
         if not prenorm:
             return y
         return y, total.to(residual.dtype if residual is not None else torch.float32 if residual_in_fp32 else x.dtype)
+
+
+class FusedLayerNormGated(FusedRMSNormGated):
+    """The same around a layer norm. Its gate is a step of its own."""
+
+    def __init__(
+        self,
+        hidden_size: int,
+        elementwise_affine: bool = True,
+        bias: bool = False,
+        activation: str = "swish",
+        eps: float = 1e-5,
+        device: Device = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(hidden_size, elementwise_affine, eps, activation, device, dtype)
+        if elementwise_affine and bias:
+            self.bias = nn.Parameter(torch.zeros(hidden_size, device=device, dtype=dtype))
+
+    def _gated(self, x: Tensor, g: Tensor, activation: Any, dtype: torch.dtype) -> Tensor:
+        y = fw.layer_norm(x, self.weight, self.bias, eps=self.eps)
+        return (y * g.sigmoid() if activation == "sigmoid" else fw.swiglu(g, y.to(g.dtype))).to(dtype)

@@ -21,17 +21,20 @@ from fusewright.compat.liger.transformers.rms_norm import (
 from fusewright.compat.liger.transformers.rope import liger_rotary_pos_emb
 from fusewright.compat.liger.transformers.swiglu import (
     LigerBlockSparseTop2MLP,
+    LigerExperts,
     LigerFalconH1SwiGLUMLP,
     LigerPhi3SwiGLUMLP,
     LigerQwen3MoeSwiGLUMLP,
     LigerSwiGLUMLP,
     LigerSwiGLUMLPForMuseGlimmer,
 )
+from fusewright.compat.liger.transformers.tiled_mlp import LigerTiledGEGLUMLP, LigerTiledSwiGLUMLP
 
 __all__ = [
     "AutoLigerKernelForCausalLM",
     "LigerBlockSparseTop2MLP",
     "LigerCrossEntropyLoss",
+    "LigerExperts",
     "LigerFalconH1MLP",
     "LigerFalconH1SwiGLUMLP",
     "LigerFusedAddRMSNorm",
@@ -50,6 +53,8 @@ __all__ = [
     "LigerRMSNormForMuseGlimmerTextCentered",
     "LigerSwiGLUMLP",
     "LigerSwiGLUMLPForMuseGlimmer",
+    "LigerTiledGEGLUMLP",
+    "LigerTiledSwiGLUMLP",
     "liger_rotary_pos_emb",
 ]
 __all__ += monkey_patch.__all__

@@ -1,0 +1,1 @@
+"""Stands in for `liger_kernel.transformers.model`, without its copies of models' code."""
