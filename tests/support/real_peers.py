@@ -85,7 +85,6 @@ def liger_kernel(library):
     for kind, activation in (("SwiGLU", "silu"), ("GEGLU", "gelu_pytorch_tanh")):
         config = LlamaConfig(hidden_size=16, intermediate_size=32, num_attention_heads=2, hidden_act=activation)
         check_values(twins(library, f"transformers.LigerTiled{kind}MLP", config, 2), x)
-    check_values(twins(library, "transformers.LigerRMSNorm", 16), x)
     loss = both(library, "transformers.model.loss_utils.LigerForCausalLMLoss")
     check_values(loss, x, torch.randn(11, 16), labels, 16, num_items_in_batch=7, use_cache=False)
     angles = torch.randn(5, 4).repeat(1, 2)

@@ -58,6 +58,7 @@ def test_merging_keeps_updates_that_are_smaller_than_the_rounding(model_type, do
     from peft import PeftModel
 
     base, out = save_model(tmp_path / "base", model_type), tmp_path / "out"
+    tiny(model_type).bfloat16().save_pretrained(base)
     args = ("--data", documents, "--tokens", 32, "--steps", 2, "--learning-rate", 1e-5)
     train("--model", base, "--lora", *args, "--out", out)
     assert {weight.dtype for weight in load_file(out / "model.safetensors").values()} == {torch.bfloat16}
@@ -71,3 +72,12 @@ def test_merging_keeps_updates_that_are_smaller_than_the_rounding(model_type, do
     found, nearest = flat(written) - before, (before + wanted).bfloat16() - before
     assert nearest @ wanted < 0.5 * wanted @ wanted
     assert found @ wanted / (wanted @ wanted) == pytest.approx(1, abs=0.25)
+
+
+def test_a_float32_base_gets_its_adapter_without_having_been_rounded(documents, tmp_path):
+    from peft import PeftModel
+
+    base, out = save_model(tmp_path / "base"), tmp_path / "out"
+    train("--model", base, "--lora", "--data", documents, "--tokens", 32, "--steps", 2, "--out", out)
+    wanted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), out / "adapter").merge_and_unload()
+    torch.testing.assert_close(AutoModelForCausalLM.from_pretrained(out).state_dict(), wanted.state_dict())

@@ -137,7 +137,7 @@ def quantize(
         scheme: "w8a8" has int8 weights and activations, and "fp8" has both in FP8. "w4a16" has 4-bit weights in groups
             of 128, or of 64 or 32 where that does not divide a layer's input.
         compensate: later columns make up for each one's rounding, as in GPTQ. It takes several times as long, and is
-            the default for 4 bits only: with 8, it gained nothing on the models measured.
+            the default for 4 bits only: with 8, it gained nothing on SmolLM2.
         alpha: from 0 to 1, how much of the activations' range moves into the weights. "auto" searches it for each
             group of layers, and also tries fitting each channel's scale. None does not smooth.
         level: for "w8a8", activations get a scale for each token ("O1"), each call ("O2"), or a calibrated one ("O3").
