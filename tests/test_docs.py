@@ -70,6 +70,7 @@ PRINTED = {
     "ops": r"\d+\.\d+ \d\.\d+",
     "patching": "loss",
     "quantization": "quantised 14 layers",
+    "recipes": r"(?s)4-bit weights and LoRA.*rewards/margins.*has_digits.*with an image, the loss is 4\.",
     "switching": "the losses agree\nthe two forms agree",
 }
 
@@ -119,7 +120,7 @@ GIVEN = {
 def test_python_examples_run(page, folder, request, capsys):
     for example in examples(page, PYTHON):
         whole = re.search(r"^(import|from) fusewright", example, flags=re.M)
-        given = {} if whole else {"fw": fw, "torch": torch, **GIVEN[page](request)}
+        given = {} if whole else {"fw": fw, "torch": torch, **(GIVEN[page](request) if page in GIVEN else {})}
         exec(compile(example, f"<an example in {PAGES[page].name}>", "exec"), given)
     printed = capsys.readouterr().out
     assert re.search(PRINTED.get(page, ""), printed), printed
