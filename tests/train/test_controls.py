@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from peft import PeftModel
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
@@ -17,8 +17,10 @@ from tests.train.support import (
     curves,
     interrupted,
     invoke,
+    save_chat_tokenizer,
     save_model,
     train,
+    write_chats,
     write_documents,
 )
 
@@ -58,6 +60,7 @@ def test_a_broken_settings_file_is_named(text, message, tmp_path):
     ("more", "message"),
     [
         (["--lora", "--lora-targets", "q_proj,w_proj"], "no 'w_proj', only q_proj"),
+        (["--lora", "--lora-targets", "lm_head"], "no 'lm_head'"),
         (["--lora-dropout", 0.1], "--lora-dropout needs --lora"),
         (["--warmup", 2.5], "whole steps"),
         (["--report-to", "paper"], "--report-to paper"),
@@ -146,3 +149,26 @@ def test_a_run_says_that_it_has_diverged(flags, tmp_path):
     assert "fewer steps" in warning([Entry(0, None, 2.0), Entry(1, 2.0), Entry(2, 0.1, 3.0)])
     assert warning([Entry(0, None, 2.0), Entry(1, 1.0), Entry(2, 3.0, 1.9)]) is None
     assert warning([Entry(1, 2.0), Entry(2, 2.4)]) is None
+
+
+@pytest.mark.parametrize("target", ["q_proj", "lm_head"])
+def test_another_tools_adapter_keeps_its_embedding_and_unties_what_it_adapts(target, flags, tmp_path):
+    tiny(num_hidden_layers=1, tie_word_embeddings=True).save_pretrained(base := flags[1])
+    theirs = get_peft_model(AutoModelForCausalLM.from_pretrained(base), LoraConfig(target_modules=[target]))
+    theirs.get_input_embeddings().weight.data.mul_(2)
+    theirs.save_pretrained(folder := tmp_path / "theirs", save_embedding_layers=True)
+    train("--model", folder, *flags[2:], "--learning-rate", 1e-2, "--out", out := tmp_path / "out")
+    adapted = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(base), out / "adapter").cpu()
+    ids, merged = torch.arange(10, 20)[None], AutoModelForCausalLM.from_pretrained(out)
+    torch.testing.assert_close(merged(ids).logits, adapted(ids).logits, rtol=1e-4, atol=1e-4)
+
+
+def test_an_adapter_names_its_base_in_full_and_takes_no_new_tokens(flags, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    tiny(num_hidden_layers=1, vocab_size=259).save_pretrained("base")
+    train("--model", "base", *flags[2:], "--lora", "--adapter-only", "--out", "first")
+    config = json.loads((tmp_path / "first/adapter/adapter_config.json").read_text())
+    assert config["base_model_name_or_path"] == str((tmp_path / "base").resolve())
+    chats = "--data", write_chats(tmp_path / "chats.jsonl"), "--sft", "--tokenizer", save_chat_tokenizer("words")
+    with pytest.raises(ValueError, match="has no rows"):
+        train("--model", "first", *chats, "--out", "second")

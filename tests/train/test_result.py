@@ -8,7 +8,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
-from tests.support.models import watch_logits
+from tests.support.models import tiny, watch_logits
 from tests.support.tiny_models import tiny_config
 from tests.train.support import (
     END,
@@ -94,6 +94,7 @@ def test_lora_trains_the_rows_of_the_templates_tokens(model_type, tied, rows, ch
 
 def test_trained_rows_are_float32_beside_frozen_bfloat16(chats, tmp_path):
     base, out = save_chat_model(tmp_path / "base", "gpt_oss", num_hidden_layers=2), tmp_path / "out"
+    tiny("gpt_oss", num_hidden_layers=2).bfloat16().save_pretrained(base)
     with in_bfloat16():
         train("--model", base, "--data", chats, *SHORT, "--lora", "--out", out)
     assert {weight.dtype for weight in load_file(out / "adapter/adapter_model.safetensors").values()} == {torch.float32}
@@ -135,8 +136,9 @@ def test_what_peft_cannot_adapt_is_named(chats, tmp_path):
 def test_a_vision_language_checkpoint_stays_whole(model_type, tied, rows, lora, chats, tmp_path):
     base, out, tying = tmp_path / "base", tmp_path / "out", {"tie_word_embeddings": tied}
     torch.manual_seed(0)
+    dtype = torch.float32 if lora else torch.bfloat16  # an exact merge can be compared with its adapter
     config = tiny_config(model_type, **tying, text_config=tying | {"vocab_size": rows})
-    AutoModelForImageTextToText.from_config(config, dtype=torch.bfloat16).save_pretrained(base)
+    AutoModelForImageTextToText.from_config(config, dtype=dtype).save_pretrained(base)
     (save_chat_tokenizer(base) / "preprocessor_config.json").write_text('{"image_mean": [0.4, 0.5, 0.6]}')
     train("--model", base, "--data", chats, "--eval-data", chats, *SHORT, *["--lora"] * lora, "--out", out)
 

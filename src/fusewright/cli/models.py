@@ -134,7 +134,7 @@ def load_model(name: str, device: torch.device, dtype_name: str | None, whole: b
     prepare_transformers()
     if adapter := adapter_folder(name):
         base_config(adapter)
-        adapter.merge_into(model := load_model(adapter.base, device, dtype_name, whole=True))
+        adapter.merge_into(model := load_model(adapter.base, device, dtype_name, whole or adapter.adapts_the_whole()))
         return model
     config = stored_config(name)
     dtype = getattr(torch, dtype_name) if dtype_name else stored_dtype(config)

@@ -1,5 +1,6 @@
 """`--config`: a command's flags, from a YAML file."""
 
+from os.path import expanduser
 from pathlib import Path
 
 import typer
@@ -28,5 +29,5 @@ def read_settings(context: typer.Context, path: Path | None) -> None:
             raise typer.BadParameter(f"{where}: {flag} is set twice")
         if not all(isinstance(item, yaml.ScalarNode) for item in items):
             raise typer.BadParameter(f"{where}: {flag} takes one value, or a list of names")
-        found[names[flag]] = None if node.tag.endswith(":null") else ",".join(item.value for item in items)
+        found[names[flag]] = None if node.tag.endswith(":null") else ",".join(expanduser(item.value) for item in items)
     context.default_map = {str(name): value for name, value in found.items() if value is not None}

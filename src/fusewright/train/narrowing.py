@@ -19,8 +19,11 @@ def rounded_at_random(weight: Tensor, dtype: torch.dtype) -> Tensor:
     return ((bits + torch.randint_like(bits, step)) & -step).view(torch.float32).to(dtype)
 
 
-def narrow(model: Any, dtype: torch.dtype, seed: int, park: Park | None) -> None:
-    """In place, but for the weights that transformers loads in float32 under any dtype."""
+def narrow(model: Any, dtype: torch.dtype, seed: int, only_matrices: bool, park: Park | None) -> None:
+    """In place, but for the weights that transformers loads in float32 under any dtype.
+
+    If `only_matrices` were trained, the rest go to the nearest, as on loading.
+    """
     kept = [
         *(model._keep_in_fp32_modules_strict or ()),
         *list(model._keep_in_fp32_modules or ()) * (dtype is torch.float16),
@@ -28,5 +31,6 @@ def narrow(model: Any, dtype: torch.dtype, seed: int, park: Park | None) -> None
     torch.manual_seed(seed)
     for name, weight in model.named_parameters():
         if weight.dtype is torch.float32 and not any(re.search(part, name) for part in kept):
-            rounded = rounded_at_random(weight.data, dtype)
+            is_trained = weight.dim() > 1 or not only_matrices
+            rounded = rounded_at_random(weight.data, dtype) if is_trained else weight.data.to(dtype)
             weight.data = park(rounded) if park else rounded

@@ -15,7 +15,7 @@ from fusewright.quant.checkpoint.layout import CONFIG, GENERATION_CONFIG
 from fusewright.quant.checkpoint.manifest import MANIFEST
 from fusewright.quant.checkpoint.shards import Tensors, open_file, read_json
 from fusewright.runtime.errors import first_line
-from fusewright.train.adapters import merge
+from fusewright.train.adapters import WEIGHTS, merge
 from fusewright.train.narrowing import narrow
 from fusewright.train.parking import ParkingCopies, parking
 from fusewright.train.recipe import Recipe
@@ -25,7 +25,6 @@ from fusewright.train.subject import Subject
 from fusewright.train.whole import put_back
 
 ADAPTER = "adapter"
-_ADAPTER_WEIGHTS = "adapter_model.safetensors"
 Files = dict[str, str | None]
 """By path in the folder. Weights have a checksum. The rest have none, since users edit settings."""
 
@@ -70,7 +69,7 @@ class Result:
             self._write_ready(draft)
             if self.subject.adapters:
                 (draft / ADAPTER).mkdir()
-                for name in (_ADAPTER_WEIGHTS, "adapter_config.json", "README.md"):
+                for name in (WEIGHTS, "adapter_config.json", "README.md"):
                     (draft / ADAPTER / name).touch()
 
     def _write_weights(self, draft: Path, checkpoints: Path, park: Any) -> None:
@@ -88,7 +87,7 @@ class Result:
                 return
             merge(adapters.peft, recipe.seed, park)
         if not recipe.four_bit and subject.stored_dtype is not torch.float32:
-            narrow(model, subject.stored_dtype, recipe.seed, park)
+            narrow(model, subject.stored_dtype, recipe.seed, recipe.lora, park)
         if subject.whole_config:
             with while_loading(lambda _, weight: park(weight.data)) if recipe.fsdp else nullcontext():
                 whole = subject.stored(True, park) if recipe.four_bit else subject.load(model.dtype, True)
@@ -125,4 +124,4 @@ def check_result(folder: Path, files: Files, recipe: Recipe) -> None:
     if not recipe.adapter_only:
         Tensors(folder)
     if recipe.lora:
-        open_file(folder / ADAPTER / _ADAPTER_WEIGHTS)
+        open_file(folder / ADAPTER / WEIGHTS)

@@ -14,7 +14,7 @@ from fusewright.quant.checkpoint.layout import CONFIG
 from fusewright.quant.checkpoint.load import locate
 from fusewright.quant.checkpoint.shards import read_json
 from fusewright.train import four_bit
-from fusewright.train.adapters import Adapters
+from fusewright.train.adapters import Adapters, stored_rows
 from fusewright.train.checkpoint import last_weights, trained_tensors
 from fusewright.train.parking import Park
 from fusewright.train.ranks import Ranks
@@ -74,6 +74,11 @@ class Subject:
         used = {tokenizer.eos_token_id, *(token for corpus in corpora for token in corpus.template_tokens)}
         size = max(beyond) + 1 if may_grow and used & beyond else rows
         additions: dict[str, Any] = {"vocabulary": size} if size > rows else {}
+        if self.recipe.adapter and size > max(rows, stored_rows(self.model, self.recipe.adapter)[0]):
+            raise ValueError(
+                f"the data has added tokens for which {self.recipe.adapter} has no rows; "
+                "train a new adapter, on the merged model or on the base"
+            )
         if self.recipe.lora:
             tokens = {*corpora[0].template_tokens, *corpora[0].stop_tokens}
             if not (self.recipe.sft or corpora[0].stop_tokens):

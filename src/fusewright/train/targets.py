@@ -79,11 +79,13 @@ def find_targets(model: Any, tokens: list[int]) -> Targets:
 
 def named(model: Any, listed: str, targets: Targets) -> tuple[list[str], list[str]]:
     """The modules and the stacks of experts for `--lora-targets`. PEFT would pass over a name that matches nothing."""
-    names, paths = [name.strip() for name in listed.split(",") if name.strip()], dict(model.named_modules())
-    modules = [name for name in names if any(f".{path}".endswith(f".{name}") for path in paths)]
+    from transformers.pytorch_utils import Conv1D
+
+    names, head = [name.strip() for name in listed.split(",") if name.strip()], model.get_output_embeddings()
+    linears = [path for path, one in model.named_modules() if isinstance(one, nn.Linear | Conv1D) and one is not head]
+    modules = [name for name in names if any(f".{path}".endswith(f".{name}") for path in linears)]
     stacks = {name: [stack for stack in targets.stacks if f".{stack}".endswith(f".{name}")] for name in names}
     if unknown := [name for name in names or [listed] if name not in modules and not stacks.get(name)]:
-        linears = [path for path, module in paths.items() if isinstance(module, nn.Linear)]
         known = dict.fromkeys(path.rpartition(".")[2] for path in [*linears, *targets.stacks])
-        raise ValueError(f"the model has no {unknown[0]!r}, only {', '.join(known)}")
+        raise ValueError(f"its layers have no {unknown[0]!r}, only {', '.join(known)}")
     return modules, [stack for some in stacks.values() for stack in some]
