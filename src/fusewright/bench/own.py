@@ -1,7 +1,6 @@
 """One model's everyday fine-tune, stock against patched: LoRA on padded records, with gradient checkpointing."""
 
 import copy
-import statistics
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
@@ -56,8 +55,7 @@ class Race(NamedTuple):
 
     def verdict(self) -> str:
         stock, patched = self.stock, self.patched
-        gain = statistics.median(a / b for a, b in zip(stock.seconds[2:], patched.seconds[2:], strict=True))
-        text = f"Patched, a step is {gain:.2f} times as fast"
+        text = f"Patched, a step is {stock.step_seconds / patched.step_seconds:.2f} times as fast"
         if stock.peak_bytes and patched.peak_bytes:
             text += f", in {patched.peak_bytes / stock.peak_bytes:.0%} of the working memory"
         if self.agrees:
