@@ -22,7 +22,7 @@ from fusewright.quant.checkpoint.load import load_quantized, locate
 from fusewright.quant.checkpoint.shards import is_utf_8, read_json
 from fusewright.runtime.errors import first_line
 from fusewright.train import four_bit
-from fusewright.train.shapes import training_dtype
+from fusewright.train.shapes import stored_dtype, training_dtype
 
 ModelArgument = Annotated[
     str,
@@ -72,11 +72,6 @@ def base_config(adapter: AdapterFolder) -> dict[str, Any]:
 
 def is_quantized(config: dict[str, Any]) -> bool:
     return any(config.get(key) for key in KEYS)
-
-
-def stored_dtype(config: dict[str, Any]) -> torch.dtype | None:
-    name = config.get("dtype") or config.get("torch_dtype")
-    return getattr(torch, name) if name in ("float32", "bfloat16", "float16") else None
 
 
 def prepare_transformers() -> None:

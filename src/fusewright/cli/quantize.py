@@ -18,6 +18,8 @@ from fusewright.quant.checkpoint.destination import check_destination, claimed
 from fusewright.quant.checkpoint.save import check_float_model, check_folder
 from fusewright.quant.checkpoint.shards import is_utf_8
 from fusewright.quant.perplexity import Window
+from fusewright.quant.scheme import Name
+from fusewright.train.shapes import stored_dtype
 
 _LEAST_TOKENS = 32
 
@@ -56,9 +58,7 @@ def quantize(
     out: Annotated[Path, typer.Option(help="The folder for the checkpoint.", show_default=False)],
     column: models.ColumnOption = None,
     sft: models.SftOption = False,
-    scheme: Annotated[
-        Literal["w8a8", "fp8", "w4a16"], typer.Option(help="Int8 or FP8 weights and activations, or 4-bit weights.")
-    ] = "w8a8",
+    scheme: Annotated[Name, typer.Option(help="Int8 or FP8 weights and activations, or 4-bit weights.")] = "w8a8",
     compensate: Annotated[
         bool | None, typer.Option(help="Make up for rounding errors, as GPTQ does. By default for 4 bits.")
     ] = None,
@@ -105,7 +105,7 @@ def quantize(
         check_folder(out, tokenizer := models.load_tokenizer(model), source)
         console.print(f"Loading {model}")
         loaded = models.load_model(model, chosen, dtype, whole=True)
-        saved_dtype = (None if dtype else models.stored_dtype(config)) or loaded.dtype
+        saved_dtype = (None if dtype else stored_dtype(config)) or loaded.dtype
         check_float_model(loaded, out, saved_dtype, int8_experts, 4 if scheme == "w4a16" else 8)
         length, count = models.window_length(loaded, tokens), windows or (32 if chosen.type == "cpu" else 512)
         batches, scored = _split(sample, tokenizer, count, 0 if held_out else eval_windows, length)

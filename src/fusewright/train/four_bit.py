@@ -11,6 +11,7 @@ from fusewright.quant.checkpoint.layout import CONFIG
 from fusewright.quant.checkpoint.load import locate
 from fusewright.quant.checkpoint.shards import read_json
 from fusewright.train.parking import Park
+from fusewright.train.shapes import stored_dtype
 
 _READ_BY_MAMBA = ("x_proj", "dt_proj", "out_proj", "lm_head")
 """It reads their weights without calling them. A list takes the place of transformers' own, which holds the head."""
@@ -46,7 +47,7 @@ def _stored_config(name: str) -> dict[str, Any]:
 def stored_width(name: str) -> int:
     """The bytes of each of the checkpoint's float values, or the least that they can be."""
     config = _stored_config(name)
-    return 4 if (config.get("dtype") or config.get("torch_dtype")) == "float32" else 2
+    return 4 if stored_dtype(config) is torch.float32 else 2
 
 
 def loading_options(name: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:

@@ -55,7 +55,7 @@ class Monitor(TrainerCallback):
         self.step = self.start = self.saved = batches.start
         self.eval_every = recipe.eval_every or math.ceil(self.steps / _EVALUATIONS)
         self.timed_tokens = self.timed_seconds = 0.0
-        self.reporter: Callable[[Entry], None] | None = None
+        self.reporter: Callable[[Entry], None] = lambda entry: None
         self._passes: list[Tensor] = []
         self._rates: list[float] = []
         self._tokens, self._steps_a_reading = 0, 1
@@ -151,8 +151,8 @@ class Monitor(TrainerCallback):
     def _report(self, entries: list[Entry]) -> None:
         if self.ranks.first:
             append_log(self.folder.log, entries)
-            for entry in entries if self.reporter else ():
-                self.reporter(entry)  # type: ignore[misc]
+            for entry in entries:
+                self.reporter(entry)
         self.show(entries[-1])
 
     def _save(self, optimizer: torch.optim.Optimizer | None) -> None:

@@ -19,7 +19,7 @@ from fusewright.train.checkpoint import last_weights, trained_tensors
 from fusewright.train.parking import Park
 from fusewright.train.ranks import Ranks
 from fusewright.train.recipe import Recipe
-from fusewright.train.shapes import training_dtype
+from fusewright.train.shapes import stored_dtype, training_dtype
 from fusewright.train.shares import hollow, keeping_own_rows, shard, while_loading
 from fusewright.train.targets import Targets, find_targets
 from fusewright.train.whole import whole_config
@@ -125,9 +125,7 @@ class Subject:
         """That of `--model`'s checkpoint, by its config, in which the result is saved."""
         if not self.recipe.model or self.recipe.save_float32:
             return torch.float32
-        config = read_json(locate(self.recipe.model, weights=False) / CONFIG)
-        name = config.get("dtype") or config.get("torch_dtype")
-        return {"bfloat16": torch.bfloat16, "float16": torch.float16}.get(str(name), torch.float32)
+        return stored_dtype(read_json(locate(self.recipe.model, weights=False) / CONFIG)) or torch.float32
 
     def result_bytes(self) -> int:
         """The least disk space that writing the result takes."""

@@ -119,7 +119,8 @@ class RecipeTrainer(Trainer):
         arguments = _arguments(recipe, steps - start, self.ranks.device)
         super().__init__(objective, arguments, optimizers=(optimizer, schedule), callbacks=[monitor])
         self.remove_callback(PrinterCallback)
-        monitor.reporter = self._report if recipe.report_to else None
+        if recipe.report_to:
+            monitor.reporter = self._report
         self.model_accepts_loss_kwargs = True  # so that Trainer does not divide by the number of passes too
         # Accelerate leaves a wrapped model alone. It would do neither DDP nor FSDP2 on a CPU.
         self.model_wrapped: nn.Module = _Handle(objective.train())
