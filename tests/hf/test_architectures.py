@@ -3,7 +3,7 @@
 import pytest
 
 import fusewright as fw
-from fusewright.hf.attention import seam
+from fusewright.hf.attention import takeover
 from tests.support.models import assert_same_step, make_batch, step, tiny, watch_logits
 
 OVERRIDES = {"granite": {"logits_scaling": 8.0}, "gemma2": {"final_logit_softcapping": 0.5}}  # the defaults hide them
@@ -17,7 +17,7 @@ EXPECTED = {
     "cohere": {"rope, interleaved", "swiglu", "layer_norm"},
     "glm": {"rope, interleaved", "swiglu, one gate-up projection", "rms_norm, cast before weight"},
     "phi": {"rope, half-split", "layer_norm, for large GPU inputs"},
-    "gpt2": {"layer_norm, for large GPU inputs", seam.FUSED},
+    "gpt2": {"layer_norm, for large GPU inputs", takeover.FUSED},
 }
 
 

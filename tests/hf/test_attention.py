@@ -51,7 +51,7 @@ def test_patched_loss_and_gradients_are_the_stock_ones(device, skipped_padding, 
     wanted, report = step(model, batch), fw.patch(model)
     assert_same_step(step(model, batch), wanted)
     if name == "gptj" and NO_SEAM:
-        assert "no seam" in report.table()
+        assert "does not call transformers" in report.table()
     else:
         has_mask = bool(padding and name != "vit") or name == "llama_vision"  # which pads its images
         assert "attention, which skips" in report.table() and skipped_padding.called == has_mask
@@ -138,7 +138,7 @@ def test_generation(device, skipped_padding, cache, padding):
 
 
 def test_report_and_errors_say_why_attention_is_left_alone():
-    assert "no seam" in fw.patch(tiny("bloom")).skipped["transformer.h.0.self_attention"]
+    assert "does not call transformers" in fw.patch(tiny("bloom")).skipped["transformer.h.0.self_attention"]
     eager = tiny()
     eager.set_attn_implementation("eager")
     assert "stays 'eager'" in fw.patch(eager).patched["model.layers.0.self_attn"]

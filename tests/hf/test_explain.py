@@ -75,7 +75,10 @@ def test_it_names_modules_that_are_skipped_or_newer_than_the_patch():
     model.transformer.ln_f = nn.RMSNorm(64)
     step(model, make_batch())
     found = {path: record.get("the model's own code") for path, record in fw.explain(model).ran.items()}
-    assert "no seam" in found["transformer.h.0.self_attention"] and "patch again" in found["transformer.ln_f"]
+    assert (
+        "does not call transformers" in found["transformer.h.0.self_attention"]
+        and "patch again" in found["transformer.ln_f"]
+    )
 
 
 def test_it_says_that_compiled_calls_are_not_recorded():

@@ -94,7 +94,7 @@ def test_so_do_experts(model_type, backend, monkeypatch, device):
     monkeypatch.setattr("fusewright.ops.tiles.MOST_ELEMENTS", 2**12)
     stock, model = twins(model_type, device, num_hidden_layers=1)
     model.gradient_checkpointing_enable({"use_reentrant": False})
-    with mock.patch("fusewright.ops.moe.api.ROUTED_EXPERTS", side_effect=ROUTED_EXPERTS, guests=()) as op:
+    with mock.patch("fusewright.ops.moe.api.ROUTED_EXPERTS", side_effect=ROUTED_EXPERTS, registered=()) as op:
         same_step(stock, model, layout("full", device))
     assert op.call_count > 4 and max(len(call.args[1]) for call in op.call_args_list) < 32
 

@@ -67,7 +67,7 @@ def test_report_and_switches():
 def test_strict_raises_and_changes_nothing():
     model = tiny("bloom")
     before = attributes(model)
-    with pytest.raises(fw.PatchError, match=r"self_attention.*no seam"):
+    with pytest.raises(fw.PatchError, match=r"self_attention.*does not call transformers"):
         fw.patch(model, strict=True)
     assert attributes(model) == before
 

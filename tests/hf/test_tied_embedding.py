@@ -11,7 +11,7 @@ import fusewright as fw
 from fusewright.hf import stock_layers
 from fusewright.hf.probe import Trace
 from fusewright.ops.case import Draw
-from fusewright.runtime.dense_gradients import announced
+from fusewright.runtime.dense_gradients import noting_dense_gradient
 from tests.support.models import assert_same_step, make_batch, step, twins
 
 pytestmark = [pytest.mark.usefixtures("triton_backend"), pytest.mark.filterwarnings("error:Sparse")]
@@ -48,7 +48,7 @@ def test_each_row_gets_its_own_tokens_however_the_runs_fall(counts, padding, int
     weight, upstream = draw.leaf(7, 3), draw.normal(3, len(ids), std=9.0).round().T  # exact sums
     y = tied.lookup(weight, ids, padding, False)
     with sparse_gradients(1):
-        ((y * upstream).sum() + 2 * announced(weight).sum()).backward()
+        ((y * upstream).sum() + 2 * noting_dense_gradient(weight).sum()).backward()
     wanted = torch.full_like(weight, 2).index_add_(0, ids, upstream * (ids != padding)[:, None])
     assert torch.equal(y, weight[ids]) and torch.equal(weight.grad, wanted)
 
@@ -57,7 +57,7 @@ def test_a_frequent_ids_16_bit_gradient_does_not_stall(device):
     weight = Draw(device, torch.float16).leaf(4, 8)
     y = tied.lookup(weight, torch.ones(3, 1000, dtype=torch.long, device=device), -1, False)
     with sparse_gradients(1):
-        (y.sum() + 2 * announced(weight).sum()).backward()
+        (y.sum() + 2 * noting_dense_gradient(weight).sum()).backward()
     assert weight.grad.tolist() == [[value] * 8 for value in (2, 3002, 2, 2)]
 
 

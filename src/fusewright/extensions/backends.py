@@ -62,14 +62,14 @@ def _refusal(position: int, device: torch.device, forced: bool, explaining: bool
     return None
 
 
-def _guest(
+def _registered(
     op: Callable[..., Any],
     name: str,
     priority: int,
     function: Callable[..., Any],
     refusal: Callable[..., str | None] | None,
     extension: Extension | None,
-) -> dispatch.Guest:
+) -> dispatch.RegisteredBackend:
     parameters = inspect.signature(op).parameters.values()
     place = {p.name: position for position, p in enumerate(parameters)}
     positional = [p.name for p in parameters if p.kind is not p.KEYWORD_ONLY]
@@ -101,7 +101,7 @@ def _guest(
             return str(reason)
         return unloadable(given[0]) if unloadable else None
 
-    return dispatch.Guest(name, priority, lambda given: call(function, taken, given), refuse)
+    return dispatch.RegisteredBackend(name, priority, lambda given: call(function, taken, given), refuse)
 
 
 def register_backend(
@@ -129,18 +129,18 @@ def register_backend(
         raise TypeError(f"op is {op!r}; pass one of fusewright's public ops, such as fusewright.rms_norm")
     if not (isinstance(name, str) and re.fullmatch(r"[a-z][a-z0-9_]*", name)):
         raise ValueError(f"name is {name!r}; use lower-case letters, digits and underscores")
-    if name in _BUILT_IN or any(name == guest.name for guest in row.guests):
+    if name in _BUILT_IN or any(name == backend.name for backend in row.registered):
         raise ValueError(f"name is {name!r}, which is taken; choose another for this backend of {row.name}")
     if not isinstance(priority, int | float):
         raise TypeError(f"priority is {priority!r}; pass a number")
-    guest = _guest(op, name, priority, function, refusal, extension)
-    row.guests = (*row.guests, guest)
+    backend = _registered(op, name, priority, function, refusal, extension)
+    row.registered = (*row.registered, backend)
     if name not in dispatch.BACKEND_NAMES:
         dispatch.BACKEND_NAMES.append(name)
 
     def remove() -> None:
-        row.guests = tuple(other for other in row.guests if other is not guest)
-        if name in dispatch.BACKEND_NAMES and all(g.name != name for o in dispatch.OPS.values() for g in o.guests):
+        row.registered = tuple(other for other in row.registered if other is not backend)
+        if name in dispatch.BACKEND_NAMES and all(b.name != name for o in dispatch.OPS.values() for b in o.registered):
             dispatch.BACKEND_NAMES.remove(name)
 
     return remove

@@ -12,7 +12,7 @@ from fusewright.hf.callers import LabelledCall
 from fusewright.ops.head import sharding
 from fusewright.runtime import decisions
 from fusewright.runtime.autograd import saved_tensor_hooks
-from fusewright.runtime.dense_gradients import announced
+from fusewright.runtime.dense_gradients import noting_dense_gradient
 from fusewright.runtime.device import autocast_dtype, is_capturing
 from fusewright.runtime.errors import StaleLogitsError
 
@@ -45,10 +45,10 @@ class LogitsSource:
             weakref.finalize(self, self._watch.dropped).atexit = False
         dtype = autocast_dtype(hidden) or hidden.dtype
         self.hidden = hidden.to(dtype)
-        announces = (
+        notes_gradient = (
             not transient and whole is None and weight.requires_grad and torch.is_grad_enabled()
         )  # to a tied embedding
-        self.weight: Tensor = (announced(weight) if announces else weight).to(dtype, copy=transient)
+        self.weight: Tensor = (noting_dense_gradient(weight) if notes_gradient else weight).to(dtype, copy=transient)
         self.bias = None if bias is None else bias.to(dtype, copy=transient)
         self.snapshot: tuple[Tensor, Tensor | None] | None = None
         self.family: list[weakref.ref[Any]] = []
@@ -64,7 +64,7 @@ class LogitsSource:
         # Views, because `model.to()` swaps a parameter's memory, and because a hook must not outlive this step.
         self.hidden, self.weight = (
             self.hidden.view_as(hidden),
-            self.weight if announces else self.weight.view_as(weight),
+            self.weight if notes_gradient else self.weight.view_as(weight),
         )
         self.bias = None if self.bias is None else self.bias.view_as(self.bias)
         self._versions = self._current_versions()

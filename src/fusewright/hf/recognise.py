@@ -20,7 +20,7 @@ from fusewright.hf import (
     sharded,
     stock_layers,
 )
-from fusewright.hf.attention import seam
+from fusewright.hf.attention import takeover
 from fusewright.hf.block import layer as blocks
 from fusewright.hf.delta import backbone, gate, layer
 from fusewright.hf.recipe import FP8, Declined, Recipe, Waiting, is_linear
@@ -35,7 +35,7 @@ _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
     ("norms", norms.recognise),
     ("mlps", mlps.recognise),
     ("experts", experts.recognise),
-    ("attention", seam.recognise),
+    ("attention", takeover.recognise),
 )
 
 
@@ -67,10 +67,10 @@ class Recogniser:
         if "delta" in self._kinds and (verdict := self._delta_layer(module)):
             return verdict
         if "rope" in self._kinds and (verdict := self._ask(rotary.recognise, module, id(type(module)))):
-            if isinstance(verdict, rotary.RotaryRecipe):
+            if isinstance(verdict, rotary.RotaryAttentionRecipe):
                 return self._ask(partial(rotary.for_instance, verdict, self._kinds), module, id(module))
-            attends = self._ask(seam.recognise, module, id(module)) if "attention" in self._kinds else None
-            return replace(attends, rotation=str(verdict)) if isinstance(attends, seam.AttentionRecipe) else verdict
+            attends = self._ask(takeover.recognise, module, id(module)) if "attention" in self._kinds else None
+            return replace(attends, rotation=str(verdict)) if isinstance(attends, takeover.AttentionRecipe) else verdict
         key = probe.fingerprint(module)
         for kind, recognise in _BY_BEHAVIOUR:
             if kind in self._kinds and (verdict := self._ask(recognise, module, key)):

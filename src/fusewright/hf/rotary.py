@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fusewright.hf import deferred_norm, probe, rebind
-from fusewright.hf.attention import seam
+from fusewright.hf.attention import takeover
 from fusewright.hf.deferred_norm import DeferredNorm
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.placeholder import Placeholder, computed
@@ -185,13 +185,13 @@ class FusedRotary:
 
 
 @dataclass(frozen=True)
-class RotaryRecipe(Recipe):
+class RotaryAttentionRecipe(Recipe):
     forward: Callable[..., Any]
     """The class's own forward code, seeing fused rotary functions among its globals."""
     functions: dict[str, FusedRotary]
     norms: tuple[str, ...] = ()
     """The children that normalise q and k just before the rotation."""
-    attention: seam.Seam | str = ""
+    attention: takeover.Takeover | str = ""
     """What runs the attention itself, or why that is left alone."""
 
     def __str__(self) -> str:
@@ -221,24 +221,24 @@ def _takes_tables(value: Any) -> bool:
     return is_python and {"cos", "sin"} <= set(inspect.signature(function).parameters)
 
 
-def recognise(module: nn.Module) -> RotaryRecipe | None:
+def recognise(module: nn.Module) -> RotaryAttentionRecipe | None:
     """The answer depends on the module's class alone."""
     forward = type(module).forward
     used = rebind.globals_used(forward)
     fused = {name: FusedRotary(value) for name, value in used.items() if _takes_tables(value)}
     if fused:
-        return RotaryRecipe(rebind.rebind(forward, fused), fused)
+        return RotaryAttentionRecipe(rebind.rebind(forward, fused), fused)
     if any(_NAMED_SO.search(name) for name in used):
         raise Declined("its rotary function does not take cos and sin tables")
     return None
 
 
-def for_instance(recipe: RotaryRecipe, kinds: frozenset[str], module: nn.Module) -> RotaryRecipe:
+def for_instance(recipe: RotaryAttentionRecipe, kinds: frozenset[str], module: nn.Module) -> RotaryAttentionRecipe:
     """The class's recipe, completed for one instance."""
     norms = deferred_norm.find(module, tuple(recipe.functions)) if "norms" in kinds else ()
     recipe = replace(recipe, norms=norms)
     try:
-        found = seam.seam_of(module) if "attention" in kinds else None
+        found = takeover.takeover_of(module) if "attention" in kinds else None
     except Declined as reason:
         return replace(recipe, attention=str(reason))
     if found is None:

@@ -63,7 +63,7 @@ class EmbeddingRecipe(Recipe):
 
 def _suits_tied(weight: Tensor) -> bool:
     large = weight.shape[-1] and _pays(weight, weight.numel())
-    return bool(large) and not EMBEDDING.guests and triton_refusal(weight) is None
+    return bool(large) and not EMBEDDING.registered and triton_refusal(weight) is None
 
 
 def _is_a_lookup(module: Any) -> bool:

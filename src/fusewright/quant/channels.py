@@ -128,13 +128,13 @@ class Tracer(TorchDispatchMode):
             for output, twin in zip(outputs, twins, strict=True):
                 self._labels[output] = twin
             return
-        position, labels = self._carried(name, args, kwargs, outputs[0]) if outputs else (None, None)
+        position, labels = self._labels_passed_on(name, args, kwargs, outputs[0]) if outputs else (None, None)
         others = [arg for index, arg in enumerate(args) if index != position and (read is None or arg is not read)]
         self.pin((others, kwargs), name)
         if labels is not None:
             self._labels[outputs[0]] = labels
 
-    def _carried(self, name: str, args: Any, kwargs: Any, output: Tensor) -> tuple[int | None, Tensor | None]:
+    def _labels_passed_on(self, name: str, args: Any, kwargs: Any, output: Tensor) -> tuple[int | None, Tensor | None]:
         """The argument whose channels go on into the output, and the output's labels."""
         if name in _RESHAPES and output.dtype is args[0].dtype:
             return 0, self._twin(args[0]).reshape(output.shape)

@@ -20,7 +20,7 @@ def listen(node: Any, place: int) -> None:
     node.next_functions[place][0].metadata[_WANTED] = True
 
 
-def announced(x: Tensor) -> Tensor:
+def noting_dense_gradient(x: Tensor) -> Tensor:
     """A view of x, which must require a gradient. Unlike `view_as`, it hands that on as it is, and not as a view."""
     held: Tensor = torch.ops.aten.alias.default(x)
     passage: Any = held.grad_fn
@@ -28,13 +28,13 @@ def announced(x: Tensor) -> Tensor:
     if _WANTED not in (notes := target.metadata):  # a gradient that nothing waits for must not be late, for DDP's sake
         return held
 
-    def announce(grads: tuple[Any, ...]) -> None:
+    def note_coming(grads: tuple[Any, ...]) -> None:
         if type(grads[0]) is Tensor and grads[0].layout is torch.strided:
             notes[_COMING] = torch._C._current_graph_task_id(), slot
 
     passage._set_sequence_nr(0)
     view: Any = torch.ops.aten.alias.default(held)
-    view.grad_fn.register_prehook(announce)
+    view.grad_fn.register_prehook(note_coming)
     return view  # type: ignore[no-any-return]
 
 

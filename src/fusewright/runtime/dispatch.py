@@ -77,7 +77,7 @@ class Backend:
         self.failure: str | None = None
 
 
-class Guest(NamedTuple):
+class RegisteredBackend(NamedTuple):
     """A third party's backend. Its functions take the public function's arguments in order, which are stable."""
 
     name: str
@@ -149,7 +149,7 @@ class Op:
         self.backends = sorted(backends, key=lambda backend: -backend.priority)
         self.names = tuple(backend.name for backend in self.backends)
         self._paths = tuple(path_of(name, backend) for backend in self.names)
-        self.guests: tuple[Guest, ...] = ()
+        self.registered: tuple[RegisteredBackend, ...] = ()
         OPS[name] = self
 
     def _forced(self, args: Sequence[Any]) -> str | None:
@@ -176,7 +176,7 @@ class Op:
         raise BackendError(str(self.explain(*args)))
 
     def offer(self, public: Sequence[Any], *args: Any) -> Any:
-        """Runs a guest if one is the choice for this call. Otherwise it returns None, and the caller calls the op.
+        """Runs a registered backend if one is the choice. Otherwise it returns None, and the caller calls the op.
 
         `public` holds every argument of the public function. It is written out, since Dynamo cannot trace `locals()`.
         """
@@ -185,17 +185,17 @@ class Op:
             raise _Explained(explanation)
         if explanation.backend is None:
             raise BackendError(str(explanation))
-        for guest in self.guests:
-            if guest.name == explanation.backend:
-                decisions.note(f"{self.name}, in the {guest.name} backend")
-                if (result := guest.function(public)) is None:
-                    raise TypeError(f"the {guest.name} backend of {self.name} returned None, not the op's result")
+        for backend in self.registered:
+            if backend.name == explanation.backend:
+                decisions.note(f"{self.name}, in the {backend.name} backend")
+                if (result := backend.function(public)) is None:
+                    raise TypeError(f"the {backend.name} backend of {self.name} returned None, not the op's result")
                 return result
         return None
 
     def explain(self, *args: Any, public: Sequence[Any] | None = None) -> Explanation:
         forced = None if _local.forced is None else self._forced(args)
-        rows: list[Any] = [*self.backends, *(self.guests if public else ())]
+        rows: list[Any] = [*self.backends, *(self.registered if public else ())]
         names = [row.name for row in rows]
         chosen, reasons = None, {}
         for position in sorted(range(len(rows)), key=lambda position: -rows[position].priority):

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fusewright.hf import rebind
 from fusewright.hf.activations import CHECKPOINT
-from fusewright.hf.attention import seam
+from fusewright.hf.attention import takeover
 from fusewright.hf.attention.functions import wants_weights
 from fusewright.hf.attention.long_mask import LongMask
 from fusewright.hf.attention.masks import is_whole
@@ -38,7 +38,7 @@ from fusewright.hf.recipe import (
     patch_of,
     stock_forward,
 )
-from fusewright.hf.rotary import RotaryRecipe
+from fusewright.hf.rotary import RotaryAttentionRecipe
 from fusewright.ops.block.batch import Batch
 from fusewright.runtime.decisions import Record, note
 from fusewright.runtime.device import may_wait
@@ -63,7 +63,7 @@ def _described(block: Block, config: Any, x: Any, given: dict[str, Any]) -> str 
     if not all([getattr(config, name) == value for name, value in form.config]):
         return "the model's config has changed since it was patched"
     is_split = isinstance(mask := given.get(MASK), LongMask) and mask.split.group is not None
-    if seam.sdpa_is_replaced() or not (is_split or seam.is_taken_over(form.forward, chosen, form.knows_eager)):
+    if takeover.sdpa_is_replaced() or not (is_split or takeover.is_taken_over(form.forward, chosen, form.knows_eager)):
         return "other code has replaced the attention function"
     if (is_eager := chosen == "eager") and wants_weights(config, given):
         return "the call asks for attention's weights"
@@ -128,7 +128,7 @@ def _changed(block: Block, children: dict[str, Any]) -> str | None:
     fused = None if module is None else getattr(module.forward, "__self__", None)
     if fused is not None and fused is patch_of(module):
         fused.recognise_again()
-    if type(getattr(fused, "recipe", None)) is not RotaryRecipe:
+    if type(getattr(fused, "recipe", None)) is not RotaryAttentionRecipe:
         return "other code has replaced its attention"
     if type(module).forward is not block.form.forward or block.feed_forward.inner not in children:
         return "its children have changed since it was patched"

@@ -31,7 +31,7 @@ _LORAS = (("peft.tuners.lora.layer", "Linear"), ("peft.tuners.lora.bnb", "Linear
 def refusal(x: Any, training: bool) -> str | None:
     """Why the block's kernels do not take this input.
 
-    A dispatch mode, such as selective checkpointing, must see each product, and a guest backend each of its ops.
+    A dispatch mode, such as selective checkpointing, must see each product, and a registered backend each of its ops.
     """
     if not is_plain(x) or x.dim() < 2 or not x.numel():
         return UNUSUAL
@@ -39,7 +39,7 @@ def refusal(x: Any, training: bool) -> str | None:
         return f"in evaluation, fusing more pays only from {LEAST_TOKENS} tokens"
     if torch._C._len_torch_dispatch_stack():
         return "selective checkpointing, or another dispatch mode, must see each operator"
-    if RMS_NORM.guests or LAYER_NORM.guests or ROPE.guests or SWIGLU.guests or GEGLU.guests:
+    if RMS_NORM.registered or LAYER_NORM.registered or ROPE.registered or SWIGLU.registered or GEGLU.registered:
         return "another package has registered a backend for one of its ops"
     if forced_backend() == "torch":
         return "the torch backend is forced"

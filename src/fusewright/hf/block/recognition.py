@@ -16,12 +16,12 @@ from torch import Tensor, nn
 
 from fusewright.hf import experts, probe, rebind
 from fusewright.hf.attention.eager import Definition
-from fusewright.hf.attention.seam import INTERFACE
+from fusewright.hf.attention.takeover import INTERFACE
 from fusewright.hf.block.description import CACHES, MASK, TABLES, AttentionForm, Block, Half, Rotary
 from fusewright.hf.mlps import MlpRecipe
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.recipe import Declined
-from fusewright.hf.rotary import FusedRotary, RotaryRecipe
+from fusewright.hf.rotary import FusedRotary, RotaryAttentionRecipe
 from fusewright.ops.attention.options import AttentionOptions
 from fusewright.ops.rope import reference
 
@@ -227,7 +227,7 @@ def recognise(recipe_for: Callable[[nn.Module], Any], module: nn.Module) -> Bloc
         return None
     children = dict(module.named_children())
     recipes = {name: recipe_for(child) for name, child in children.items()}
-    attentions = [name for name, recipe in recipes.items() if isinstance(recipe, RotaryRecipe)]
+    attentions = [name for name, recipe in recipes.items() if isinstance(recipe, RotaryAttentionRecipe)]
     others = [name for name, child in children.items() if _treats_tokens_alone(child, recipes[name])]
     if len(attentions) != 1 or len(others) != 1:
         return None

@@ -10,7 +10,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from fusewright.hf import probe
-from fusewright.hf.attention.seam import AttentionRecipe
+from fusewright.hf.attention.takeover import AttentionRecipe
 from fusewright.hf.block.description import PADDED, UNPADDED
 from fusewright.hf.block.stack import Call
 from fusewright.hf.delta.documents import Documents
@@ -19,7 +19,7 @@ from fusewright.hf.packing.marks import MASK, POSITIONS, Marks
 from fusewright.hf.packing.stack import Forward, Packing
 from fusewright.hf.packing.trial import Form
 from fusewright.hf.recipe import patch_of
-from fusewright.hf.rotary import RotaryRecipe
+from fusewright.hf.rotary import RotaryAttentionRecipe
 from fusewright.ops.block.batch import Batch
 from fusewright.runtime.decisions import note
 from fusewright.runtime.device import may_wait
@@ -32,7 +32,7 @@ _KNOWN = frozenset({*marks.INPUTS, MASK, POSITIONS, "labels", "shift_labels", "c
 def _has_plain_attention(stack: nn.Module) -> bool:
     """False if attention has a network of its own, such as an indexer, whose choice of keys follows the row."""
     for module in stack.modules():
-        if isinstance(getattr(patch_of(module), "recipe", None), (RotaryRecipe, AttentionRecipe)):
+        if isinstance(getattr(patch_of(module), "recipe", None), (RotaryAttentionRecipe, AttentionRecipe)):
             for child in module.children():
                 if not probe.linear_widths(child) and any(map(probe.linear_widths, child.modules())):
                     return False

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from fusewright.hf import callers, rotary_tables
 from fusewright.hf.attention.functions import is_context_parallel
-from fusewright.hf.attention.seam import ULYSSES
+from fusewright.hf.attention.takeover import ULYSSES
 from fusewright.hf.callers import GROUP
 from fusewright.hf.delta import documents
 from fusewright.hf.packing import marks, masks, trial

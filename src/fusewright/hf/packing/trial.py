@@ -17,13 +17,13 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from fusewright.hf import experts, probe, rebind, sharded
-from fusewright.hf.attention.seam import INTERFACE, AttentionRecipe
+from fusewright.hf.attention.takeover import INTERFACE, AttentionRecipe
 from fusewright.hf.delta.layer import DeltaRecipe
 from fusewright.hf.packing.marks import MASK, POSITIONS
 from fusewright.hf.packing.masks import takes_sdpa_masks
 from fusewright.hf.recipe import patch_of
 from fusewright.hf.report import without_numbers
-from fusewright.hf.rotary import RotaryRecipe
+from fusewright.hf.rotary import RotaryAttentionRecipe
 from fusewright.runtime.dispatch import use_backend
 from fusewright.runtime.errors import PatchError, first_line
 
@@ -77,8 +77,8 @@ class _WithoutMatrices(TorchFunctionMode):
 
 
 class _Builder:
-    def __init__(self, implementation: str, has_seams: bool) -> None:
-        self.implementation, self.has_seams = implementation, has_seams
+    def __init__(self, implementation: str, is_taken_over: bool) -> None:
+        self.implementation, self.is_taken_over = implementation, is_taken_over
         self.configs: dict[int, Any] = {}
 
     def _setting(self, value: Any) -> Any:
@@ -119,7 +119,7 @@ class _Builder:
             fused.recognise_again()
             if isinstance(fused.recipe, DeltaRecipe):
                 vars(twin)["forward"] = partial(fused.recipe.run, twin)
-            elif self.has_seams and isinstance(fused.recipe, (AttentionRecipe, RotaryRecipe)):
+            elif self.is_taken_over and isinstance(fused.recipe, (AttentionRecipe, RotaryAttentionRecipe)):
                 vars(twin)["forward"] = partial(fused.recipe.forward, twin)
         twin.training = False
         return twin

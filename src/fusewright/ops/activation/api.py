@@ -38,7 +38,7 @@ def swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """`silu(gate) * up`. Without `up`, the last dimension of `gate` holds both: the gate half, then the up half."""
     check_glu(gate, up)
     options = GluOptions("silu")
-    if SWIGLU.guests and (result := SWIGLU.offer((gate, up), options, gate, up)) is not None:
+    if SWIGLU.registered and (result := SWIGLU.offer((gate, up), options, gate, up)) is not None:
         return result
     return SWIGLU(options, gate, up)
 
@@ -48,7 +48,7 @@ def geglu(gate: Tensor, up: Tensor | None = None, *, approximate: Literal["tanh"
     check_glu(gate, up)
     check_choice("approximate", approximate, ("tanh", "none"))
     options = GluOptions("gelu_tanh" if approximate == "tanh" else "gelu")
-    if GEGLU.guests and (result := GEGLU.offer((gate, up, approximate), options, gate, up)) is not None:
+    if GEGLU.registered and (result := GEGLU.offer((gate, up, approximate), options, gate, up)) is not None:
         return result
     return GEGLU(options, gate, up)
 
@@ -60,6 +60,6 @@ def situ_glu(gate: Tensor, up: Tensor | None = None) -> Tensor:
     """
     check_glu(gate, up)
     options = GluOptions("situ")
-    if SITU_GLU.guests and (result := SITU_GLU.offer((gate, up), options, gate, up)) is not None:
+    if SITU_GLU.registered and (result := SITU_GLU.offer((gate, up), options, gate, up)) is not None:
         return result
     return SITU_GLU(options, gate, up)

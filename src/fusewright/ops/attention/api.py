@@ -138,7 +138,7 @@ def attention(
     if factor <= 0:  # the fused kernels scale their -inf too
         q, factor = (-q, -factor) if factor else (0 * q, 1.0)
     args = (AttentionOptions(factor, float(dropout), float(softcap or 0)), pattern.within(window), q, k, v, sinks)
-    if ATTENTION.guests and (result := ATTENTION.offer(public, *args)) is not None:
+    if ATTENTION.registered and (result := ATTENTION.offer(public, *args)) is not None:
         return result  # type: ignore[no-any-return]
     with without_autocast(q):
         return ATTENTION(*args)  # type: ignore[no-any-return]

@@ -106,7 +106,7 @@ def clamped_swiglu(
     )
     args = (options, x.reshape(math.prod(x.shape[:-1]), x.shape[-1]), scales[0], scales[1], live)
     public = (x, alpha, limit, input_scale, out_dtype, expected_scale, saturate, actual_scale, checksum, live_rows)
-    if CLAMPED_SWIGLU.guests and (result := CLAMPED_SWIGLU.offer(public, *args)) is not None:
+    if CLAMPED_SWIGLU.registered and (result := CLAMPED_SWIGLU.offer(public, *args)) is not None:
         return result  # type: ignore[no-any-return]
     y, absmax, bits = CLAMPED_SWIGLU(*args)
     if scales[2] is not None or total is not None:

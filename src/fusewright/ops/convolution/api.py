@@ -84,10 +84,10 @@ def causal_conv1d(
         rest = weight.reshape(width, taps), bias, _earlier_tokens(pieces, x, taps), pieces.cu_seqlens
         return CONVOLUTION(options, packing.end_to_end(x), *rest)[0].view(x.shape), None
     # The built-in backends check the boundaries' values themselves. A registered one is handed checked arguments.
-    sequences = packing.count_sequences(cu_seqlens, "x", x, check_values=bool(CONVOLUTION.guests))
+    sequences = packing.count_sequences(cu_seqlens, "x", x, check_values=bool(CONVOLUTION.registered))
     check_companion("initial_state", initial_state, (sequences, width, taps), "x", x)
     public = (x, weight, bias, activation, initial_state, output_final_state, cu_seqlens, group)
     args = (options, x, weight.reshape(width, taps), bias, initial_state, cu_seqlens)
-    if CONVOLUTION.guests and (result := CONVOLUTION.offer(public, *args)) is not None:
+    if CONVOLUTION.registered and (result := CONVOLUTION.offer(public, *args)) is not None:
         return result
     return CONVOLUTION(*args)

@@ -185,7 +185,7 @@ def cross_entropy(
         input, target, weight, reduction, ignore_index, label_smoothing, z_loss, softcap, logit_scale,
         denominator, return_metrics,
     )  # fmt: skip
-    if CROSS_ENTROPY.guests and (result := CROSS_ENTROPY.offer(public, *args)) is not None:
+    if CROSS_ENTROPY.registered and (result := CROSS_ENTROPY.offer(public, *args)) is not None:
         return result
     return _reduce(chosen, labels, reduction, CROSS_ENTROPY(*args))
 
@@ -241,7 +241,7 @@ def linear_cross_entropy(
     # Not in float16: they would underflow before the loss scale arrives.
     total = reduction != "none" and x.dtype is not torch.float16 and not (shard or target.is_floating_point())
     # That path reads no bad label out of bounds, so a GPU gets its products first and the check's small kernels after.
-    check_after = total and x.is_cuda and linear_weight.dim() == 2 and not LINEAR_CROSS_ENTROPY.guests
+    check_after = total and x.is_cuda and linear_weight.dim() == 2 and not LINEAR_CROSS_ENTROPY.registered
     if not check_after:
         labels.check_values(classes, chosen.ignore_index)
     args = (chosen, x, labels.target, labels.class_weight, head, bias)
@@ -249,7 +249,7 @@ def linear_cross_entropy(
         input, linear_weight, target, linear_bias, weight, reduction, ignore_index, label_smoothing, z_loss,
         softcap, logit_scale, denominator, return_metrics, memory_budget, options,
     )  # fmt: skip
-    if LINEAR_CROSS_ENTROPY.guests and (result := LINEAR_CROSS_ENTROPY.offer(public, *args)) is not None:
+    if LINEAR_CROSS_ENTROPY.registered and (result := LINEAR_CROSS_ENTROPY.offer(public, *args)) is not None:
         return result
     if linear_weight.dim() > 2:
         return _reduce(chosen, labels, reduction, _each_position(chosen, x, labels, head, bias, budget))

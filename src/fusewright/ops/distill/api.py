@@ -60,7 +60,7 @@ def kl_div(
     rows = _rows(input, target)
     check_choice("reduction", reduction, ("mean", "batchmean", "sum", "none"))
     args = (DivergenceOptions(0.0, bool(log_target), reduction == "none"), *rows, None)
-    if KL_DIV.guests and (result := KL_DIV.offer((input, target, reduction, log_target), *args)) is not None:
+    if KL_DIV.registered and (result := KL_DIV.offer((input, target, reduction, log_target), *args)) is not None:
         return result  # type: ignore[no-any-return]
     losses: Tensor = KL_DIV(*args)[0]
     if reduction == "none":
@@ -95,6 +95,6 @@ def jsd(
     )
     args = (DivergenceOptions(float(beta), True, False), *rows, counted)
     public = (input, target, labels, beta, reduction, ignore_index, denominator)
-    if JSD.guests and (result := JSD.offer(public, *args)) is not None:
+    if JSD.registered and (result := JSD.offer(public, *args)) is not None:
         return result  # type: ignore[no-any-return]
     return targets.reduced(JSD(*args)[0].reshape(input.shape[:-1]), reduction, denominator, counted)

@@ -143,7 +143,7 @@ def linear_jsd(
         student_softcap, student_logit_scale, teacher_bias, teacher_softcap, teacher_logit_scale, teacher_log_probs,
         teacher_ids, reduction, ignore_index, denominator, memory_budget,
     )  # fmt: skip
-    if LINEAR_JSD.guests and (result := LINEAR_JSD.offer(public, *args)) is not None:
+    if LINEAR_JSD.registered and (result := LINEAR_JSD.offer(public, *args)) is not None:
         return result  # type: ignore[no-any-return]
     (loss,) = LINEAR_JSD(*args)
     return loss if factors is not None else targets.reduced(loss.reshape(shape), reduction, denominator, counted)

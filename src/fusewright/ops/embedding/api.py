@@ -44,6 +44,6 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     if ids.is_cpu and not torch.compiler.is_compiling():  # elsewhere PyTorch's gather asserts
         check_values((ids < 0) | (ids >= rows), ids, "input", f"it must be a row in [0, {rows})", "")
     args = (EmbeddingOptions(rows, -1 if padding_idx is None else padding_idx % rows), ids, weight)
-    if EMBEDDING.guests and (result := EMBEDDING.offer((input, weight, padding_idx), *args)) is not None:
+    if EMBEDDING.registered and (result := EMBEDDING.offer((input, weight, padding_idx), *args)) is not None:
         return result  # type: ignore[no-any-return]
     return EMBEDDING(*args)[0].reshape(*input.shape, weight.shape[1])  # type: ignore[no-any-return]

@@ -52,7 +52,7 @@ def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, keep_in
         if dtype is None and tensor is not None and tensor.dtype is not x.dtype:
             raise TypeError(f"{name} is {tensor.dtype} but x is {x.dtype}; cast one of them, or use autocast")
     args = x, weight, bias, dtype or x.dtype, bool(keep_input)
-    if FP8_LINEAR.guests and (result := FP8_LINEAR.offer((x, weight, bias, keep_input), *args)) is not None:
+    if FP8_LINEAR.registered and (result := FP8_LINEAR.offer((x, weight, bias, keep_input), *args)) is not None:
         return result  # type: ignore[no-any-return]
     with without_autocast(x):
         return FP8_LINEAR(*args)  # type: ignore[no-any-return]

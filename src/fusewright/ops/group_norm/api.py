@@ -34,6 +34,6 @@ def group_norm(
     check_companion("weight", weight, x.shape[1:2], "x", x)
     check_companion("bias", bias, x.shape[1:2], "x", x)
     args = (GroupOptions(num_groups, float(eps)), x.reshape(*x.shape[:2], math.prod(x.shape[2:])), weight, bias)
-    if GROUP_NORM.guests and (result := GROUP_NORM.offer((x, num_groups, weight, bias, eps), *args)) is not None:
+    if GROUP_NORM.registered and (result := GROUP_NORM.offer((x, num_groups, weight, bias, eps), *args)) is not None:
         return result  # type: ignore[no-any-return]
     return GROUP_NORM(*args)[0].reshape(x.shape)  # type: ignore[no-any-return]

@@ -134,7 +134,7 @@ def int8_linear(
     options = LinearOptions(dtype, activation == "silu", x_scale is None and input_scale == "tensor")
     args = (options, x, x_scale, weight, scales, bias, out_scale)
     public = (x, weight, weight_scale, bias, activation, input_scale, output_scale, out_dtype)
-    if LINEAR.guests and (result := LINEAR.offer(public, *args)) is not None:
+    if LINEAR.registered and (result := LINEAR.offer(public, *args)) is not None:
         return result
     return _linear(*args)[0]
 
@@ -159,7 +159,7 @@ def int8_ternary_matmul(x: Tensor, packed: Tensor) -> Tensor:
     if depth >= 2**23:
         raise ValueError(f"x has shape {tuple(x.shape)}; a sum of 2^23 products may not fit int32, so split the rows")
     options = TernaryOptions(depth)
-    if TERNARY.guests and (result := TERNARY.offer((x, packed), options, x, packed)) is not None:
+    if TERNARY.registered and (result := TERNARY.offer((x, packed), options, x, packed)) is not None:
         return result
     return _ternary(options, x, packed)[0]
 

@@ -79,7 +79,7 @@ def _produce(public: tuple[Any, ...], options: RowOptions, x: Tensor, *others: T
     else:
         check_choice("scale", scale, ("token", "tensor") if options.kind == "plain" else ("token",))
     op, run = _ROW_OPS[options.kind]
-    if op.guests and (result := op.offer(public, options, x, *others, given)) is not None:
+    if op.registered and (result := op.offer(public, options, x, *others, given)) is not None:
         return result
     results = run(options, x, *others, given)
     found = results[1] if given is None else given
@@ -161,6 +161,6 @@ def int8_rope(
     scales = check_scale("input_scale", input_scale, (), "x", x), check_scale("output_scale", output_scale, (), "x", x)
     args = (RopeOptions(bool(interleaved), bool(half_tables)), x, cos, sin, *scales)
     public = (x, cos, sin, input_scale, output_scale, interleaved, half_tables)
-    if ROPE.guests and (result := ROPE.offer(public, *args)) is not None:
+    if ROPE.registered and (result := ROPE.offer(public, *args)) is not None:
         return result
     return _rope(*args)[0]

@@ -60,7 +60,7 @@ def _run(
         pieces = pieces_for(group, q, cu_seqlens, initial is not None or options.final_state or options.entry_states)
         return across_ranks(in_training or op, pieces, *args[:-2]), None
     count_sequences(cu_seqlens, "q", q)
-    if op.guests and (result := op.offer(public, *args)) is not None:
+    if op.registered and (result := op.offer(public, *args)) is not None:
         return result
     o, final_state, entry_states = (in_training if in_training and needs_gradient(args[1:]) else op)(*args)
     return (o, final_state) if entry_states is None else (o, final_state, entry_states)

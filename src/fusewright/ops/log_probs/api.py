@@ -83,7 +83,7 @@ def linear_log_probs(
         input, linear_weight, target, linear_bias, entropy, logsumexp, mean_logit, top1, ids, temperature, softcap,
         logit_scale, ignore_index, memory_budget,
     )  # fmt: skip
-    if LINEAR_LOG_PROBS.guests and (result := LINEAR_LOG_PROBS.offer(public, *args)) is not None:
+    if LINEAR_LOG_PROBS.registered and (result := LINEAR_LOG_PROBS.offer(public, *args)) is not None:
         return result  # type: ignore[no-any-return]
     found = LINEAR_LOG_PROBS(*args)
     return LogProbs(

@@ -139,7 +139,7 @@ def routed_experts(
         x, indices, weights, up_weight, down_weight, up_bias, down_bias, activation, layout, alpha, limit, offset,
         precision,
     )  # fmt: skip
-    if ROUTED_EXPERTS.guests and (result := ROUTED_EXPERTS.offer(public, *args)) is not None:
+    if ROUTED_EXPERTS.registered and (result := ROUTED_EXPERTS.offer(public, *args)) is not None:
         return result  # type: ignore[no-any-return]
     op = _op_for_fp8(*args) if precision == "fp8" else ROUTED_EXPERTS
     width = chosen.shape[1] * (up_weight.shape[1] + x.shape[-1])  # each choice has a copy of its token too

@@ -83,7 +83,7 @@ def rms_norm(
     early, before = cast == "before_weight", gate_position == "before"
     options = NormOptions(float(eps), out_dtype or dtype, False, float(offset), early, gate_activation, before)
     public = (x, weight, eps, offset, cast, gate, gate_activation, gate_position, out_dtype)
-    if RMS_NORM.guests and (result := RMS_NORM.offer(public, options, x, None, gate, weight, None)) is not None:
+    if RMS_NORM.registered and (result := RMS_NORM.offer(public, options, x, None, gate, weight, None)) is not None:
         return result
     return RMS_NORM(options, x, None, gate, weight, None)[0]
 
@@ -106,7 +106,7 @@ def add_rms_norm(
     options = NormOptions(float(eps), out_dtype or dtype, False, float(offset), cast == "before_weight")
     public = (x, residual, weight, eps, offset, cast, out_dtype)
     args = (options, x, residual, None, weight, None)
-    if ADD_RMS_NORM.guests and (result := ADD_RMS_NORM.offer(public, *args)) is not None:
+    if ADD_RMS_NORM.registered and (result := ADD_RMS_NORM.offer(public, *args)) is not None:
         return result
     normed, total = ADD_RMS_NORM(*args)
     return normed, total
@@ -128,6 +128,6 @@ def layer_norm(
     check_companion("bias", bias, (x.shape[-1],), "x", x)
     options = NormOptions(float(eps), out_dtype or x.dtype, True)
     public = (x, weight, bias, eps, out_dtype)
-    if LAYER_NORM.guests and (result := LAYER_NORM.offer(public, options, x, None, None, weight, bias)) is not None:
+    if LAYER_NORM.registered and (result := LAYER_NORM.offer(public, options, x, None, None, weight, bias)) is not None:
         return result
     return LAYER_NORM(options, x, None, None, weight, bias)[0]

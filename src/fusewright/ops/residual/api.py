@@ -53,7 +53,7 @@ def attention_residual(
         raise ValueError(f"eps is {eps}; it must be zero or positive")
     args = (ResidualOptions(float(eps), torch.is_grad_enabled()), sources, partial, query, norm_weight)
     public = (sources, query, partial, norm_weight, eps)
-    if ATTENTION_RESIDUAL.guests and (result := ATTENTION_RESIDUAL.offer(public, *args)) is not None:
+    if ATTENTION_RESIDUAL.registered and (result := ATTENTION_RESIDUAL.offer(public, *args)) is not None:
         return result
     return ATTENTION_RESIDUAL(*args)[0]
 
@@ -65,7 +65,7 @@ def read_and_pass_on(
 
     Chained like this, readers add up the sources' gradients inside their kernels, in three passes instead of five.
     """
-    if ATTENTION_RESIDUAL.guests or torch.compiler.is_compiling():  # a custom op cannot return its inputs
+    if ATTENTION_RESIDUAL.registered or torch.compiler.is_compiling():  # a custom op cannot return its inputs
         return attention_residual(sources, query, partial=partial, norm_weight=norm_weight, eps=eps), sources, partial
     options = ResidualOptions(eps, torch.is_grad_enabled(), carry=True)
     y, sources, *rest = ATTENTION_RESIDUAL(options, sources, partial, query, norm_weight)

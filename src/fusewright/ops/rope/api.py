@@ -139,7 +139,7 @@ def rope(
     """
     options = checked_options(q, k, cos, sin, interleaved, half_tables, out_dtype)
     public = (q, k, cos, sin, interleaved, half_tables, out_dtype)
-    if ROPE.guests and (result := ROPE.offer(public, options, q, k, cos, sin)) is not None:
+    if ROPE.registered and (result := ROPE.offer(public, options, q, k, cos, sin)) is not None:
         return result
     results = ROPE(options, q, k, cos, sin)
     return results[0], None if k is None else results[1]

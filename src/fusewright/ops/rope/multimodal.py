@@ -40,7 +40,7 @@ def mrope(
         for table in (cos, sin)
     ]
     args = (checked_options(q, k, tables[0], tables[1], False, False, None), q, k, *tables)
-    if MROPE.guests and (result := MROPE.offer((q, k, cos, sin, sections), *args)) is not None:
+    if MROPE.registered and (result := MROPE.offer((q, k, cos, sin, sections), *args)) is not None:
         return result  # type: ignore[no-any-return]
     results = MROPE(*args)
     return results[0], None if k is None else results[1]

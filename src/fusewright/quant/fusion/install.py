@@ -14,7 +14,7 @@ from fusewright.hf.mlps import MlpRecipe
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.patch import patch
 from fusewright.hf.recipe import Declined, Recipe
-from fusewright.hf.rotary import RotaryRecipe
+from fusewright.hf.rotary import RotaryAttentionRecipe
 from fusewright.nn.int8 import Int8Linear, QuantizedLinear
 from fusewright.nn.narrow import NarrowLinear
 from fusewright.quant import batches
@@ -77,7 +77,7 @@ def _mlp_recipe(module: nn.Module, floats: MlpRecipe) -> Recipe:
     return Int8Mlp(floats, Int8Mlp.EPILOGUE if has_epilogue else str(floats))
 
 
-def _attention_recipe(module: nn.Module, floats: RotaryRecipe, read: set[Int8Linear]) -> Recipe:
+def _attention_recipe(module: nn.Module, floats: RotaryAttentionRecipe, read: set[Int8Linear]) -> Recipe:
     layers = {name: child for name, child in module.named_children() if type(child) is Int8Linear}
     outputs = [name for name, layer in layers.items() if layer not in read]
     if len(layers) == 4 and len(outputs) == 1 and not floats.norms:
@@ -152,7 +152,7 @@ def _install(model: nn.Module) -> None:
             _set(module, _mlp_recipe(module, recipe))
     read = _fuse_norms(model, _recipes(model), readers)
     for module, recipe in recipes.items():
-        if isinstance(recipe, RotaryRecipe):
+        if isinstance(recipe, RotaryAttentionRecipe):
             _set(module, _attention_recipe(module, recipe, read))
 
 

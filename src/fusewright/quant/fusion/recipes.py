@@ -13,7 +13,7 @@ from fusewright.hf.mlps import MlpRecipe
 from fusewright.hf.norms import NormRecipe
 from fusewright.hf.placeholder import computed
 from fusewright.hf.recipe import Recipe, has_hooks, is_plain, is_replaced
-from fusewright.hf.rotary import FusedRotary, RotaryRecipe
+from fusewright.hf.rotary import FusedRotary, RotaryAttentionRecipe
 from fusewright.nn.int8 import Int8Linear
 from fusewright.nn.narrow import NarrowLinear
 from fusewright.ops.int8.producers import int8_layer_norm, int8_quantize, int8_rms_norm, int8_rope, int8_swiglu
@@ -138,13 +138,13 @@ def _rotate(fused: FusedRotary, *args: Any, **kwargs: Any) -> Any:
 class Int8Attention(Recipe):
     """With a cache of static scales, nothing between the norm and the output projection is written as floats."""
 
-    floats: RotaryRecipe
+    floats: RotaryAttentionRecipe
     forward: Callable[..., Any]
     output: str
     """The output projection's name."""
 
     @classmethod
-    def around(cls, floats: RotaryRecipe, module: nn.Module, output: str) -> "Int8Attention":
+    def around(cls, floats: RotaryAttentionRecipe, module: nn.Module, output: str) -> "Int8Attention":
         functions = {name: partial(_rotate, fused) for name, fused in floats.functions.items()}
         return cls(floats, rebind.rebind(type(module).forward, functions), output)
 

@@ -163,6 +163,6 @@ def int8_attention(
         *(None if mask is None else _checked_mask(mask, q, k.shape[2]), starts, lengths),
     )
     public = (q, k, v, k_scale, v_scale, causal, mask, starts, lengths, scale, q_scale, output_scale, out_dtype)
-    if ATTENTION.guests and (result := ATTENTION.offer(public, *args)) is not None:
+    if ATTENTION.registered and (result := ATTENTION.offer(public, *args)) is not None:
         return result
     return attend(*args)[0]

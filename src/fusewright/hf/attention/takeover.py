@@ -107,7 +107,7 @@ def _attends(kind: type) -> bool:
     )
 
 
-class Seam(NamedTuple):
+class Takeover(NamedTuple):
     names: dict[str, Any]
     """The globals to rebind."""
     definition: Definition | None
@@ -120,12 +120,12 @@ class Seam(NamedTuple):
         )
 
 
-def seam_of(module: nn.Module) -> Seam | None:
+def takeover_of(module: nn.Module) -> Takeover | None:
     """None for a module that is not attention. It declines attention that it cannot reach."""
     forward = type(module).forward
     if (interface := rebind.globals_used(forward).get(INTERFACE)) is None:
         if _attends(type(module)):
-            raise Declined("its attention has no seam: it does not call transformers' attention interface")
+            raise Declined("its attention does not call transformers' attention interface")
         return None
     chosen, why = getattr(getattr(module, "config", None), "_attn_implementation", "sdpa"), _TAKEN
     try:
@@ -135,18 +135,18 @@ def seam_of(module: nn.Module) -> Seam | None:
     if chosen not in ("sdpa", "fusewright") and not (definition and chosen == "eager"):
         raise Declined(f"its attention stays {chosen or 'eager'!r}, since {why}")
     names = {INTERFACE: _Interface(interface, definition)}
-    return Seam(names, definition, _traceable(forward, definition) if definition else stock_forward)
+    return Takeover(names, definition, _traceable(forward, definition) if definition else stock_forward)
 
 
 @dataclass(frozen=True)
 class AttentionRecipe(Recipe):
     forward: Callable[..., Any]
-    seam: Seam
+    takeover: Takeover
     rotation: str = ""
     """Why its rotary function is left alone, if it has one."""
 
     def __str__(self) -> str:
-        return f"{self.seam}; {self.rotation}" if self.rotation else str(self.seam)
+        return f"{self.takeover}; {self.rotation}" if self.rotation else str(self.takeover)
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         if self.rotation:
@@ -154,10 +154,10 @@ class AttentionRecipe(Recipe):
         return self.forward(module, *args, **kwargs)
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
-        return self.seam.traceable(module, *args, **kwargs)
+        return self.takeover.traceable(module, *args, **kwargs)
 
 
 def recognise(module: nn.Module) -> AttentionRecipe | None:
-    """For attention whose rotation, if any, is not fused. Otherwise `rotary.for_instance` adds the seam."""
-    seam = seam_of(module)
-    return seam and AttentionRecipe(rebind.rebind(type(module).forward, seam.names), seam)
+    """For attention whose rotation, if any, is not fused. Otherwise `rotary.for_instance` adds the takeover."""
+    takeover = takeover_of(module)
+    return takeover and AttentionRecipe(rebind.rebind(type(module).forward, takeover.names), takeover)
