@@ -100,6 +100,14 @@ def test_the_bounds_of_documents_are_the_rows_and_columns_of_their_mask(lengths,
     assert torch.equal((first <= token) & (token < last), torch.cat([mask, mask.T])) and (first <= last).all()
 
 
+@given(st.lists(st.tuples(st.integers(0, 5), st.integers(0, 5)), min_size=1, max_size=4))
+def test_the_bounds_of_padded_rows_are_the_rows_and_columns_of_their_mask(spans):
+    real = torch.tensor([[begin <= place < end for place in range(5)] for begin, end in spans])
+    mask, token = torch.block_diag(*(real[:, None] & real[..., None]).int()).tril() > 0, torch.arange(real.numel())
+    first, last = bounds.of_padded_rows(real, True)[..., None].unbind(1)
+    assert torch.equal((first <= token) & (token < last), torch.cat([mask, mask.T])) and (first <= last).all()
+
+
 @pytest.mark.parametrize(("size", "v"), [(64, 64), (80, 80), (96, 64), (192, 128), (256, 256), (72, 8)])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16] if GPU else [torch.float32], ids=str)
 def test_head_sizes_with_every_option(triton_backend, device, dtype, size, v):

@@ -33,13 +33,14 @@ def count_sequences(cu_seqlens: Any, name: str, x: Tensor, check_values: bool = 
     return cu_seqlens.shape[0] - 1
 
 
-def check_bounds(cu_seqlens: Tensor, tokens: int, label: str = "cu_seqlens") -> None:
-    """Bad boundaries raise; on a GPU or in a trace they assert."""
-    right = (cu_seqlens == tamed(cu_seqlens, tokens)).all()
+def check_bounds(cu_seqlens: Tensor, tokens: int, label: str = "cu_seqlens") -> Tensor:
+    """Bad boundaries raise; on a GPU or in a trace they assert. It returns them `tamed`."""
+    right = (cu_seqlens == (safe := tamed(cu_seqlens, tokens))).all()
     if cu_seqlens.is_cuda or torch.compiler.is_compiling():
         assert_valid(right)
     elif not cu_seqlens.is_meta and not right:
         raise ValueError(f"{label} is {cu_seqlens.tolist()}; it must not decrease, and must lie in [0, {tokens}]")
+    return safe
 
 
 def assert_valid(verdict: Tensor) -> None:

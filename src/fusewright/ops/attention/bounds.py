@@ -27,14 +27,26 @@ def from_runs(first: Tensor, last: Tensor, keys: int) -> Tensor:
     return torch.stack([torch.cat([first, earliest]), torch.cat([last, latest])], 1).int()
 
 
-def of_documents(edges: Tensor, tokens: int, causal: bool) -> Tensor:
-    """For documents that attend to themselves. It takes fewer launches than `of_rows` would."""
-    token = torch.arange(tokens + 1, device=edges.device)
-    own = F.pad(edges.unfold(0, 2, 1), (0, 0, 1, 1))[torch.searchsorted(edges, token[:-1], right=True)]
+def _of_spans(own: Tensor, token: Tensor, causal: bool) -> Tensor:
+    """For spans that attend to themselves, `[tokens, 2]`. It takes a quarter of the launches of `of_rows`."""
     both = own.expand(2, -1, -1).int()
     if causal:
         both[0, :, 1], both[1, :, 0] = own[:, 1].minimum(token[1:]), own[:, 1].minimum(token[:-1])
     return both.reshape(-1, 2)
+
+
+def of_documents(edges: Tensor, tokens: int, causal: bool) -> Tensor:
+    token = torch.arange(tokens + 1, device=edges.device)
+    own = F.pad(edges.unfold(0, 2, 1), (0, 0, 1, 1))[torch.searchsorted(edges, token[:-1], right=True)]
+    return _of_spans(own, token, causal)
+
+
+def of_padded_rows(real: Tensor, causal: bool) -> Tensor:
+    """Each row's `real` tokens lie side by side, and attend to themselves."""
+    token = torch.arange(real.numel() + 1, device=real.device)
+    begin = real.view(torch.uint8).argmax(1) + token[: -1 : real.shape[1]]
+    own = torch.stack([begin, begin + real.sum(1)], 1)[:, None] * real[..., None]
+    return _of_spans(own.flatten(0, 1), token, causal)
 
 
 def of_rows(

@@ -50,7 +50,9 @@ class Pattern:
         return any([part is not None for part in (self.packed, self.given, *self.real)])
 
     def pad(self, queries: Tensor | None, keys: Tensor | None, causal: bool) -> None:
-        own = F.pad(keys, (self.shape[1] - self.shape[2], 0)) if causal and keys is not None else None
+        own = keys if causal else None
+        if own is not None and self.shape[1] != self.shape[2]:
+            own = F.pad(own, (self.shape[1] - self.shape[2], 0))
         self.real = own if queries is None else queries, keys
         if keys is None or not (all(self.shape) and may_wait(keys)):
             return
@@ -113,8 +115,11 @@ class Pattern:
     def _intervals(self) -> Intervals:
         (batch, _, keys), real = self.shape, self.real[1]
         is_compiling = torch.compiler.is_compiling()
-        if self.packed and self.packed[0] is self.packed[1] and self.window is None and not is_compiling:
-            return Intervals(bounds.of_documents(self.packed[0], keys, self.causal), None)
+        if self.window is None and not is_compiling:
+            if self.packed and self.packed[0] is self.packed[1]:
+                return Intervals(bounds.of_documents(self.packed[0], keys, self.causal), None)
+            if self.adjacent and real is not None and real is self.real[0] and self.given is None:
+                return Intervals(bounds.of_padded_rows(real, self.causal), None)
         make = bounds.unseen_of_rows if is_compiling else bounds.of_rows
         found, order = make(*self.runs(), real, batch, keys, self.adjacent)
         return Intervals(found, None if real is None or self.adjacent else order)

@@ -38,6 +38,11 @@ def _checked_padding(name: str, real: Any, batch: int, tokens: int, device: torc
     return real != 0  # type: ignore[no-any-return]
 
 
+def _checked_boundaries(label: str, given: Tensor, name: str, shape: tuple[int, int], device: torch.device) -> Tensor:
+    packing.count_sequences(given, name, torch.empty(*shape, 0, device=device), check_values=False, label=label)
+    return packing.check_bounds(given, shape[1], label)
+
+
 @torch.enable_grad()  # a plan may be made under no_grad, and used in training
 def _checked_mask(mask: Any, shape: tuple[int, int, int], device: torch.device) -> Tensor:
     _check_tensor("mask", mask, device)
@@ -84,15 +89,13 @@ def prepare_attention(
         raise ValueError("cu_seqlens is given with a padding mask; tokens outside its boundaries are the padding")
     if key_cu_seqlens is None and queries != keys:
         raise ValueError(f"there are {queries} queries and {keys} keys; pass key_cu_seqlens too")
-    counts = [packing.count_sequences(cu_seqlens, "q", torch.empty(batch, queries, 0, device=device))] * 2
+    own = _checked_boundaries("cu_seqlens", cu_seqlens, "q", (batch, queries), device)
+    other = own
     if key_cu_seqlens is not None:
-        counts[1] = packing.count_sequences(
-            key_cu_seqlens, "k", torch.empty(batch, keys, 0, device=device), label="key_cu_seqlens"
-        )
-    if counts[0] != counts[1]:
-        raise ValueError(f"cu_seqlens has {counts[0]} sequences, but key_cu_seqlens has {counts[1]}")
-    tamed = packing.tamed(cu_seqlens, queries)
-    pattern.packed = tamed, tamed if key_cu_seqlens is None else packing.tamed(key_cu_seqlens, keys)
+        other = _checked_boundaries("key_cu_seqlens", key_cu_seqlens, "k", (batch, keys), device)
+    if own.shape[0] != other.shape[0]:
+        raise ValueError(f"cu_seqlens has {own.shape[0] - 1} sequences, but key_cu_seqlens has {other.shape[0] - 1}")
+    pattern.packed = own, other
     return AttentionPlan(pattern)
 
 
