@@ -10,6 +10,7 @@ import torch
 import fusewright as fw
 from fusewright.ops.attention.cases import attention_case
 from fusewright.ops.case import Draw
+from fusewright.ops.int8 import oracle as int8_oracle
 from fusewright.ops.int8.attention.cases import attention_case as int8_case
 from fusewright.testing.oracle import check, check_inference, evaluate
 from tests.support.processes import assert_sanitized
@@ -109,3 +110,14 @@ def test_a_prefill_over_an_int8_cache(shape, causal, device):
     case, draw = int8_case(*shape, causal=causal), Draw(device, torch.bfloat16)
     assert fw.explain(fw.int8_attention, **case.inputs(draw), causal=causal).backend == "native"
     check_inference(case, draw)
+
+
+@pytest.mark.parametrize(("q", "k", "v"), [(1e20, 1e-20, 1e25), (1e-20, 1e20, 1e-25), (0.0, 1e-30, 1.0), (1, 1, 1)])
+def test_a_prefill_whose_scales_are_beyond_float16(q, k, v, device):
+    case = int8_case(3, 4, 2, 515, 515, 128, causal=True)
+    inputs = case.inputs(Draw(device, torch.bfloat16))
+    rising = torch.logspace(-2, 0.15, 515, device=device)  # so that later tiles pass the earlier ones' highest score
+    apart = torch.tensor([1e-6, 1, 1e6], device=device)[:, None, None]
+    inputs["q"] = (inputs["q"] * q * apart[..., None]).bfloat16()
+    inputs["k_scale"], inputs["v_scale"] = inputs["k_scale"] * k * rising / apart, inputs["v_scale"] * v * apart
+    assert int8_oracle.attention(fw.int8_attention(**inputs, causal=True), **inputs, causal=True) <= 1

@@ -31,7 +31,10 @@ struct Call {
   float* dsinks;      // each query's share, laid out as lse
   int statistics_rows;
   int* order;  // scratch: a counter, then the items
-  const float* key_scales;  // forward only: [keys or values, head, token], with kRows zeros after each head
+  // Forward only. With these, k and v are float16 multiples of two units, which each row of the batch has for each
+  // head. q and out are bfloat16, and there are no sinks and no lse.
+  const float2* units;
+  int row_tokens;
 };
 
 // The tiles of a block, by the head size that it computes with: as many as the registers hold.

@@ -30,7 +30,7 @@ CUtensorMap describe(const Tensor& x, int shift) {
 
 // For a pass that owns the queries.
 Call call_of(const Tensor& q, const Tensor& k, const Tensor& v, const Tensor& bounds, const Optional& sinks,
-             const Tensor& lse, double scale) {
+             const Optional& lse, double scale) {
   const int shift = std::min(kLargestShift, __builtin_ctzll(q.size(1) / k.size(1)));
   STD_TORCH_CHECK(std::max(q.size(0), k.size(0)) << shift < 1 << 30, kName, ": too many tokens; split the batch");
   return {{describe(q, shift)},
@@ -54,11 +54,13 @@ void run_on(const CurrentStream& current, Pass pass, Call& call, const Tensor& q
                     current.stream()));
 }
 
-void forward(Tensor q, Tensor k, Tensor v, Tensor bounds, Optional sinks, double scale, Tensor out, Tensor lse,
-             Optional key_scales) {
+void forward(Tensor q, Tensor k, Tensor v, Tensor bounds, Optional sinks, double scale, Tensor out, Optional lse,
+             Optional units) {
   const CurrentStream current(kName, q.get_device_index());
   Call call = call_of(q, k, v, bounds, sinks, lse, scale);
-  call.key_scales = address<float>(key_scales);
+  call.units = address<float2>(units);
+  if (units) call.row_tokens = q.size(0) / units->size(0);
+  STD_TORCH_CHECK(!units || call.row_tokens >= kRows, kName, ": rows with units are shorter than a tile");
   call.results[0] = address<uint16_t>(out);
   run_on(current, Pass::kForward, call, q);
 }
@@ -89,7 +91,7 @@ void backward(Tensor q, Tensor k, Tensor v, Tensor bounds, Optional sinks, doubl
 STABLE_TORCH_LIBRARY(fusewright_attention_cuda, m) {
   m.def(
       "forward(Tensor q, Tensor k, Tensor v, Tensor bounds, Tensor? sinks, float scale, Tensor(a!) out, "
-      "Tensor(b!) lse, Tensor? key_scales=None) -> ()");
+      "Tensor(b!)? lse, Tensor? units=None) -> ()");
   m.def(
       "backward(Tensor q, Tensor k, Tensor v, Tensor bounds, Tensor? sinks, float scale, Tensor out, Tensor lse, "
       "Tensor grad, Tensor(a!) dq, Tensor(b!) dk, Tensor(c!) dv, Tensor(d!)? dsinks) -> ()");

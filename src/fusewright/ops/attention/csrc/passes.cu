@@ -11,50 +11,74 @@ namespace {
 #if defined(FUSEWRIGHT_HOPPER)
 constexpr float kLog2E = 1.4426950408889634f, kHuge = 3e38f;
 
-// By a factor for each column. `from` is at the thread's first.
-FUSEWRIGHT_DEVICE void scale_columns(float (&scores)[32], const float* from) {
-#pragma unroll
-  for (int i = 0; i < 32; ++i) scores[i] *= __ldg(from + column_of(i));
-}
+// A tile reaches into at most two rows of the batch.
+struct Units {
+  int first, next_row;
 
-template <Narrow kType, bool kScaled, typename S>
+  FUSEWRIGHT_DEVICE Units(const Call& call, const Task& task) {
+    const unsigned row = static_cast<unsigned>(task.top) / call.row_tokens;
+    first = uniform(row * call.theirs.heads + static_cast<unsigned>(task.pack * call.theirs.heads) / call.mine.packs());
+    next_row = uniform((row + 1) * call.row_tokens);
+  }
+
+  FUSEWRIGHT_DEVICE float2 of(const Call& call, const Row& row) const {
+    return row.exists ? __ldg(call.units + first + (row.token >= next_row) * call.theirs.heads) : float2{};
+  }
+};
+
+// With kInUnits, see `Call::units`. The weights then have three bits more than the result, so the largest need not be
+// exactly 1. It starts at 2^kLift, which keeps small ones from underflowing, and the sums fade only before an overflow.
+template <Narrow kType, bool kInUnits, typename S>
 FUSEWRIGHT_DEVICE void forward(Reader<S>& reader, const Call& call) {
+  constexpr float kLift = kInUnits ? 11 : 0, kOverflow = 15;
   const Task& task = reader.task;
-  const float factor = call.scale * kLog2E;
+  float factor[2] = {call.scale * kLog2E, call.scale * kLog2E};
   Mask mask(call, task);
+  float2 units[2];
+  if constexpr (kInUnits) {
+    const Units all(call, task);
+    for (int side = 0; side < 2; ++side) units[side] = all.of(call, Row(call.mine, task, side));
+  }
   Operand<S::kWidth> q;
   q.load(reader.own(0));
   reader.release_own();
+  if constexpr (kInUnits) {
+#pragma unroll
+    for (int side = 0; side < 2; ++side)  // never 0, since it multiplies the mask's -inf
+      factor[side] = fmaxf(factor[side] * (to_half(q, side) * units[side].x), 1e-30f);
+  }
   float out[S::kWidth / 2] = {}, highest[2] = {-kHuge, -kHuge}, total[2] = {};
-  const int key_head = kScaled ? Row(call.mine, task, 0).head / (call.mine.heads / call.theirs.heads) : 0;
-  const int spaced = call.theirs.tokens + kRows;
-  const int scales = key_head * spaced + task.start + lane() % 4 * 2;
   reader.skip(task.before);
 #pragma unroll 1
   for (int step = 0; step < task.steps; ++step, mask.advance()) {
     const uint32_t k = reader.streamed();
-    float scores[32] = {}, fade[2];
+    float scores[32] = {}, most[2], fade[2];
     start_scores<kType, S::kWidth>(scores, q, k);
     finish<0>(scores);
-    if (kScaled) scale_columns(scores, call.key_scales + scales + step * kRows);
     mask.hide(scores);
 #pragma unroll
     for (int side = 0; side < 2; ++side) {
-      float most[2] = {scores[2 * side], scores[2 * side + 1]};
+      float halves[2] = {scores[2 * side], scores[2 * side + 1]};
 #pragma unroll
       for (int i = 4; i < 32; ++i)
-        if (side_of(i) == side) most[i % 2] = fmaxf(most[i % 2], scores[i]);
-      const float higher = fmaxf(highest[side], row_max(fmaxf(most[0], most[1])) * factor);
-      fade[side] = ptx::exp2(highest[side] - higher);
-      highest[side] = higher;
-      total[side] *= fade[side];
+        if (side_of(i) == side) halves[i % 2] = fmaxf(halves[i % 2], scores[i]);
+      most[side] = fmaxf(halves[0], halves[1]) * factor[side];
+    }
+    if (!kInUnits || __any_sync(~0u, fmaxf(most[0] - highest[0], most[1] - highest[1]) > kOverflow)) {
+#pragma unroll
+      for (int side = 0; side < 2; ++side) {
+        const float higher = fmaxf(highest[side], row_max(most[side]) - kLift);
+        fade[side] = ptx::exp2(highest[side] - higher);
+        highest[side] = higher;
+        total[side] *= fade[side];
+      }
+#pragma unroll
+      for (int i = 0; i < S::kWidth / 2; ++i) out[i] *= fade[side_of(i)];
     }
 #pragma unroll
-    for (int i = 0; i < 32; ++i) total[side_of(i)] += scores[i] = ptx::exp2(scores[i] * factor - highest[side_of(i)]);
-#pragma unroll
-    for (int i = 0; i < S::kWidth / 2; ++i) out[i] *= fade[side_of(i)];
+    for (int i = 0; i < 32; ++i)
+      total[side_of(i)] += scores[i] = ptx::exp2(scores[i] * factor[side_of(i)] - highest[side_of(i)]);
     Operand<kRows> weights;
-    if (kScaled) scale_columns(scores, call.key_scales + scales + call.theirs.heads * spaced + step * kRows);
     weights.round<kType>(scores);
     start_sums<kType>(out, weights, k + S::kTile);
     finish<0>(out);
@@ -64,15 +88,16 @@ FUSEWRIGHT_DEVICE void forward(Reader<S>& reader, const Call& call) {
 #pragma unroll
   for (int side = 0; side < 2; ++side) {
     const Row row(call.mine, task, side);
-    float sum = row_sum(total[side]), most = highest[side], share = 1;
+    float sum = row_sum(total[side]), most = highest[side], share = kInUnits ? units[side].y : 1;
     if (mask.is_blind(side)) sum = 1;
-    if (call.sinks) {
+    if (!kInUnits && call.sinks) {
       const float sink = __ldg(call.sinks + row.head) * kLog2E, higher = fmaxf(most, sink);
       share = ptx::exp2(most - higher);
       most = higher, sum = sum * share + ptx::exp2(sink - higher);
     }
-    row.store<kType>(call.results[0], call.mine.heads, call.v_size, out, side, share * ptx::reciprocal(sum));
-    if (row.exists && lane() % 4 == 0)
+    row.store<kInUnits ? Narrow::kBFloat16 : kType>(call.results[0], call.mine.heads, call.v_size, out, side,
+                                                    share * ptx::reciprocal(sum));
+    if (!kInUnits && row.exists && lane() % 4 == 0)
       call.lse[row.by_head(call.mine)] = mask.is_blind(side) ? kHuge : most + __log2f(sum);
   }
 }
@@ -184,7 +209,7 @@ FUSEWRIGHT_DEVICE void keys(Reader<S>& reader, const Call& call) {
 }
 #endif
 
-template <typename S, bool kHalf, bool kScaled = false>
+template <typename S, bool kHalf, bool kInUnits = false>
 __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__ Call call, int items) {
 #if defined(FUSEWRIGHT_HOPPER)
   constexpr Narrow kType = kHalf ? Narrow::kFloat16 : Narrow::kBFloat16;
@@ -199,7 +224,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__
   } else {
     ptx::take_registers<kMany>();
     for (Reader<S> reader = {shared, warp / 4}; reader.next_task();) {
-      if constexpr (S::kPass == Pass::kForward) forward<kType, kScaled>(reader, call);
+      if constexpr (S::kPass == Pass::kForward) forward<kType, kInUnits>(reader, call);
       else if constexpr (S::kPass == Pass::kQueries) queries<kType>(reader, call);
       else keys<kType>(reader, call);
     }
@@ -217,7 +242,7 @@ cudaError_t run_shaped(const Call& call, bool is_half, int multiprocessors, cuda
   const int count = spans(kPass, call), items = count * call.mine.packs(), blocks = std::min(items, multiprocessors);
   auto kernel = is_half ? attend<S, true> : attend<S, false>;
   if constexpr (kPass == Pass::kForward)
-    if (call.key_scales) kernel = attend<S, false, true>;  // for bfloat16
+    if (call.units) kernel = attend<S, true, true>;
   cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared);
   if (!error)
     error = launch(order_items, 1, 512, 0, 0, {stream, false}, call.order, call.bounds, call.mine, count,

@@ -1,6 +1,8 @@
 // A tile of 64 rows in the registers of four warps. Each lane has parts of two rows.
 #pragma once
 
+#include <cuda_bf16.h>
+
 #include "pipeline.cuh"
 
 #if defined(FUSEWRIGHT_HOPPER)
@@ -94,6 +96,24 @@ FUSEWRIGHT_DEVICE float row_sum(float x) {
 FUSEWRIGHT_DEVICE float row_max(float x) {
   x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
   return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
+}
+
+// Turns one row from bfloat16 into float16 multiples of a power of two, which it returns.
+template <int kColumns>
+FUSEWRIGHT_DEVICE float to_half(Operand<kColumns>& x, int side) {
+  const auto pair_at = [&](int i) { return reinterpret_cast<const __nv_bfloat162&>(x.steps[i / 4][i % 4]); };
+  __nv_bfloat162 peaks = __habs2(pair_at(side));
+#pragma unroll
+  for (int i = side + 2; i < kColumns / 4; i += 2) peaks = __hmax2(peaks, __habs2(pair_at(i)));
+  const float peak = row_max(fmaxf(__low2float(peaks), __high2float(peaks)));
+  const int exponent = min(max(__float_as_int(peak) >> 23, 15), 254) - 14;  // the peak goes to 2^14
+  const __nv_bfloat162 factor = __float2bfloat162_rn(__int_as_float((254 - exponent) << 23));
+#pragma unroll
+  for (int i = side; i < kColumns / 4; i += 2) {
+    const float2 pair = __bfloat1622float2(__hmul2(pair_at(i), factor));
+    x.steps[i / 4][i % 4] = ptx::pack<Narrow::kFloat16>(pair.x, pair.y);
+  }
+  return __int_as_float(exponent << 23);
 }
 
 // One of a lane's rows.
