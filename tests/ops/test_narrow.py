@@ -34,15 +34,16 @@ def drawn(format, outputs, width, device, dtype=torch.float32):
     return layer, (levels.double() * scales.repeat_interleave(width // scales.shape[1], 1)).to(device)
 
 
+def in_fp8(x):
+    scales = (x.double().abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
+    return (x / scales).float().to(E4M3).double() * scales
+
+
 def check(layer, weight, x, backend):
     bias, record = torch.randn(len(weight), device=x.device, dtype=x.dtype), {}
     found = decisions.recorded(record, narrow_linear, x, layer.weight, layer.weight_scale, bias)
     assert found.dtype is x.dtype and backend in " ".join(record).lower()
-    rows = x.double()
-    if layer.format == "fp8":
-        scales = (rows.abs().amax(-1, keepdim=True) / 448).log2().ceil().exp2()
-        rows = (rows / scales).float().to(E4M3).double() * scales
-    wanted = F.linear(rows, weight, bias.double())
+    wanted = F.linear(in_fp8(x) if layer.format == "fp8" else x.double(), weight, bias.double())
     rough = 2e-3 if layer.format == "fp8" and x.is_cuda else 1e-5  # Hopper adds FP8 products in fewer bits
     assert (found - wanted).norm() <= max(rough, torch.finfo(x.dtype).eps) * wanted.norm()
     assert torch.equal(found, narrow_linear(x, layer.weight, layer.weight_scale, bias))
@@ -66,6 +67,7 @@ def check_with_a_step_before(layer, weight, dtype, tokens):
         (Before("rms_norm", other[0], 0.5, 1.0), normed),
         (Before("swiglu", other), F.silu(x.double()) * other),
     ):
+        rows = in_fp8(rows.to(dtype)) if layer.format == "fp8" else rows
         found, wanted = narrow_linear(x, layer.weight, layer.weight_scale, None, before), rows @ weight.T
         assert (found - wanted).norm() <= max(1e-5, 2 * torch.finfo(dtype).eps) * wanted.norm()
 
@@ -92,6 +94,21 @@ def test_the_native_kernel(outputs, width, dtype, native, device):
         check(layer, weight, torch.randn(tokens * width + 1, device=device, dtype=dtype)[1:].view(tokens, -1), "native")
     for tokens in (1, 2) if outputs > 1 else ():
         check_with_a_step_before(layer, weight, dtype, tokens)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(("outputs", "width"), [(70, 400), (1, 16), (4096, 14336), (8200, 1152), (40, 28672)])
+def test_the_native_fp8_kernel(outputs, width, dtype, native, device):
+    layer, weight = drawn("fp8", outputs, width, device, dtype)
+    for tokens in (1, 8, 9, 16):
+        check(layer, weight, torch.randn(tokens * width + 1, device=device, dtype=dtype)[1:].view(tokens, -1), "native")
+    for tokens in (1, 3) if outputs > 1 else ():
+        check_with_a_step_before(layer, weight, dtype, tokens)
+    x = torch.ones(4, width, device=device, dtype=dtype)
+    x[0], x[1, -1], x[2, 0] = 0, torch.inf, torch.nan
+    found = narrow_linear(x, layer.weight, layer.weight_scale)
+    assert not found[0].any() and found[1:3].isnan().all() and found[3].isfinite().all()
 
 
 @pytest.mark.gpu

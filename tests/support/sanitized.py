@@ -55,6 +55,13 @@ def int8_native():
         found = narrow_linear(x.cuda(), weight.cuda(), scales.cuda(), None, before).cpu()
         wanted = (torch.rms_norm(x, [width]) if before else x).float() @ floats(weight, scales, torch.float32).T
         assert (found - wanted).norm() < 0.01 * wanted.norm()
+    for tokens, width, outputs in ((1, 16, 1), (1, 8208, 41), (13, 400, 17), (16, 80, 8200)):
+        weight, scales = torch.randint(120, (outputs, width), dtype=torch.uint8), torch.rand(outputs, 1)
+        x = torch.randint(1, 5, (tokens, width)).bfloat16()
+        norm = Before("rms_norm", torch.ones_like(x[0]).cuda())
+        found = narrow_linear(x.cuda(), weight.cuda(), scales.cuda(), None, norm).cpu()
+        wanted = torch.rms_norm(x, [width]).float() @ floats(weight, scales, torch.float32).T
+        assert (found - wanted).norm() < 0.07 * wanted.norm()  # E4M3 rounds by up to a sixteenth
 
 
 def int8_triton():

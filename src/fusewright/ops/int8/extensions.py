@@ -17,7 +17,7 @@ CUDA = Extension(
     "fusewright_int8_cuda",
     [
         _SOURCES / name
-        for name in ("cuda.cpp", "quantize.cu", "streaming.cu", "four_bits.cu", "one_token.cu", "hopper.cu")
+        for name in "cuda.cpp quantize.cu fp8_rows.cu streaming.cu four_bits.cu one_token.cu hopper.cu".split()
     ],
     package=__package__,
     minimum_capability=(8, 0),

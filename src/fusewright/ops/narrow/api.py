@@ -19,6 +19,8 @@ from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
 
 MOST_STREAMED = 96
 """Tokens. For more, a 4-bit weight is expanded once, and FP8 goes to cuBLAS."""
+_MOST_NATIVE_FP8 = 16
+"""With more tokens, Triton's larger tiles are faster."""
 _extension_refusal = extension_refusal(extensions.CUDA, "native")
 
 
@@ -32,13 +34,18 @@ def _triton_refusal(options: NarrowOptions, x: Tensor, weight: Tensor, *others: 
 
 
 def _has_native(options: NarrowOptions, x: Tensor, weight: Tensor, scales: Tensor, *others: Any) -> bool:
-    fits = weight.dtype is torch.int32 and x.shape[-1] == 128 * scales.shape[1] and x.element_size() == 2
-    return fits and x.is_cuda and x.numel() <= MOST_STREAMED * x.shape[-1]
+    width, is_fp8 = x.shape[-1], weight.dtype is torch.uint8
+    fits = not width % ALIGNMENT if is_fp8 else weight.dtype is torch.int32 and width == 128 * scales.shape[1]
+    is_few = x.numel() <= (_MOST_NATIVE_FP8 if is_fp8 else MOST_STREAMED) * width
+    return fits and is_few and x.is_cuda and x.element_size() == 2
 
 
 def _native_refusal(*args: Any) -> str | None:
     if not _has_native(*args):
-        return f"it takes up to {MOST_STREAMED} tokens in 16 bits on a GPU, with 4-bit weights in groups of 128"
+        return (
+            f"it takes 16-bit tokens on a GPU: up to {MOST_STREAMED} with 4-bit weights in groups of 128, "
+            f"or {_MOST_NATIVE_FP8} with FP8 weights whose width is a multiple of {ALIGNMENT}"
+        )
     return _extension_refusal(args[1])
 
 

@@ -71,7 +71,7 @@ def _mlp_recipe(module: nn.Module, floats: MlpRecipe) -> Recipe:
         return Int8Mlp(floats, Int8Mlp.SWIGLU)
     if not all(isinstance(layer, QuantizedLinear) for layer in projections):
         return floats
-    if floats.activation == "silu" and type(down) is NarrowLinear and down.group:
+    if floats.activation == "silu" and type(down) is NarrowLinear:
         return Int8Mlp(floats, Int8Mlp.INSIDE)
     has_epilogue = floats.activation == "silu" and list(map(type, projections)) == [Int8Linear] * 2
     return Int8Mlp(floats, Int8Mlp.EPILOGUE if has_epilogue else str(floats))

@@ -35,7 +35,7 @@ def _needs_gradient(*tensors: Tensor | None) -> bool:
 
 
 def _is_one_token(x: Tensor) -> bool:
-    """The 4-bit product of one token includes the step before it."""
+    """The 4-bit or FP8 product of one token includes the step before it."""
     return x.numel() == x.shape[-1] and autocast_dtype(x) is None
 
 

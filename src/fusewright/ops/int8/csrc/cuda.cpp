@@ -1,4 +1,4 @@
-// int8_linear and the 4-bit product on NVIDIA GPUs. For int8, one call from Python starts the quantiser and the product.
+// int8_linear and narrow_linear on NVIDIA GPUs. For 8 bits, one call from Python starts the quantiser and the product.
 #include "../../csrc/current_stream.h"
 #include "arguments.h"
 #include "launchers.h"
@@ -30,9 +30,9 @@ Tensor linear(Tensor x, Optional x_scale, Tensor weight, Tensor weight_scale, Op
   return out;
 }
 
-// With `before`, a `Before::Kind`, it takes one token.
-Tensor int4_linear(Tensor x, Tensor weight, Tensor scales, Optional bias, int64_t row_tiles, int64_t warps,
-                   int64_t lead, int64_t before, Optional other, double eps, double offset) {
+// `before` is a `Before::Kind`. 4-bit weights take one for a single token only.
+Tensor narrow_linear(Tensor x, Tensor weight, Tensor scales, Optional bias, int64_t row_tiles, int64_t warps,
+                     int64_t lead, int64_t before, Optional other, double eps, double offset) {
   std::vector<int64_t> sizes(x.sizes().begin(), x.sizes().end());
   Linear call = {x.numel() / sizes.back(), weight.size(0), sizes.back()};
   sizes.back() = call.n;
@@ -44,8 +44,17 @@ Tensor int4_linear(Tensor x, Tensor weight, Tensor scales, Optional bias, int64_
   const Queue queue = {current.stream(), current.attribute(cudaDevAttrComputeCapabilityMajor) >= 9};
   const Before step = {static_cast<Before::Kind>(before), other ? other->data_ptr() : nullptr, static_cast<float>(eps),
                        static_cast<float>(offset)};
-  current.check(before < 0 ? four_bit_product(call, row_tiles, warps, lead, queue)
-                           : one_token_product(call, step, row_tiles, warps, lead, queue));
+  if (weight.scalar_type() != torch::headeronly::ScalarType::Byte) {
+    current.check(call.m > 1 ? four_bit_product(call, row_tiles, warps, lead, queue)
+                             : one_token_product(call, step, row_tiles, warps, lead, queue));
+    return out;
+  }
+  const Tensor scratch = empty({call.m * (call.k + 4)}, Type::kInt8, x);  // the rounded rows, then their scales
+  float* row_scales = reinterpret_cast<float*>(static_cast<int8_t*>(scratch.data_ptr()) + call.m * call.k);
+  current.check(round_to_fp8(call, step, scratch.data_ptr(), row_scales, queue));
+  call.x = {scratch.data_ptr(), Type::kInt8, call.k}, call.x_scale = {row_scales, Type::kFloat32, 1};
+  call.weight.stride = call.k, call.weight_scale = vector_of(scales);
+  current.check(fp8_product(call, row_tiles, warps, lead, queue));
   return out;
 }
 
@@ -54,12 +63,12 @@ Tensor int4_linear(Tensor x, Tensor weight, Tensor scales, Optional bias, int64_
 STABLE_TORCH_LIBRARY(fusewright_int8_cuda, m) {
   m.def("linear(" FUSEWRIGHT_LINEAR_ARGUMENTS ", int cluster, int row_tiles, int warps, int lead) -> Tensor");
   m.def(
-      "int4_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias, int row_tiles, int warps, int lead, "
-      "int before=-1, Tensor? other=None, float eps=0., float offset=0.) -> Tensor");
+      "narrow_linear(Tensor x, Tensor weight, Tensor scales, Tensor? bias, int row_tiles, int warps, int lead, "
+      "int before=0, Tensor? other=None, float eps=0., float offset=0.) -> Tensor");
 }
 STABLE_TORCH_LIBRARY_IMPL(fusewright_int8_cuda, CUDA, m) {
   m.impl("linear", TORCH_BOX(&linear));
-  m.impl("int4_linear", TORCH_BOX(&int4_linear));
+  m.impl("narrow_linear", TORCH_BOX(&narrow_linear));
 }
 
 }  // namespace fusewright

@@ -21,6 +21,9 @@ struct Before {
   float eps, offset;
 };
 cudaError_t one_token_product(const Linear& call, Before before, int row_tiles, int warps, int lead, Queue queue);
+// These take k in multiples of 16, and contiguous, aligned matrices. The product's operands are the bytes of E4M3.
+cudaError_t round_to_fp8(const Linear& call, Before before, void* values, float* scales, Queue queue);
+cudaError_t fp8_product(const Linear& call, int row_tiles, int warps, int lead, Queue queue);
 
 inline bool is_aligned(const Array& array, int64_t element_size = 1) {
   return (reinterpret_cast<uintptr_t>(array.data) | array.stride * element_size) % 16 == 0;

@@ -5,26 +5,11 @@
 // is applied to its sums. A block owns 16 or 32 outputs. Its warps share out the groups, and add up in a fixed order.
 #pragma once
 
-#include <type_traits>
-
 #include "common.cuh"
 
 namespace fusewright {
 
-constexpr int kMostWarps = 8, kGroup = 128;
-template <typename T>
-constexpr bool kIsBFloat = std::is_same_v<T, __nv_bfloat16>;
-
-// sums[16, 8] += a[16, 16] * b[8, 16]^T, across a warp.
-template <typename T>
-FUSEWRIGHT_DEVICE void mma(float (&sums)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define FUSEWRIGHT_MMA(types)                                                                                         \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." types ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "            \
-      "{%0, %1, %2, %3};" : "+f"(sums[0]), "+f"(sums[1]), "+f"(sums[2]), "+f"(sums[3])                                \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (kIsBFloat<T>) FUSEWRIGHT_MMA("bf16.bf16");
-  else FUSEWRIGHT_MMA("f16.f16");
-}
+constexpr int kGroup = 128;
 
 // Nibbles `place` and `place + 4`, less 8. Each goes into the last bits of a float in which those count ones.
 template <typename T>
@@ -36,10 +21,6 @@ FUSEWRIGHT_DEVICE uint32_t levels(uint32_t word, int place) {
   if (kIsBFloat<T>) asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(kOne), "r"(kOffset));
   else asm("fma.rn.f16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(kOne), "r"(kOffset));
   return pair;
-}
-
-FUSEWRIGHT_DEVICE uint32_t word_of(const uint4& words, int i) {
-  return i == 0 ? words.x : i == 1 ? words.y : i == 2 ? words.z : words.w;
 }
 
 // One of a group's eight steps, for two rows that lie 8 apart.

@@ -8,14 +8,6 @@ namespace {
 
 constexpr int kHeld = 4;  // packs that a thread keeps in registers between finding the scale and applying it
 
-// The maximum is taken over the bits, among which NaN is the largest, so that it reaches the result.
-template <typename T, int kCount>
-FUSEWRIGHT_DEVICE int32_t absmax_bits(const Pack<T, kCount> pack, int32_t largest) {
-#pragma unroll
-  for (int i = 0; i < kCount; ++i) largest = max(largest, __float_as_int(to_float(pack.values[i])) & 0x7fffffff);
-  return largest;
-}
-
 template <typename T, int kCount>
 FUSEWRIGHT_DEVICE Pack<int8_t, kCount> quantized(const Pack<T, kCount> pack, const Quantizer& quantize) {
   Pack<int8_t, kCount> result;
