@@ -1,12 +1,14 @@
 """Patched models under DeepSpeed's sequence parallelism and Accelerate's context parallelism, against one rank."""
 
 import copy
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from unittest import mock
 
 import pytest
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed import _functional_collectives
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import DTensor, Replicate
 from torch.distributed.tensor.experimental import context_parallel
@@ -76,6 +78,22 @@ def scaled_dot_product_attention(q, k, v, *args, **kwargs):
     return DTensor.from_local(y, q.device_mesh, [Replicate()]).redistribute(placements=q.placements)
 
 
+@contextmanager
+def ring_through_the_host():
+    """gloo cannot pass a GPU's tensors in these two ways. The rest of PyTorch's ring runs as it is."""
+
+    def gathered(x, gather_dim, group):
+        dist.all_gather(parts := [torch.empty_like(x, device="cpu") for _ in range(group.size())], x.cpu(), group)
+        return torch.cat(parts, gather_dim).to(x.device)
+
+    def permuted(x, destinations, group):
+        return gathered(x[None], 0, group)[destinations.index(group.rank())]
+
+    replaced = {"all_gather_tensor": gathered, "all_gather_single": gathered, "permute_tensor": permuted}
+    with mock.patch.multiple(_functional_collectives, create=True, **replaced):
+        yield
+
+
 def _in_context(rank, model, batch):
     from accelerate.big_modeling import _attach_context_parallel_hooks
 
@@ -87,7 +105,9 @@ def _in_context(rank, model, batch):
     count, is_gpu = (batch["labels"] != -100).sum(), rank.device.type == "cuda"
     with (
         mock.patch.object(_cp_options, "enable_load_balance", is_gpu),
-        nullcontext() if is_gpu else mock.patch.object(F, "scaled_dot_product_attention", scaled_dot_product_attention),
+        ring_through_the_host()
+        if is_gpu
+        else mock.patch.object(F, "scaled_dot_product_attention", scaled_dot_product_attention),
         context_parallel(mesh, buffers=list(batch.values()), buffer_seq_dims=[1] * len(batch)),
         torch.autocast("cuda", torch.bfloat16, enabled=is_gpu),
     ):
@@ -119,7 +139,7 @@ def accelerates_context_parallelism(rank):
 
 
 CHECKS = (
-    *[accelerates_context_parallelism] * (not torch.cuda.is_available()),  # gloo cannot pass its ring on a GPU
+    accelerates_context_parallelism,
     deepspeeds_sequence_parallelism,
     deepspeed_cannot_split_other_mixers,
     deepspeeds_own_attention,
