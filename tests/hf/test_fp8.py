@@ -123,6 +123,18 @@ def test_layers_that_run_by_modules_keep_only_scales_more():
     assert kept(in_fp8(model)) <= kept(model)
 
 
+def test_a_block_keeps_no_products_input_in_floats_but_the_one_that_attention_needs(fp8_kernels, device):
+    fw.patch(model := tiny("llama", device, num_hidden_layers=1), precision="fp8", graphs=False)
+    config, (layer,), kept = model.config, layers_of(model), []
+    layer.register_forward_hook(lambda module, args, y: kept.extend(y.grad_fn.saved_tensors))
+    step(model, batch := layout("full", device))
+    tokens, heads = batch["input_ids"].numel(), config.num_attention_heads + config.num_key_value_heads
+    floats = sum(x.numel() for x in kept if x.dim() > 1 and len(x) == tokens and not isinstance(x, nn.Parameter))
+    # The two norms' inputs; q, k, v and attention's result; gate and up.
+    assert floats == tokens * 2 * (config.hidden_size + heads * config.head_dim + config.intermediate_size)
+    assert paths(model) == ["whole"]
+
+
 def test_adapters_may_come_after_the_patch():
     stock, batch = tiny("llama", num_hidden_layers=1), layout("right")
     assert distance(step(with_lora(in_fp8(stock)), batch), step(in_fp8(with_lora(stock)), batch)) == 0
