@@ -1,4 +1,5 @@
 import os
+import sys
 
 import pytest
 import torch
@@ -14,4 +15,5 @@ def test_signatures_and_values(library):
     pytest.importorskip("triton")
     paths = os.pathsep.join(filter(None, [str(PEERS), os.environ.get("PYTHONPATH")]))
     changes = {"PYTHONPATH": paths} | ({} if torch.cuda.is_available() else {"TRITON_INTERPRET": "1"})
+    changes["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     assert f"ok: {library}" in run_python("-m", "tests.support.real_peers", library, **changes).stdout

@@ -2,16 +2,24 @@
 
 import importlib
 import inspect
+import itertools
+import operator
 import pkgutil
 import sys
 from types import SimpleNamespace
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
 from transformers import LlamaConfig
 from triton.runtime.autotuner import Autotuner
 
+from tests.compat.subclasses import distillation
+
 STANDS_FOR = {"liger_kernel": "fusewright.compat.liger", "fla": "fusewright.compat.fla"}
+NOT_COMPARED = ("modules.conv", "modules.convolution", "utils", "transformers.trainer.orpo_trainer")
+"""The last needs an older TRL. Its one name is compared in `transformers.fsdp`."""
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -39,7 +47,7 @@ def check_signatures(library):
     ours, count, wrong = importlib.import_module(STANDS_FOR[library]), 0, []
     for found in pkgutil.walk_packages(ours.__path__, f"{ours.__name__}."):
         path = found.name.removeprefix(f"{ours.__name__}.")
-        if "._" in found.name or path in ("modules.conv", "modules.convolution", "utils"):
+        if "._" in found.name or path in NOT_COMPARED:
             continue
         for name in getattr(importlib.import_module(found.name), "__all__", ()):
             if not hasattr(importlib.import_module(f"{library}.{path}"), name):  # it is in another of their modules
@@ -90,6 +98,54 @@ def liger_kernel(library):
     angles = torch.randn(5, 4).repeat(1, 2)
     rotate = both(library, "transformers.rope.liger_rotary_pos_emb_vision")
     check_values(rotate, *torch.randn(2, 5, 2, 8), angles.cos(), angles.sin())
+    for check in (liger_kernel_helpers, liger_log_probs, liger_distillation, liger_redirection):
+        check(library)
+
+
+def liger_kernel_helpers(library):
+    ours, theirs = both(library, "ops.utils.calculate_settings")
+    assert all(ours(n) == theirs(n) for power in range(17) for n in (2**power - 1, 2**power, 2**power // 2 + 1))
+    ours, theirs = both(library, "ops.utils.compare_version")
+    release = torch.__version__.partition("+")[0]
+    orders, versions = (operator.ge, operator.lt, operator.eq), ("2.4.0", release, "10.0")
+    assert all(ours(*case) == theirs(*case) for case in itertools.product(("torch", "absent"), orders, versions))
+    assert operator.eq(*both(library, "ops.utils.torch_to_triton_dtype"))
+    for guard in both(library, "ops.utils.ensure_contiguous"):
+        strides = guard(lambda ctx, a, n, b: (a.stride(), n, b.stride()))
+        assert strides(None, torch.ones(2, 3).T, 5, b=torch.ones(4, 2).T) == ((2, 1), 5, (4, 1))
+
+
+def liger_log_probs(library):
+    logits, ids = torch.randn(2, 5, 11, device=DEVICE), torch.randint(11, (2, 7), device=DEVICE)
+    for options in ({}, {"temperature": 2.0, "mask": (ids % 3 != 0).int()}):
+        scores = both(library, "ops.grpo_loss.fused_selective_log_softmax")
+        torch.testing.assert_close(*(score(logits, ids, **options) for score in scores))
+
+
+def liger_distillation(library):
+    bases = both(library, "chunked_loss.fused_linear_distillation.LigerFusedLinearDistillationBase")
+    heads = torch.randn(9, 8), torch.randn(11, 8), torch.randn(9, 6), torch.randn(13, 6)
+    given = *heads, torch.tensor([1, 2, -100, 3, 4, 5, -100, 6, 10]), torch.randn(11)
+    for options in ({}, {"compute_ce_loss": False}, {"temperature": 2.0, "beta": 0.2, "weight_hard_loss": 0.1}):
+        check_values([distillation(base, chunk_size=4, **options).apply for base in bases], *given)
+    torch.testing.assert_close(*(distillation(base, return_soft_hard_loss=True).apply(*given) for base in bases))
+    torch.testing.assert_close(*(base.chunk_forward(*given) for base in bases))
+
+
+def liger_redirection(library):
+    """Only inside FSDP's own call is the weight in the dtype that it computes in."""
+    dist.init_process_group("nccl" if DEVICE == "cuda" else "gloo", store=dist.HashStore(), rank=0, world_size=1)
+    found, x = [], torch.randn(3, 8, device=DEVICE)
+    for kind in both(library, "transformers.fsdp._FSDPForwardRedirection"):
+        torch.manual_seed(0)
+        head = torch.nn.Linear(8, 4, device=DEVICE)
+        wrapper = FullyShardedDataParallel(head, device_id=x.device, mixed_precision=MixedPrecision(torch.bfloat16))
+        y = kind()(wrapper, lambda head, x, scale: scale * head(x) + head.weight.sum(), head, x, scale=2)
+        y.sum().backward()
+        assert y.dtype == torch.bfloat16
+        found.append([y, [parameter.grad for parameter in wrapper.parameters()], wrapper(x)])
+    torch.testing.assert_close(*found)
+    dist.destroy_process_group()
 
 
 def fla(library):

@@ -1,0 +1,1 @@
+"""Stands in for `liger_kernel.ops`, without its kernels and their autograd classes."""

@@ -1,0 +1,1 @@
+"""Stands in for `liger_kernel.transformers.trainer`, without its trainer."""
