@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import fusewright as fw
-from fusewright.extensions import Extension, binary, cache, compilers, load_best
+from fusewright.extensions import Extension, binary, builder, cache, compilers, load_best
 from fusewright.runtime import settings, toolchain
 from tests.support.extension import Project
 
@@ -38,11 +38,11 @@ def test_the_key_covers_sources_headers_flags_compiler_abi_and_architecture(proj
     folder = project.folder
 
     def key(**options):
-        return tiny(folder, **options)._plan(None)[1].key
+        return builder.plan(tiny(folder, **options), None)[1].key
 
     keys = [key(), key(cxx_flags=["-DA"]), key(nvcc_flags=["-DA"])]
     moved = shutil.copytree(folder, tmp_path_factory.mktemp("moved"), dirs_exist_ok=True)
-    assert tiny(moved)._plan(None)[1].key == keys[0]
+    assert builder.plan(tiny(moved), None)[1].key == keys[0]
     for name, line in [("tiny.cpp", "\n"), ("include/answer.h", "#include <deep.h>\n"), ("include/deep.h", "\n")]:
         with (folder / name).open("a") as file:
             file.write(line)

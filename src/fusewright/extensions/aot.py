@@ -9,7 +9,8 @@ from setuptools.command.build_ext import build_ext
 from setuptools.errors import CompileError
 
 from fusewright.extensions import builder, cache
-from fusewright.extensions.extension import Architectures, Extension
+from fusewright.extensions.compilers import Architectures
+from fusewright.extensions.description import Description
 from fusewright.runtime.errors import ExtensionError
 
 __all__ = ["BuildExtensions"]
@@ -18,7 +19,7 @@ __all__ = ["BuildExtensions"]
 class PrebuiltExtension(setuptools.Extension):
     """What `Extension.build_aot` returns."""
 
-    def __init__(self, description: Extension, architectures: Architectures, optional: bool) -> None:
+    def __init__(self, description: Description, architectures: Architectures, optional: bool) -> None:
         # setuptools would list the sources in the package's metadata, where their absolute paths are not allowed.
         super().__init__(f"{description.package}.{description.name}", [], optional=optional, py_limited_api=True)
         self.description, self.architectures = description, architectures
@@ -40,8 +41,8 @@ class BuildExtensions(build_ext):
         path.parent.mkdir(parents=True, exist_ok=True)
         path.unlink(missing_ok=True)  # an earlier build's binary must not stand in for a failed one
         try:
-            with description._logged() as log:
-                tools, manifest = description._plan(ext.architectures)
+            with builder.logged(description.name) as log:
+                tools, manifest = builder.plan(description, ext.architectures)
                 with builder.compiled(description, tools, manifest, log, None) as library:
                     cache.publish(library, path)
         except ExtensionError as error:

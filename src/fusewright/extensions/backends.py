@@ -16,7 +16,7 @@ from fusewright.runtime.dispatch import trace_constant
 from fusewright.runtime.errors import ExtensionError
 
 _BUILT_IN = tuple(dispatch.BACKEND_NAMES)
-_watched: list[Extension] = []
+_extensions: list[Extension] = []
 """Dynamo passes only plain values to a `trace_constant` function, so a refusal knows its extension by position."""
 _failures: dict[tuple[Extension, bool], str] = {}
 """Why each did not load, with and without leave to build. Neither is tried twice."""
@@ -24,8 +24,8 @@ _failures: dict[tuple[Extension, bool], str] = {}
 
 def extension_refusal(extension: Extension, backend: str) -> Callable[[Tensor], str | None]:
     """Makes the function that says why `backend` cannot run `extension` on a tensor's device. It loads it if it can."""
-    position, on_cpu = len(_watched), extension.device_type == "cpu"
-    _watched.append(extension)
+    position, on_cpu = len(_extensions), extension.device_type == "cpu"
+    _extensions.append(extension)
 
     def refusal(tensor: Tensor) -> str | None:
         # A trace must not read what `_refusal` may change under it.
@@ -38,7 +38,7 @@ def extension_refusal(extension: Extension, backend: str) -> Callable[[Tensor], 
 
 @trace_constant
 def _refusal(position: int, device: torch.device, forced: bool, explaining: bool) -> str | None:
-    extension = _watched[position]
+    extension = _extensions[position]
     if device.type != extension.device_type:
         return f"it needs {extension.device_type} tensors, and these are on {device.type}"
     if device.type == "cuda" and (read_facts(device).capability or (0, 0)) < extension.minimum_capability:
@@ -115,11 +115,16 @@ def register_backend(
 ) -> Callable[[], None]:
     """Adds a backend to a public op, such as `fusewright.rms_norm`. Returns a function that removes it again.
 
+    The ops are those that `fusewright doctor` lists; what is built on them, such as `dpo_loss` and `linear_kl_div`,
+    takes none. Where `patch` fuses across ops, as in a whole gated MLP, it uses the built-in kernels.
+
     Args:
         name: what `use_backend` and `explain` call it.
         function: takes the op's positional arguments, already checked, and whichever of its keyword options it names.
-            A call that sets any other option is refused. It returns what the op returns, with its own gradients.
+            A call that sets any other option is refused. It returns what the op returns, with its own gradients, so
+            refuse what it cannot differentiate.
         priority: the highest that accepts a call runs. The built-in ones are `native` 30, `triton` 20 and `torch` 0.
+            Attention has `triton` 28, `npu` 25 and `sdpa` 20.
         refusal: takes arguments in the same way, and returns why `function` cannot take them, or None.
         extension: loaded before the first call. Tensors on another kind of device are refused, and so is every call
             if it does not load.

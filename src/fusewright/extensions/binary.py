@@ -1,7 +1,8 @@
 """A built extension: a shared library with its manifest appended, so that one rename publishes both.
 
 Format 1 is the library, the manifest in JSON, the manifest's length in eight little-endian bytes, then `_MAGIC`. The
-manifest holds `format`, `sha256` (of the library), and the fields of `Manifest`.
+manifest holds `format`, `sha256` (of the library), and the fields of `Manifest`. So a tool that rewrites the
+library, such as `strip` or `auditwheel repair`, makes it count as damaged.
 """
 
 import hashlib

@@ -8,23 +8,47 @@ import tempfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from fusewright.extensions import binary
-from fusewright.extensions.compilers import Compilers
+import torch
+
+from fusewright.extensions import binary, cache
+from fusewright.extensions.compilers import Architectures, Compilers, choose_architectures, probe
+from fusewright.extensions.description import COMMON_FLAGS, Description
 from fusewright.runtime import settings
 from fusewright.runtime.errors import ExtensionError
-
-if TYPE_CHECKING:
-    from fusewright.extensions.extension import Extension
 
 Progress = Callable[[int, int], object]
 """Takes the number of sources compiled so far, and their total."""
 
-COMMON_FLAGS = ("-O3", "-DTORCH_TARGET_VERSION=0x{:02x}{:02x}000000000000".format(*binary.STABLE_ABI))
+
+def plan(extension: Description, architectures: Architectures) -> tuple[Compilers, binary.Manifest]:
+    """The tools that would build it here, and the manifest that the binary would get."""
+    extension.assert_compatible()
+    tools = probe(extension.device_type == "cuda")
+    return tools, binary.Manifest(
+        fingerprint=extension._fingerprint(),
+        abi="{}.{}".format(*binary.STABLE_ABI),
+        platform=binary.this_platform(),
+        compiler=tools.identity,
+        cuda=tools.cuda.version if tools.cuda else None,
+        architectures=choose_architectures(tools.cuda, architectures, extension._minimum) if tools.cuda else [],
+    )
 
 
-def _recipe(extension: "Extension", compilers: Compilers, architectures: Sequence[int]) -> dict[str, Any]:
+@contextmanager
+def logged(name: str) -> Iterator[list[str]]:
+    """Writes a failure to a log, after what the block added, and puts the log's path in the error."""
+    log: list[str] = []
+    try:
+        yield log
+    except (ExtensionError, OSError) as error:
+        header = f"{name}, PyTorch {torch.__version__}, CXX={settings.current.cxx}\n"
+        path = cache.write_log(name, "".join([header, *log, f"{error}\n"]))
+        raise ExtensionError(f"{name}: {error}" + (f". The log is {path}" if path else "")) from error
+
+
+def _recipe(extension: Description, compilers: Compilers, architectures: Sequence[int]) -> dict[str, Any]:
     cxx, nvcc = [*COMMON_FLAGS, "-g0", "-fvisibility=hidden"], [*COMMON_FLAGS, "-Xcompiler=-fvisibility=hidden"]
     include_dirs = list(extension.include_dirs)
     # Keeping libtorch among the dependencies brings libtorch_cuda with it, wherever PyTorch has one.
@@ -55,7 +79,7 @@ def _first_error(log: Sequence[str]) -> str:
 
 @contextmanager
 def compiled(
-    extension: "Extension", compilers: Compilers, manifest: binary.Manifest, log: list[str], progress: Progress | None
+    extension: Description, compilers: Compilers, manifest: binary.Manifest, log: list[str], progress: Progress | None
 ) -> Iterator[Path]:
     """Gives the sealed binary, which lasts until the block ends. The tools' output is added to `log`."""
     with tempfile.TemporaryDirectory(prefix=f"{extension.name}-", ignore_cleanup_errors=True) as folder:

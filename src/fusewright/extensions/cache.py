@@ -1,21 +1,26 @@
-"""The folder of binaries built on demand: `<cache>/extensions/<name>/<fingerprint>-<key>.so`."""
+"""The folder of binaries built on demand: `<cache>/extensions/<name>/<fingerprint>-<key>.so`.
 
-import os
+The fingerprint covers the sources, their headers and the flags. The key adds the compiler, its flags from the
+environment, nvcc's version, the ABI, the platform and the architectures.
+"""
+
 import shutil
 import tempfile
 import time
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from pathlib import Path
 
 from fusewright.extensions.binary import Manifest
-from fusewright.runtime import settings
+from fusewright.runtime import durable, settings
 from fusewright.runtime.errors import ExtensionError
 
 LOCK_TIMEOUT = 900.0
 """Seconds to wait for another process's build."""
 _ABANDONED = 3600.0
+"""Seconds after which a draft is taken to be a killed writer's."""
 
 
 def folder(name: str) -> Path:
@@ -36,8 +41,20 @@ def entries(name: str, fingerprint: str) -> list[Path]:
     return [path for _, path in sorted(found, reverse=True)]
 
 
-def _private_name(beside: Path) -> Path:
-    return beside.with_name(f".writing-{uuid.uuid4().hex}")
+def _own_draft(path: Path) -> Path:
+    """Writers may go on without the lock, so they cannot share the one draft that `durable.write_file` uses."""
+    return durable.draft_of(path.with_name(uuid.uuid4().hex))
+
+
+def _write(path: Path, write: Callable[[Path], object]) -> None:
+    draft = _own_draft(path)
+    try:
+        write(draft)
+        durable.flush(draft)
+        draft.replace(path)
+    finally:
+        with suppress(OSError):
+            draft.unlink()
 
 
 @contextmanager
@@ -51,7 +68,7 @@ def reserved(path: Path) -> Iterator[None]:
 
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
-        probe = _private_name(path)
+        probe = _own_draft(path)
         probe.touch()
         probe.unlink()
     except OSError as error:
@@ -61,7 +78,7 @@ def reserved(path: Path) -> Iterator[None]:
     with ExitStack() as held:
         with suppress(Timeout, NotImplementedError, OSError):
             held.enter_context(FileLock(path.with_suffix(".lock"), timeout=LOCK_TIMEOUT))
-        for leftover in path.parent.glob(".writing-*"):
+        for leftover in path.parent.glob(durable.draft_of(Path("*")).name):
             with suppress(OSError):
                 if time.time() - leftover.stat().st_mtime > _ABANDONED:
                     leftover.unlink()
@@ -71,16 +88,9 @@ def reserved(path: Path) -> Iterator[None]:
 def publish(source: Path, path: Path) -> None:
     """Readers see the old file or the whole new one. It tries again, since network file systems fail in passing."""
     for pause in (0.1, 0.5, 2.0, None):
-        private = _private_name(path)
         try:
-            shutil.copy(source, private)
-            with private.open("rb") as file:
-                os.fsync(file.fileno())
-            os.replace(private, path)
-            return
+            return _write(path, partial(shutil.copy, source))
         except OSError as error:
-            with suppress(OSError):
-                private.unlink()
             if pause is None:
                 raise ExtensionError(f"{path} cannot be written ({error.strerror})") from error
             time.sleep(pause)
@@ -91,9 +101,8 @@ def write_log(name: str, text: str) -> Path | None:
     with suppress(OSError):
         path = folder(name) / "failure.log"
         path.parent.mkdir(parents=True, exist_ok=True)
-        private = _private_name(path)
-        private.write_text(text, encoding="utf-8")
-        return private.replace(path)
+        _write(path, lambda draft: draft.write_text(text, encoding="utf-8"))
+        return path
     with suppress(OSError):
         with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix=f"{name}-", suffix=".log", delete=False) as file:
             file.write(text)

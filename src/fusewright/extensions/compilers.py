@@ -15,6 +15,8 @@ import torch
 from fusewright.runtime import settings, toolchain
 from fusewright.runtime.errors import ExtensionError
 
+Architectures = str | Sequence[str] | None
+
 DEFAULT_ARCHITECTURES = (80, 90, 100, 120)
 """For a build with no list and no GPU. Each also serves the later GPUs of its major version."""
 
@@ -39,9 +41,10 @@ class Compilers:
 
 @cache
 def _output(*command: str) -> str:
-    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
     try:
-        return str(subprocess.run(command, text=True, timeout=60, check=True, **options).stdout)  # type: ignore[call-overload]
+        return subprocess.check_output(
+            command, stdin=subprocess.DEVNULL, stderr=subprocess.STDOUT, text=True, timeout=60
+        )
     except (OSError, subprocess.SubprocessError) as error:
         raise ExtensionError(f"{command[0]} does not run ({error})") from error
 
@@ -111,7 +114,7 @@ def parse_architectures(names: str | Sequence[str]) -> list[int]:
     return sorted(found)
 
 
-def choose_architectures(cuda: Cuda, names: str | Sequence[str] | None, minimum: int) -> list[int]:
+def choose_architectures(cuda: Cuda, names: Architectures, minimum: int) -> list[int]:
     """`names` or FUSEWRIGHT_CUDA_ARCH; or else the GPUs here with those of PyTorch's list; or else the defaults."""
     usable = [architecture for architecture in cuda.architectures if architecture >= minimum]
     # PyTorch's list was not written for us, so whatever in it we cannot read or build is left out.

@@ -1,26 +1,24 @@
-"""One description of a native extension, from which it is built ahead of time or on demand, and loaded."""
+"""A native extension: built ahead of time or on demand, found, and loaded."""
 
 import importlib.util
-import os
-import re
 import threading
 import time
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
-from fusewright.extensions import binary, builder, cache, compilers
-from fusewright.extensions.fingerprint import fingerprint
+from fusewright.extensions import binary, builder, cache
+from fusewright.extensions.compilers import Architectures
+from fusewright.extensions.description import Description
 from fusewright.runtime import settings
 from fusewright.runtime.errors import ExtensionError
 
-Paths = Sequence[str | os.PathLike[str]]
-Architectures = str | Sequence[str] | None
+if TYPE_CHECKING:
+    import setuptools
 
 _loading = threading.RLock()
 _loaded: dict[str, tuple[str, Path]] = {}
@@ -39,74 +37,22 @@ class Build:
     """The cache already held it, or another process has just built it."""
 
 
-class Extension:
-    """C++ or CUDA sources that register ops with `STABLE_TORCH_LIBRARY(<name>, m)`.
+class Extension(Description):
+    """C++ or CUDA sources that register ops with `STABLE_TORCH_LIBRARY(<name>, m)`. `__init__` lists the arguments.
 
-    Args:
-        name: the ops' namespace, in `torch.ops`.
-        sources: `.cpp`, `.cc` and `.cu` files. One `.cu` file makes it a CUDA extension.
-        priority: `load_best` takes the highest.
-        package: the Python package in which a wheel keeps the prebuilt binary. `build_aot` needs it.
-        minimum_capability: the oldest GPU that a CUDA extension runs on.
+    CUDA code gets its stream from `aoti_torch_get_current_cuda_stream`.
     """
 
-    def __init__(
-        self,
-        name: str,
-        sources: Paths,
-        *,
-        priority: int = 1,
-        include_dirs: Paths = (),
-        cxx_flags: Sequence[str] = (),
-        nvcc_flags: Sequence[str] = (),
-        support_aot: bool = True,
-        support_jit: bool = True,
-        package: str | None = None,
-        minimum_capability: tuple[int, int] = (7, 5),
-    ) -> None:
-        if not (isinstance(name, str) and re.fullmatch(r"[A-Za-z_][A-Za-z0-9_]*", name)):
-            raise ValueError(f"name is {name!r}; it becomes a C++ namespace, so use letters, digits and underscores")
-        lists = {"sources": sources, "include_dirs": include_dirs, "cxx_flags": cxx_flags, "nvcc_flags": nvcc_flags}
-        for argument, value in lists.items():
-            if isinstance(value, str | os.PathLike):
-                raise TypeError(f"{argument} is {value!r}; pass a list")
-        self.name, self.priority, self.package = name, priority, package
-        self.sources = tuple(Path(source).resolve() for source in sources)
-        self.include_dirs = tuple(Path(folder).resolve() for folder in include_dirs)
-        self.cxx_flags, self.nvcc_flags = tuple(cxx_flags), tuple(nvcc_flags)
-        self.support_aot, self.support_jit = support_aot, support_jit
-        self.minimum_capability = minimum_capability
-        if not self.sources or len({source.with_suffix("") for source in self.sources}) < len(self.sources):
-            raise ValueError(f"sources is {list(sources)}; give at least one, and no two that differ only in suffix")
-        self.device_type = "cuda" if any(source.suffix == ".cu" for source in self.sources) else "cpu"
-        self._minimum = 10 * minimum_capability[0] + minimum_capability[1]
-        self._ops: Any = None
+    _ops: Any = None
+    """`torch.ops.<name>`, once it is loaded."""
 
-    def __repr__(self) -> str:
-        return f"Extension({self.name!r})"
-
-    def is_available(self) -> bool:
-        """Whether the hardware is here. It never raises."""
-        try:
-            return self.device_type == "cpu" or bool(self._gpus())
-        except Exception:
-            return False
-
-    def assert_compatible(self) -> None:
-        """Raises `ExtensionError` unless this machine's toolchain can build it. Loading a binary needs none."""
-        self._fingerprint()
-        cuda = compilers.probe(self.device_type == "cuda").cuda
-        if cuda and torch.version.cuda not in (None, cuda.version):
-            message = f"nvcc is CUDA {cuda.version} and PyTorch uses {torch.version.cuda}, which usually works"
-            warnings.warn(f"{self.name}: {message}", stacklevel=2)
-
-    def build_aot(self, architectures: Architectures = None, *, optional: bool = False) -> Any:
+    def build_aot(self, architectures: Architectures = None, *, optional: bool = False) -> "setuptools.Extension":
         """An entry for `setup(ext_modules=...)`, which then builds the binary into the wheel.
 
         The `cmdclass` must be `{"build_ext": fusewright.extensions.aot.BuildExtensions}`. If it is `optional`, a failed
-        build only warns.
+        build only warns. The wheel must hold the sources too, because a binary is checked against them.
         """
-        from fusewright.extensions.aot import PrebuiltExtension
+        from fusewright.extensions.aot import PrebuiltExtension  # only a setup.py needs setuptools
 
         if not self.support_aot:
             raise ExtensionError(f"{self.name} is described with support_aot=False")
@@ -121,14 +67,15 @@ class Extension:
 
         Args:
             architectures: such as `["8.0", "sm_90"]`. By default `FUSEWRIGHT_CUDA_ARCH`, or else the GPUs here with
-                those in `TORCH_CUDA_ARCH_LIST`.
+                those in `TORCH_CUDA_ARCH_LIST`, or else 8.0, 9.0, 10.0 and 12.0. Code for 8.0 also runs on 8.6 and
+                8.9, and so on. No PTX is kept.
             progress: called with the number of sources compiled so far, and their total.
         """
         if not self.support_jit:
             raise ExtensionError(f"{self.name} is described with support_jit=False; install a wheel that holds it")
         start = time.perf_counter()
-        with self._logged() as log:
-            tools, manifest = self._plan(architectures)
+        with builder.logged(self.name) as log:
+            tools, manifest = builder.plan(self, architectures)
             path = cache.entry(self.name, manifest)
             if force or not _is_sound(path):
                 with cache.reserved(path):
@@ -141,7 +88,8 @@ class Extension:
     def load(self, *, build: bool | None = None) -> Any:
         """Loads the prebuilt binary, or else one from the cache, or else builds one. Returns `torch.ops.<name>`.
 
-        `build` says whether it may compile. By default it may, unless `FUSEWRIGHT_JIT=0`.
+        `build` says whether it may compile. By default it may, unless `FUSEWRIGHT_JIT=0`. An op that has found the
+        extension missing does not look again until this is called. A failure raises `ExtensionError`.
         """
         if self._ops is None:
             with _loading:
@@ -178,10 +126,10 @@ class Extension:
             message = "; ".join([*faults, *mismatches] or [f"{self.name} is not built"]) + f"; {remedy}"
             if not faults:
                 raise NotBuiltError(message)
-            with self._logged():
+            with builder.logged(self.name):
                 raise ExtensionError(message)
         path = self.build_jit([str(gpu) for gpu in self._gpus()]).path
-        with self._logged():
+        with builder.logged(self.name):
             self._open(path, current)
 
     def _open(self, path: Path, current: str) -> None:
@@ -211,42 +159,6 @@ class Extension:
                 paths = [Path(folder, f"{self.name}.so") for folder in spec.submodule_search_locations or ()]
                 return [path for path in paths if path.exists()]
         return []
-
-    def _gpus(self) -> list[int]:
-        return compilers.visible_gpus(self._minimum) if self.device_type == "cuda" else []
-
-    def _absence(self) -> str:
-        wanted = f"an NVIDIA GPU of sm_{self._minimum} or later" if self.device_type == "cuda" else "other hardware"
-        return f"{self.name} needs {wanted}"
-
-    def _fingerprint(self) -> str:
-        options = self.name, builder.COMMON_FLAGS, self.cxx_flags, self.nvcc_flags
-        return fingerprint(self.sources, self.include_dirs, options)
-
-    def _plan(self, architectures: Architectures) -> tuple[compilers.Compilers, binary.Manifest]:
-        self.assert_compatible()
-        tools = compilers.probe(self.device_type == "cuda")
-        return tools, binary.Manifest(
-            fingerprint=self._fingerprint(),
-            abi="{}.{}".format(*binary.STABLE_ABI),
-            platform=binary.this_platform(),
-            compiler=tools.identity,
-            cuda=tools.cuda.version if tools.cuda else None,
-            architectures=compilers.choose_architectures(tools.cuda, architectures, self._minimum)
-            if tools.cuda
-            else [],
-        )
-
-    @contextmanager
-    def _logged(self) -> Iterator[list[str]]:
-        """Writes a failure to a log, after what the block added, and puts the log's path in the error."""
-        log: list[str] = []
-        try:
-            yield log
-        except (ExtensionError, OSError) as error:
-            header = f"{self.name}, PyTorch {torch.__version__}, CXX={settings.current.cxx}\n"
-            path = cache.write_log(self.name, "".join([header, *log, f"{error}\n"]))
-            raise ExtensionError(f"{self.name}: {error}" + (f". The log is {path}" if path else "")) from error
 
 
 def _is_sound(path: Path) -> bool:

@@ -8,8 +8,11 @@ import sys
 from pathlib import Path
 
 
-def try_out(name: str) -> None:
-    """A library with a missing symbol or the wrong namespace fails here, rather than in the process that needs it."""
+def load_on_trial(name: str) -> None:
+    """A library with a missing symbol or the wrong namespace fails here, rather than in the process that needs it.
+
+    PyTorch's CPU wheel cannot load a CUDA binary, so there this trial is skipped.
+    """
     import torch
 
     try:
@@ -40,7 +43,7 @@ def main(recipe_path: str) -> None:
         script_args=["build_ext", "--build-lib", "out", "--build-temp", "objects"],
     )
     if torch.version.cuda or not cpp_extension.CUDA_HOME:
-        try_out(name)
+        load_on_trial(name)
 
 
 if __name__ == "__main__":
