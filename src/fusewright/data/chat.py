@@ -1,9 +1,10 @@
 """Conversations, from the forms that data sets and APIs use to the one that chat templates take."""
 
+from collections.abc import Iterable
 from typing import Any
 
 from fusewright.data import names
-from fusewright.data.json_values import as_text, parsed
+from fusewright.data.json_values import as_list, as_text, parsed
 from fusewright.data.switches import SWITCHES, switched_off
 from fusewright.runtime.errors import DataError
 
@@ -26,7 +27,7 @@ _KEYS = (("role", "content"), ("from", "value"), ("role", "text"), ("role", "par
 
 
 class Chat(list[Message]):
-    def __init__(self, messages: Any = (), options: dict[str, Any] | None = None) -> None:
+    def __init__(self, messages: Iterable[Message] = (), options: dict[str, Any] | None = None) -> None:
         super().__init__(messages)
         self.options = options or {}
         """The template's other arguments, such as `tools`."""
@@ -70,12 +71,12 @@ def _converted(where: str, given: dict[str, Any]) -> list[Message]:
         raise DataError(f"{where} has {media!r}, {NO_MEDIA}")
     if "train_detail" in fields:
         raise DataError(f"{where} has 'train_detail', but a turn is trained on whole or not at all; remove it")
-    calls = [call for key in ("tool_calls", "function_call") for call in _listed(fields.pop(key, []))]
+    calls = [call for key in ("tool_calls", "function_call") for call in as_list(fields.pop(key, []))]
     calls = [call for call in calls if not _is_hollow(call)]
     if role in _CALLERS:
-        role, content, calls = "assistant", None, _listed(content)
+        role, content, calls = "assistant", None, as_list(content)
     role, results = _ROLES.get(role, role), list[Message]()
-    reasoning = [fields.pop(key) for key in names.REASONING[:4] if key in fields]
+    reasoning = [fields.pop(key) for key in names.MESSAGE_REASONING if key in fields]
     if isinstance(content, list) and all(isinstance(p, dict) and ("type" in p or "text" in p) for p in content):
         content = _parts(where, content, calls, reasoning, results)
     message = {key: value for key, value in fields.items() if key not in SWITCHES}
@@ -91,7 +92,9 @@ def _converted(where: str, given: dict[str, Any]) -> list[Message]:
     return results if results and not message["content"] else [*results, message]
 
 
-def _parts(where: str, parts: list[dict[str, Any]], calls: list[Any], reasoning: list[Any], results: list[Any]) -> str:
+def _parts(
+    where: str, parts: list[dict[str, Any]], calls: list[Any], reasoning: list[Any], results: list[Message]
+) -> str:
     """The text. The other parts are added to the lists."""
     texts = []
     for part in parts:
@@ -115,10 +118,6 @@ def _is_hollow(call: Any) -> bool:
     return isinstance(call, dict) and bool(call) and all(map(names.is_empty, call.values()))
 
 
-def _listed(value: Any) -> list[Any]:
-    return value if isinstance(value := parsed(value), list) else [value]
-
-
 def _call(call: dict[str, Any]) -> dict[str, Any]:
     """Templates take the arguments as an object, where OpenAI's form has a string of JSON."""
     function = call.get("function") or call
@@ -128,7 +127,7 @@ def _call(call: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_tools(where: str, value: Any) -> list[dict[str, Any]]:
-    tools = list(map(parsed, _listed(value)))
+    tools = list(map(parsed, as_list(value)))
     if not all(isinstance(tool, dict) for tool in tools):
         raise DataError(f"{where}: the tools are {value!r:.60}; make them a list of JSON schemas")
     return list(map(_tool, tools))
@@ -148,7 +147,7 @@ def _tool(tool: dict[str, Any]) -> dict[str, Any]:
 def system_text(where: str, value: Any) -> str:
     """APIs take it in parts too."""
     value = value.get("parts", value.get("content", value)) if isinstance(value, dict) else value
-    return to_messages(where, [{"role": "system", "content": value}])[0]["content"]  # type: ignore[no-any-return]
+    return to_messages(where, [{"role": "system", "content": value}])[0]["content"]
 
 
 def says_something(message: Message) -> bool:

@@ -60,8 +60,12 @@ def _is_a_choice(choices: dict[str, Any], answer: Any) -> bool:
     return as_text(answer).strip() in (as_text(choice).strip() for choice in choices.values())
 
 
-def naming(cases: Iterable[tuple[dict[str, Any] | str, Any]], in_one_field: bool) -> Naming:
-    """Decided for the whole file, since one answer of 2 may be a place as well as a choice."""
+def find_naming(cases: Iterable[tuple[dict[str, Any] | str, Any]], in_one_field: bool) -> Naming:
+    """Decided for the whole file, since one answer of 2 may be a place as well as a choice.
+
+    Answers name a choice by its text if all of the sample's do. Numbers count from 0, unless one is as high as the
+    count of choices.
+    """
     known = [(choices, answer) for choices, answer in cases if isinstance(choices, dict) and answer is not None]
     places = [(place, len(choices)) for choices, answer in known if (place := _place(choices, answer)) is not None]
     if known and all(_is_a_choice(*case) for case in known):
@@ -73,17 +77,17 @@ def naming(cases: Iterable[tuple[dict[str, Any] | str, Any]], in_one_field: bool
     return 0 if in_one_field or any(place == 0 for place, _ in places) else None
 
 
-def chosen(where: str, choices: dict[str, Any] | str, answer: Any, first: Naming) -> Any:
-    if isinstance(choices, str) or (first == "text" and _is_a_choice(choices, answer)):
+def answer_line(where: str, choices: dict[str, Any] | str, answer: Any, naming: Naming) -> Any:
+    if isinstance(choices, str) or (naming == "text" and _is_a_choice(choices, answer)):
         return answer
     if isinstance(answer, list):
-        return "\n".join(as_text(chosen(where, choices, one, first)) for one in answer)
+        return "\n".join(as_text(answer_line(where, choices, one, naming)) for one in answer)
     if (place := _place(choices, answer)) is not None:
-        if first is None or first == "text":
+        if naming is None or naming == "text":
             raise DataError(f"{where}: the answer {place} may count the choices from 0 or from 1; write it as a letter")
-        if not 0 <= place - first < len(choices):
-            raise DataError(f"{where}: the answer {place} is none of {len(choices)} choices counted from {first}")
-        answer = list(choices)[place - first]
+        if not 0 <= place - naming < len(choices):
+            raise DataError(f"{where}: the answer {place} is none of {len(choices)} choices counted from {naming}")
+        answer = list(choices)[place - naming]
     label = as_text(answer).strip().removesuffix(".0")
     if re.fullmatch("[A-Z]", label) and label not in choices and not _is_a_choice(choices, answer):
         raise DataError(f"{where}: the answer {label} is none of the choices {', '.join(choices):.80}")

@@ -6,10 +6,10 @@ from collections.abc import Sequence
 
 from fusewright.data import forms, names
 from fusewright.data.chat import is_chat
-from fusewright.data.leftovers import strings_in
 from fusewright.data.names import fold
 from fusewright.data.record import Record, list_columns
 from fusewright.data.switches import setting
+from fusewright.data.unread import strings_in
 from fusewright.runtime.errors import DataError
 
 _SFT = ", or pass --sft to `train` to learn the answers"
@@ -17,6 +17,11 @@ _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*(e[-+]?\d+)?\s*", re.IGNORECASE)
 
 
 def choose_column(records: Sequence[Record], column: str | None) -> str:
+    """`column`; or the first of `names.TEXTS` that holds anything; or the only one with more than ids, links or titles.
+
+    In CSV that last rule takes a named column of numbers or ids beside it, as nothing else shows that the first row is
+    a header. Case and surrounding spaces in names do not matter.
+    """
     folded = {fold(name): name for record in records for name in record.fields}
     where, from_csv = records[0].where, records[0].from_csv
     remedy = f"the columns are {list_columns(records)}; choose one with --column"
@@ -42,7 +47,7 @@ def choose_column(records: Sequence[Record], column: str | None) -> str:
     if len(textual) > 1:
         pairs = _SFT * bool(textual.intersection(names.ANSWERS))
         raise DataError(f"{where}: several columns hold text; {remedy}{pairs}")
-    if whole.intersection(names.PROMPTS) and (answers := filled.intersection(names.ANSWERS[:-1])):
+    if whole.intersection(names.PROMPTS) and (answers := filled.intersection(names.ALWAYS_ANSWERS)):
         raise DataError(f"{where}: {min(answers)!r} would be left out; {remedy}{_SFT}")
     if all(names.is_a_heading(folded[name]) for name in whole):
         raise DataError(f"{where}: no column holds whole texts, and not only ids, links or titles; {remedy}")

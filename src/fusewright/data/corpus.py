@@ -1,16 +1,16 @@
-"""Training data, tokenised once into memory-mapped rows. docs/data.md gives the rules."""
+"""Training data, tokenised once into memory-mapped rows."""
 
 import os
 from dataclasses import asdict, replace
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from fusewright.data.documents import stream_documents
 from fusewright.data.encode_answers import encode_answers
 from fusewright.data.encode_text import encode_text
 from fusewright.data.examples import stream_examples
 from fusewright.data.files import Progress
-from fusewright.data.fingerprint import names, stamps
+from fusewright.data.fingerprint import by_format, stamps
 from fusewright.data.layout import Layout
 from fusewright.data.markers import Markers
 from fusewright.data.packing import pack
@@ -22,6 +22,9 @@ from fusewright.data.spool import Spool
 from fusewright.data.store import load, load_or_build
 from fusewright.data.tally import Tally
 from fusewright.runtime.errors import DataError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 __all__ = ["Corpus", "Layout", "Rows", "fingerprints", "prepare_corpus"]
 
@@ -52,7 +55,7 @@ class Corpus:
 
 def prepare_corpus(
     path: str | os.PathLike[str],
-    tokenizer: Any,
+    tokenizer: "PreTrainedTokenizerBase",
     folder: str | os.PathLike[str],
     layout: Layout,
     progress: Progress | None = None,
@@ -77,13 +80,13 @@ def prepare_corpus(
         if progress and share > done:
             progress(done := share)
 
-    def build(private: Path) -> dict[str, Any]:
-        tally = _build(path, tokenizer, private, layout, lambda share: report(0.99 * share))
+    def build(draft: Path) -> dict[str, Any]:
+        tally = _build(path, tokenizer, draft, layout, lambda share: report(0.99 * share))
         if stamps(data_files(path)) != before:
             raise DataError(f"{path} changed while it was read; start again once it is complete")
         return asdict(tally)
 
-    newest, *older = names(files, tokenizer, layout, folder)
+    newest, *older = by_format(files, tokenizer, layout, folder)
     name = resuming if resuming and resuming in older else newest
     if name == newest or (facts := load(target := folder / name)) is None:
         facts = load_or_build(target := folder / newest, build)
@@ -93,9 +96,9 @@ def prepare_corpus(
     return Corpus(target, name, tally, layout.tokens, tokenizer.eos_token_id or 0)
 
 
-def fingerprints(path: str | os.PathLike[str], tokenizer: Any, layout: Layout) -> set[str]:
+def fingerprints(path: str | os.PathLike[str], tokenizer: "PreTrainedTokenizerBase", layout: Layout) -> set[str]:
     """Those that a corpus of this data has had in any release. Nothing is tokenised or written."""
-    return set(names(_files(Path(path)), tokenizer, layout))
+    return set(by_format(_files(Path(path)), tokenizer, layout))
 
 
 def _files(path: Path) -> list[Path]:
@@ -108,7 +111,7 @@ def _files(path: Path) -> list[Path]:
     return files
 
 
-def _build(path: Path, tokenizer: Any, folder: Path, layout: Layout, progress: Progress) -> Tally:
+def _build(path: Path, tokenizer: "PreTrainedTokenizerBase", folder: Path, layout: Layout, progress: Progress) -> Tally:
     tally, table, markers = Tally(str(path)), folder / "documents", Markers(tokenizer)
     with (folder / "tokens").open("wb") as tokens, table.open("wb") as documents:
         spool = Spool(tokens, documents, markers.ids)
@@ -116,7 +119,7 @@ def _build(path: Path, tokenizer: Any, folder: Path, layout: Layout, progress: P
             encode_answers(stream_examples(path, layout.column, tally, progress), markers, layout.tokens, spool, tally)
         else:
             encode_text(stream_documents(path, layout.column, progress, tally), markers, spool, tally)
-    tally.documents, tally.template_tokens = spool.documents, sorted(spool.seen)
+    tally.documents, tally.template_tokens = spool.documents, sorted(spool.markers_seen)
     if not spool.documents:
         causes = "; ".join(tally.event_lines())
         remedy = "make the rows longer" if "fills the row" in causes else "correct the data"

@@ -1,4 +1,7 @@
-"""CSV and TSV. Parsing is strict, because a stray quote or separator otherwise swallows text without a sign."""
+"""CSV and TSV. Parsing is strict, because a stray quote or separator otherwise swallows text without a sign.
+
+The header may stand under a title. The separator is a comma, a semicolon, a tab, or what Excel's `sep=` line names.
+"""
 
 import csv
 import re
@@ -10,7 +13,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from fusewright.data import limits, names
-from fusewright.data.files import lead, lines_of
+from fusewright.data.files import lines_of, read_ahead
 from fusewright.runtime.errors import DataError
 
 QUOTING = 'put each text in double quotes, and write a quote inside it as ""'
@@ -21,7 +24,7 @@ _MOST_TITLES = 10
 def csv_rows(path: Path, blocks: Iterator[str], usual: str) -> Iterator[tuple[int, dict[str, str]]]:
     """Each row under the header, with the line it starts on. `usual` is the separator that the extension implies."""
     csv.field_size_limit(max(csv.field_size_limit(), limits.LONGEST_RECORD))
-    text = lead(blocks, 65536)
+    text = read_ahead(blocks, 65536)
     if declared := re.match(r'"?sep=(.)"?[,;\t]*$', text, re.IGNORECASE | re.MULTILINE):
         separators, text = [declared[1]], text[declared.end() :]
     else:

@@ -1,4 +1,4 @@
-"""A data file as the texts and conversations that a model reads. docs/data.md gives the rules."""
+"""A data file as the texts and conversations that a model reads."""
 
 import os
 import re
@@ -9,7 +9,7 @@ from fusewright.data import forms, names
 from fusewright.data.chat import OFF, Chat, Message, is_chat, says_something, system_text, to_messages, to_tools
 from fusewright.data.columns import choose_column
 from fusewright.data.files import Progress
-from fusewright.data.json_values import as_text, parsed
+from fusewright.data.json_values import as_list, as_text, parsed
 from fusewright.data.record import Record
 from fusewright.data.records import sample_records
 from fusewright.data.switches import switched_off
@@ -61,10 +61,14 @@ def stream_documents(
         raise DataError(f"{path}: no text, column {chosen!r} is empty throughout; choose another with --column")
 
 
-def to_document(record: Record, column: str, spelt: bool = False) -> str | list[Message] | None:
-    """With `spelt`, or in a column named for them, messages may be a string of JSON, as they must be in CSV."""
+def to_document(record: Record, column: str, may_be_json: bool = False) -> str | list[Message] | None:
+    """With `may_be_json`, or in a column named for them, messages may be a string of JSON, as they must be in CSV."""
     where, value = record.where, record.field(column)
-    if (spelt or names.fold(column) in names.CHATS) and isinstance(value, str) and re.match(r"\s*\[\s*[{\]]", value):
+    if (
+        (may_be_json or names.fold(column) in names.CHATS)
+        and isinstance(value, str)
+        and re.match(r"\s*\[\s*[{\]]", value)
+    ):
         if isinstance(value := parsed(value), str):
             raise DataError(f"{where}: {column!r} is not JSON; save the chats as JSON Lines")
     if names.is_empty(value):
@@ -96,8 +100,9 @@ def with_companions(record: Record, form: forms.Form, messages: list[Message]) -
             if not all(re.search(rf"""["']{re.escape(_name(tool))}["']""", described) for tool in tools):
                 chat.options["tools"] = tools
         elif name == "documents":
-            found = value if isinstance(value := parsed(value), list) else [value]
-            chat.options[name] = [one if isinstance(one, dict) else {"title": "", "text": one} for one in found]
+            chat.options[name] = [
+                one if isinstance(one, dict) else {"title": "", "text": one} for one in as_list(value)
+            ]
         elif name in names.OPTIONS:
             if not isinstance(options := parsed(value), dict) or _NOT_OPTIONS.intersection(options):
                 raise DataError(

@@ -1,7 +1,6 @@
 """Conversations as tokens for fine-tuning: only the answers are trained on."""
 
 from collections.abc import Iterable, Iterator
-from typing import Any
 
 import numpy as np
 
@@ -12,7 +11,7 @@ from fusewright.data.markers import ANSWER, QUESTION, Markers, Tokens
 from fusewright.data.spool import Spool
 from fusewright.data.tally import Tally
 from fusewright.data.template import LeftOut, Template, Unusable
-from fusewright.data.writer import Writer, Written, shared
+from fusewright.data.writer import Writer, Written, common_length
 from fusewright.runtime.errors import DataError
 
 UNSETTLED = 64
@@ -31,6 +30,10 @@ def answer_tokens(
     """Each record's tokens, and which are its answers.
 
     A tokenizer needs about a hundred times its text's size, so it gets no more of a record than fills a row.
+
+    A record is dropped if it is empty, lacks a prompt or an answer, has no answer token within the row, or if the
+    template refuses it or hides its answer. It counts as cut if it is longer than the row, or if the template leaves
+    out an earlier answer's reasoning or the text beside a tool call.
     """
     _check_template(markers)
     usual, stops = 8 * (length + UNSETTLED), set[int]()
@@ -83,12 +86,12 @@ def _write(examples: Iterable[Example], writer: Writer, tally: Tally) -> Iterato
             raise part.at(where) from None
 
 
-def _spans(written: Written, size: int, tokens: Tokens, markers: Markers) -> Any:
+def _spans(written: Written, size: int, tokens: Tokens, markers: Markers) -> list[tuple[int, int]]:
     """The answers as ranges of tokens. One that holds the header's last space and the answer's first word counts."""
     answers = [span for span in written.answers if span[0] < size]
     if tokens.offsets is None:
         prefixes = markers.encode([written.text[: min(edge, size)] for span in answers for edge in span] or [""])
-        edges = [shared(prefix.ids, tokens.ids) for prefix in prefixes]
+        edges = [common_length(prefix.ids, tokens.ids) for prefix in prefixes]
         return list(zip(edges[::2], edges[1::2], strict=False))
     starts, ends = np.maximum.accumulate(tokens.offsets).T
-    return [(np.searchsorted(ends, start, "right"), np.searchsorted(starts, end)) for start, end in answers]
+    return [(int(ends.searchsorted(start, "right")), int(starts.searchsorted(end))) for start, end in answers]

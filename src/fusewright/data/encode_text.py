@@ -1,4 +1,8 @@
-"""Documents as tokens for pretraining: every token is trained on."""
+"""Documents as tokens for pretraining: every token is trained on.
+
+Each starts with one BOS token, if the tokenizer adds one, and ends with EOS. In a text that was written with the chat
+template already, the markers become the template's tokens.
+"""
 
 import re
 from collections.abc import Callable, Iterable, Iterator
@@ -10,7 +14,7 @@ from fusewright.data.markers import BREAK, Markers, opening_tokens
 from fusewright.data.record import Record
 from fusewright.data.spool import Spool
 from fusewright.data.tally import Tally
-from fusewright.data.writer import Writer, chat_text
+from fusewright.data.writer import writer_for
 
 Item = TypeVar("Item")
 PASSAGE = 1 << 14  # Characters. A tokenizer needs about a hundred times its text's size, and is slow on long ones.
@@ -62,11 +66,11 @@ def encode_text(documents: Iterable[tuple[Record, Document]], markers: Markers, 
 
 
 def _passages(documents: Iterable[tuple[Record, Document]], markers: Markers, tally: Tally) -> Iterator[Passage]:
-    writer, has_chats = Writer(markers) if markers.tokenizer.chat_template else markers, False
+    writer, has_chats = writer_for(markers), False
     for record, document in documents:
         if not isinstance(document, str):
             refuse_switched_turns(record.where, document)
-        text = document if isinstance(document, str) else chat_text(writer, document, record.where)
+        text = document if isinstance(document, str) else writer.whole(document, record.where)
         chat, spelt = text is not document or markers.is_formatted(text), None
         has_chats |= chat
         for passage in _cut(
@@ -78,7 +82,7 @@ def _passages(documents: Iterable[tuple[Record, Document]], markers: Markers, ta
             yield passage._replace(chat=chat)
         if spelt:
             tally.note("kept", f"{spelt} in the text is read as plain text", record.where)
-    tally.stop_tokens = writer.stop_tokens() if has_chats and isinstance(writer, Writer) else []
+    tally.stop_tokens = writer.stop_tokens() if has_chats else []
 
 
 def _cut(where: str, blocks: Iterable[str], markers: Markers) -> Iterator[Passage]:

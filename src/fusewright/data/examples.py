@@ -1,4 +1,4 @@
-"""Records as conversations, for supervised fine-tuning."""
+"""Records as conversations, for supervised fine-tuning. A prompt's fields are joined by blank lines."""
 
 import os
 import re
@@ -11,7 +11,7 @@ from fusewright.data.chat import OFF, REASONING, Chat, Message, is_chat, to_mess
 from fusewright.data.documents import check_characters, to_document, with_companions
 from fusewright.data.files import Progress
 from fusewright.data.forms import Form
-from fusewright.data.json_values import as_text, parsed
+from fusewright.data.json_values import as_list, as_text, parsed
 from fusewright.data.nesting import flat_records
 from fusewright.data.record import Record, list_columns
 from fusewright.data.records import sample_records
@@ -46,7 +46,7 @@ def stream_examples(
     _check_labels(formed, bool(columns))
     if not columns:
         _check_prompts(formed)
-    first = _naming(formed)
+    naming = _naming(formed)
     for record in (part for whole in records for part in flat_records(whole)):
         tally.records += 1
         if record.is_blank():
@@ -57,7 +57,7 @@ def stream_examples(
         if switch := switched_off(record.where, {name: filled[name] for name in form.switches}):
             tally.note("dropped", f"switched off by {switch!r}", record.where)
             continue
-        messages = _chat(record, form) if form.chat else _pair(record, form, first, tally)
+        messages = _chat(record, form) if form.chat else _pair(record, form, naming, tally)
         chat = with_companions(record, form, messages)
         check_characters(record.where, chat)
         yield Example(record.where, chat)
@@ -125,17 +125,13 @@ def _choices(record: Record, form: Form) -> dict[str, Any] | str:
 def _naming(formed: Sequence[tuple[Record, Form]]) -> choices.Naming:
     chosen = [(record, form) for record, form in formed if form.choices]
     cases = [(_choices(record, form), record.filled().get(form.answers[0])) for record, form in chosen]
-    cases = [(options, one) for options, answer in cases for one in _each(parsed(answer))]
-    return choices.naming(cases, all(len(form.choices) == 1 for _, form in chosen))
-
-
-def _each(value: Any) -> list[Any]:
-    return value if isinstance(value, list) else [value]
+    cases = [(options, one) for options, answer in cases for one in as_list(answer)]
+    return choices.find_naming(cases, all(len(form.choices) == 1 for _, form in chosen))
 
 
 def _chat(record: Record, form: Form) -> list[Message]:
     assert form.chat is not None
-    messages = to_document(record, form.chat, spelt=True) or []
+    messages = to_document(record, form.chat, may_be_json=True) or []
     if isinstance(messages, str):
         raise DataError(
             f"{record.where}: {form.chat!r} is text, which does not show where the answer is; {forms.FORMS}; "
@@ -157,7 +153,7 @@ def _as_context(messages: list[Message]) -> list[Message]:
     return [message | {OFF: True} if message["role"] == "assistant" else message for message in messages]
 
 
-def _pair(record: Record, form: Form, first: choices.Naming, tally: Tally) -> list[Message]:
+def _pair(record: Record, form: Form, naming: choices.Naming, tally: Tally) -> list[Message]:
     _check_spelling(record, form)
     filled, prompt, parts = record.filled(), list[Message](), list[str]()
     for name in form.prompts:
@@ -171,7 +167,7 @@ def _pair(record: Record, form: Form, first: choices.Naming, tally: Tally) -> li
     answer = _answer(record, form, tally)
     if form.choices:
         parts.append(choices.listed(options := _choices(record, form)))
-        answer = choices.chosen(record.where, options, answer, first)
+        answer = choices.answer_line(record.where, options, answer, naming)
     if parts and prompt and prompt[-1]["role"] == "user":
         prompt[-1] = prompt[-1] | {"content": "\n\n".join([prompt[-1]["content"], *parts])}
     elif parts:

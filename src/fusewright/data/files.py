@@ -1,4 +1,7 @@
-"""A file's bytes and its text. Encodings are never guessed: a wrong guess would garble the data silently."""
+"""A file's bytes and its text. Encodings are never guessed: a wrong guess would garble the data silently.
+
+Text is UTF-8, or UTF-16 or UTF-32 with a byte order mark.
+"""
 
 import codecs
 import gzip
@@ -97,7 +100,7 @@ def decode(path: Path, blocks: Iterator[bytes]) -> Iterator[str]:
         block = next(blocks, b"")
 
 
-def lead(blocks: Iterator[str], size: int) -> str:
+def read_ahead(blocks: Iterator[str], size: int) -> str:
     """Takes blocks until they hold `size` characters after any white space, or run out."""
     taken, counted = [], 0
     while counted < size and (block := next(blocks, "")):

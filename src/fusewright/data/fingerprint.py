@@ -4,7 +4,7 @@ import hashlib
 import json
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from filelock import FileLock
 
@@ -12,18 +12,24 @@ from fusewright.data.layout import Layout
 from fusewright.data.markers import opening_tokens
 from fusewright.data.shards import format_of, suffix_of
 from fusewright.data.store import VERSION
+from fusewright.runtime.durable import write_file
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 REMEMBER_FROM = 1 << 26  # Bytes. Less is hashed in a moment.
 PROBE = "The  naïve Tokenizer's 12345 test:\n\n\t中文, e\u0301 ﬁ 😀 (x_y)."
 
 
-def names(files: list[Path], tokenizer: Any, layout: Layout, folder: Path | None = None) -> list[str]:
-    """Its name in each format, the newest first. Each reads some files differently. `folder` may hold a memo."""
+def by_format(
+    files: list[Path], tokenizer: "PreTrainedTokenizerBase", layout: Layout, folder: Path | None = None
+) -> list[str]:
+    """A corpus's fingerprint in each format, the newest first. `folder` may hold a memo."""
     decisive = [_content(files, folder), _tokenizer(tokenizer), asdict(layout) | {"held_out": float(layout.held_out)}]
     return [_hash([VERSION, *decisive, format_of(files[0])]), _hash([1, *decisive])]
 
 
-def stamps(files: list[Path]) -> list[tuple[Any, ...]]:
+def stamps(files: list[Path]) -> list[tuple[str, int, int, int, int]]:
     """What changes when a file is written to or replaced."""
     stats = [(str(file.resolve()), file.stat()) for file in files]
     return [(name, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns, stat.st_ino) for name, stat in stats]
@@ -40,7 +46,8 @@ def _content(files: list[Path], folder: Path | None) -> str:
     memo = folder / f"{_hash([stamps(files), [file.name for file in files]])}.digest"
     with FileLock(memo.with_suffix(".lock")):
         if not memo.exists() or memo.stat().st_size != 32:
-            memo.write_text(_read(files), "ascii")
+            digest = _read(files)
+            write_file(memo, lambda draft: draft.write_text(digest, "ascii"))
         return memo.read_text("ascii")
 
 
@@ -52,7 +59,7 @@ def _read(files: list[Path]) -> str:
     return _hash(digests)
 
 
-def _tokenizer(tokenizer: Any) -> list[Any]:
+def _tokenizer(tokenizer: "PreTrainedTokenizerBase") -> list[Any]:
     """Its saved form changes with the library's version and with saving, so this goes by what it holds and does."""
     probe = tokenizer(PROBE, add_special_tokens=False, verbose=False)["input_ids"]
     special = [opening_tokens(tokenizer), tokenizer.bos_token_id, tokenizer.eos_token_id]

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from fusewright.data import choices, leftovers, names
+from fusewright.data import choices, names, unread
 from fusewright.data.chat import NO_MEDIA, is_answered, is_chat, to_messages
 from fusewright.data.json_values import as_text, parsed
 from fusewright.data.record import Record, list_columns, list_names
@@ -74,7 +74,7 @@ def chat_form(record: Record, column: str, chosen: bool, replies: Sequence[str] 
         form = replace(form, answers=tuple(replies[:1]))
     fields, asked, answer = _parted(record, replace(form, chat=None))
     del fields[column]
-    if name := leftovers.beside_a_chat(fields, asked, answer, partial(to_messages, record.where, chat), answered):
+    if name := unread.beside_a_chat(fields, asked, answer, partial(to_messages, record.where, chat), answered):
         raise DataError(
             f"{record.where}: {name!r:.60} may bear on the answer, and {column!r} does not hold it; "
             f"put it in a message, or leave it out with --column {column}"
@@ -133,17 +133,17 @@ def found_form(record: Record, usual: Sequence[Record]) -> Form:
     if picks and "correct" in filled and not _judges(filled["correct"]):  # as in AQuA
         answers.append("correct")
     replies = [name for name in answers if name != "label"]
-    if known := _among(names.CHATS, chats) or _among(names.CHATS[:2], filled):
+    if known := _among(names.CHATS, chats) or _among(names.ALWAYS_CHATS, filled):
         return chat_form(record, known[0], chosen=False, replies=replies)
     _refuse_preferences(where, filled, replies)
     prompts = _among((*names.PROMPTS, *names.CONTEXTS), filled)
-    answers = answers if replies else [*_among(names.ANSWERS[:-1], present - set(picks)), *answers]
+    answers = answers if replies else [*_among(names.ALWAYS_ANSWERS, present - set(picks)), *answers]
     if answers and (prompts or _among(names.PROMPTS, present)):
         _refuse_media(where, filled)
         return _pair_form(record, prompts, picks, answers)
     if len(others := [name for name in chats if name not in (*names.PROMPTS, *names.ANSWERS)]) == 1:
         return chat_form(record, others[0], chosen=False)
-    if empty := _among(names.CHATS[:2], present):
+    if empty := _among(names.ALWAYS_CHATS, present):
         return Form(chat=empty[0])
     if prompts and (lacking := _among(names.ANSWERS, (name for one in usual for name in one.filled()))):
         record.field(lacking[0])
@@ -166,7 +166,7 @@ def _pair_form(record: Record, prompts: tuple[str, ...], picks: tuple[str, ...],
         companions=_among((*_COMPANIONS, *names.HISTORY), filled),
     )
     form = _with_switches(form, filled)
-    if name := leftovers.beside_a_pair(*_parted(record, form)):
+    if name := unread.beside_a_pair(*_parted(record, form)):
         raise may_bear(record.where, name, form)
     return form
 

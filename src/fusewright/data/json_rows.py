@@ -7,7 +7,7 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from fusewright.data.files import lead, lines_of
+from fusewright.data.files import lines_of, read_ahead
 from fusewright.data.json_values import DECODER, invalid
 
 _GAP = re.compile(r"[\s\ufeff]*")  # Files that were joined keep their byte order marks.
@@ -17,12 +17,12 @@ LOOKS_LIKE_JSON = re.compile(r'\s*(?:\[\s*){0,2}\{\s*"[^"\n]*"\s*:|\s*\[\s*"(?:[
 
 def json_rows(path: Path, blocks: Iterator[str], lines: bool) -> Iterator[tuple[str, dict[str, Any]]]:
     """Each record with its place. With `lines`, a lone object is a record unless it only wraps others."""
-    start = lead(blocks, _FIRST_LINE)
+    start = read_ahead(blocks, _FIRST_LINE)
     first, _, rest = start.lstrip().partition("\n")
     if _is_one_line_of_several(first, bool(rest.strip()), lines):
         records = _by_line(path, chain([start], blocks))
     else:
-        from fusewright.data.json_document import records_of
+        from fusewright.data.json_document import records_of  # only this form needs json_stream
 
         records = records_of(path, chain([start], blocks), lines)
     previous = 0

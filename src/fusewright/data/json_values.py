@@ -1,4 +1,4 @@
-"""What both readers of JSON share."""
+"""Strict decoding of JSON, and values that a file may hold either as they are or as a string of JSON."""
 
 import json
 from collections.abc import Iterable
@@ -32,6 +32,11 @@ def parsed(value: Any) -> Any:
         except (ValueError, RecursionError):
             pass
     return value
+
+
+def as_list(value: Any) -> list[Any]:
+    """The items of a list, or of a string that spells one. Anything else is the only item."""
+    return value if isinstance(value := parsed(value), list) else [value]
 
 
 def as_text(value: Any) -> str:

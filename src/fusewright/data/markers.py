@@ -4,9 +4,12 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 BREAK = "Zq7fwBreak7qZ"
 """Put inside a spelt marker. It passes through any template, and the text is tokenised apart on its two sides."""
@@ -20,7 +23,7 @@ def any_of(texts: Iterable[str]) -> str:
     return "|".join(map(re.escape, sorted(filter(str.strip, texts), key=len, reverse=True))) or "(?!)"
 
 
-def opening_tokens(tokenizer: Any) -> list[int]:
+def opening_tokens(tokenizer: "PreTrainedTokenizerBase") -> list[int]:
     return [token for token in tokenizer("a")["input_ids"][:1] if token == tokenizer.bos_token_id]
 
 
@@ -31,7 +34,7 @@ class Tokens(NamedTuple):
 
 
 class Markers:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: "PreTrainedTokenizerBase") -> None:
         self.tokenizer = tokenizer
         added = {*tokenizer.get_added_vocab(), *tokenizer.all_special_tokens}
         self.ids = {*tokenizer.get_added_vocab().values(), *tokenizer.all_special_ids}

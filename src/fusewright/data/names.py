@@ -9,8 +9,9 @@ def _names(text: str) -> tuple[str, ...]:
     return tuple(text.split())
 
 
-CHATS = _names("messages conversations conversation chat dialog")
-TEXTS = ("text", "content", "messages", "conversations")
+ALWAYS_CHATS = ("messages", "conversations")
+CHATS = (*ALWAYS_CHATS, "conversation", "chat", "dialog")
+TEXTS = ("text", "content", *ALWAYS_CHATS)
 SYSTEM = _names("system system_prompt system_message system_instruction sys_prompt systemprompt systeminstruction")
 HISTORY = _names("history chat_history")
 TOOLS = _names("tools functions")
@@ -25,15 +26,17 @@ CONTEXTS = _names(
     "sql_context dialogue evidence knowledge text"
 )
 CHOICES = _names("choices options endings")
-REASONING = _names(
-    "reasoning_content reasoning thinking thought cot complex_cot chain_of_thought reasoning_trace rationale "
-    "explanation deepseek_reasoning cot_content exp"
+MESSAGE_REASONING = _names("reasoning_content reasoning thinking thought")
+REASONING = MESSAGE_REASONING + _names(
+    "cot complex_cot chain_of_thought reasoning_trace rationale explanation deepseek_reasoning cot_content exp"
 )
-ANSWERS = _names(
+ALWAYS_ANSWERS = _names(
     "completion output response solution generated_solution canonical_solution deepseek_solution answer answers "
     "answers_spans outputs target targets assistant reply summary highlights sql a correct_answer final_answer "
-    "expected_answer best_answer answerkey answer_key answer_idx answer_index correct_answer_num cop gold label"
+    "expected_answer best_answer answerkey answer_key answer_idx answer_index correct_answer_num cop gold"
 )
+ANSWERS = (*ALWAYS_ANSWERS, "label")
+"""A `label` may instead judge the answer, or be a class."""
 PREFERENCES = _names(
     "chosen rejected response_a response_b response_j response_k chosen_response rejected_response response_0 "
     "preferred_output non_preferred_output"

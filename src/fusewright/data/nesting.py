@@ -18,7 +18,7 @@ def flat_records(record: Record) -> Iterator[Record]:
             return
     if isinstance(asked := parsed(fields.get("question")), dict) and "stem" in asked:  # ARC's own files
         fields = fields | {"question" if key == "stem" else key: value for key, value in asked.items()}
-    for name in (*names.CHATS[:2], "conversation", "data"):
+    for name in (*names.ALWAYS_CHATS, "conversation", "data"):
         if name in fields and (turns := _turns(parsed(fields[name]))) and not _has_answer(fields):
             fields = fields | {name: turns}
     yield record._replace(fields=fields)

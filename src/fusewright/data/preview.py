@@ -3,11 +3,14 @@
 import re
 from itertools import groupby
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from fusewright.data.spool import DOCUMENT, PROMPT, TOKEN
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 _MOST_TOKENS, _MOST_RUNS = 1 << 15, 6
 _EDGE, _EDGE_LINES = 240, 6
@@ -21,7 +24,7 @@ def _shortened(text: str) -> str:
     return re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda control: ascii(control[0])[1:-1], text)
 
 
-def first_document(tokens: Path, table: Path, tokenizer: Any) -> str:
+def first_document(tokens: Path, table: Path, tokenizer: "PreTrainedTokenizerBase") -> str:
     length = int(np.fromfile(table, DOCUMENT, 1)["length"][0])
     stored = np.fromfile(tokens, TOKEN, min(length, _MOST_TOKENS)).tolist()
     runs = []

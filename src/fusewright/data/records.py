@@ -1,4 +1,8 @@
-"""A data file as whole records, each with its place in the file for messages to quote."""
+"""A data file as whole records, each with its place in the file for messages to quote.
+
+The extension gives the format, in any case. Parquet and JSON records are recognised under other names too, except that
+Markdown, reStructuredText and source code are not taken for JSON.
+"""
 
 import os
 from collections.abc import Iterator
@@ -7,7 +11,7 @@ from itertools import chain
 from pathlib import Path
 
 from fusewright.data.csv_rows import csv_rows
-from fusewright.data.files import BLOCK, EXPORT, DataFile, Progress, decode, lead
+from fusewright.data.files import BLOCK, EXPORT, DataFile, Progress, decode, read_ahead
 from fusewright.data.json_rows import LOOKS_LIKE_JSON, json_rows
 from fusewright.data.names import fold
 from fusewright.data.parquet_rows import is_parquet, parquet_rows
@@ -78,7 +82,7 @@ def _records(path: Path, progress: Progress | None) -> Iterator[Record]:
     if suffix in SEPARATORS:
         return (Record(f"{path}, line {line}", row, True) for line, row in csv_rows(path, text, SEPARATORS[suffix]))
     # A short file is read to its end here, so a folder of them never has many open.
-    start = lead(text, BLOCK)
+    start = read_ahead(text, BLOCK)
     if suffix in (".json", ".jsonl", ".ndjson") or (suffix not in _PROSE_AND_CODE and LOOKS_LIKE_JSON.match(start)):
         rows = json_rows(path, chain([start] if start else [], text), suffix in (".jsonl", ".ndjson"))
         return (Record(where, row) for where, row in rows)

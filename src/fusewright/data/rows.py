@@ -31,7 +31,10 @@ def write_rows(folder: Path, name: str, rows: Iterable[list[Span]]) -> dict[str,
 
 
 class Rows:
-    """A map-style dataset. Each item holds `input_ids`, `position_ids` and unshifted `labels`."""
+    """A map-style dataset. Each item holds `input_ids`, `position_ids` and unshifted `labels`.
+
+    Positions restart at each document and each row, and no token is predicted across either boundary.
+    """
 
     def __init__(self, folder: Path, name: str, count: int, length: int, padding: int) -> None:
         self._folder, self._name, self._count, self._length, self._padding = folder, name, count, length, padding

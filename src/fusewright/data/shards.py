@@ -33,7 +33,10 @@ def format_of(path: Path) -> str:
 
 
 def data_files(path: Path) -> list[Path]:
-    """The file itself, or those under a folder in the order of their names."""
+    """The file itself, or those under a folder in the order of their names.
+
+    Hidden files, `README`, `LICENSE`, `dataset_info.json`, and what Windows and Office leave behind are passed over.
+    """
     if not path.is_dir():
         return [path]
     names = [file.relative_to(path) for file in path.rglob("*") if not file.is_dir()]

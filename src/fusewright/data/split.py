@@ -20,6 +20,12 @@ class Span(NamedTuple):
 
 
 class Split:
+    """Of text it holds out at least one row, or a tenth of the tokens if that is less.
+
+    Documents too long or too often repeated to draw whole give way to the end of the data, so repeated text can then be
+    on both sides. With `sft` it holds out at least one record, or none if fewer than `FEWEST_EXAMPLES` differ.
+    """
+
     def __init__(self, table: Path, documents: int, tokens: int, layout: Layout) -> None:
         self._table, self._digests, self._tail = table, set[int](), tokens
         if not layout.held_out:

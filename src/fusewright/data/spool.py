@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import numpy as np
 
@@ -14,8 +14,8 @@ CHUNK = 1 << 14  # Documents looked at together.
 
 
 class Spool:
-    def __init__(self, tokens: IO[bytes], documents: IO[bytes], watched: set[int]) -> None:
-        self._watched, self.seen = watched, set[int]()
+    def __init__(self, tokens: IO[bytes], documents: IO[bytes], marker_ids: set[int]) -> None:
+        self._marker_ids, self.markers_seen = marker_ids, set[int]()
         self._tokens, self._documents = tokens, documents
         self.tokens = self.documents = 0
         self._begin()
@@ -23,9 +23,9 @@ class Spool:
     def _begin(self) -> None:
         self._length, self._prompt, self._digest = 0, 0, hashlib.blake2b(digest_size=8)
 
-    def extend(self, ids: Any, trained: np.ndarray | None = None) -> None:
+    def extend(self, ids: list[int], trained: np.ndarray | None = None) -> None:
         stored = np.array(ids, TOKEN)
-        self.seen.update(self._watched.intersection(ids))
+        self.markers_seen.update(self._marker_ids.intersection(ids))
         if trained is not None:
             stored[~trained] |= PROMPT
             self._prompt += int((~trained[1:]).sum())

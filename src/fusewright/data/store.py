@@ -1,7 +1,6 @@
 """A folder of prepared data that appears whole or not at all, and that one process builds while the others wait."""
 
 import json
-import os
 import shutil
 import uuid
 import zlib
@@ -12,10 +11,11 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
+from fusewright.runtime.durable import flush
 from fusewright.runtime.errors import DataError
 
 VERSION = 2
-"""Format 1 has no checksums."""
+"""Format 1 has no checksums, and read some files differently. So it serves only a run that began on it."""
 MANIFEST = "corpus.json"
 
 
@@ -29,19 +29,17 @@ def load_or_build(target: Path, build: Callable[[Path], dict[str, Any]]) -> dict
             return facts
         for stale in [target, *target.parent.glob(f"{target.name}.*.partial")]:
             shutil.rmtree(stale, ignore_errors=True)
-        private = target.with_suffix(f".{uuid.uuid4().hex}.partial")
-        private.mkdir()
+        draft = target.with_suffix(f".{uuid.uuid4().hex}.partial")
+        draft.mkdir()
         try:
-            facts = build(private)
-            sizes = {file.name: file.stat().st_size for file in private.iterdir()}
-            manifest = {"version": VERSION, "sizes": sizes, "checksums": _checksums(private, sizes), "facts": facts}
-            (private / MANIFEST).write_text(json.dumps(manifest), "utf-8")
-            for file in private.iterdir():  # Else a power cut could leave the name without the contents.
-                with file.open("rb+") as opened:
-                    os.fsync(opened.fileno())
-            private.rename(target)
+            facts = build(draft)
+            sizes = {file.name: file.stat().st_size for file in draft.iterdir()}
+            manifest = {"version": VERSION, "sizes": sizes, "checksums": _checksums(draft, sizes), "facts": facts}
+            (draft / MANIFEST).write_text(json.dumps(manifest), "utf-8")
+            flush(*draft.iterdir())  # Else a power cut could leave the name without the contents.
+            draft.rename(target)
         finally:
-            shutil.rmtree(private, ignore_errors=True)
+            shutil.rmtree(draft, ignore_errors=True)
         return facts
 
 

@@ -1,4 +1,4 @@
-"""The ways in which data says that a turn or a record is not to be learned."""
+"""The ways in which data says that a turn or a record is not to be learned. A turn stays as context."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ _VERDICTS = frozenset("label kto_tag is_correct correct".split())
 _OFF = frozenset("mask masked skip ignore disabled deleted exclude".split())
 PLAIN_SWITCHES = _ON | _OFF
 SWITCHES = PLAIN_SWITCHES | _VERDICTS
-_SPELT: dict[str, Any] = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
+_WORDS: dict[str, bool] = {"true": True, "false": False, "yes": True, "no": False, "on": True, "off": False}
 
 
 def setting(value: Any) -> bool | float | None:
@@ -20,7 +20,7 @@ def setting(value: Any) -> bool | float | None:
     if not isinstance(value, str):
         return value if isinstance(value, (int, float)) and value == value else None
     try:
-        return _SPELT.get(word) if (word := value[:400].strip().lower()).isalpha() else float(word)
+        return _WORDS.get(word) if (word := value[:400].strip().lower()).isalpha() else float(word)
     except ValueError:
         return None
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TypedDict
 
 from fusewright.data.names import fold
 from fusewright.data.record import Record, list_names
@@ -11,12 +11,21 @@ MOST_REASONS = 20  # A template's complaint may quote the record, and so differ 
 MOST_COLUMNS = 100
 
 
+class Event(TypedDict):
+    """Records that met one fate for one reason. A corpus's manifest stores it as JSON."""
+
+    action: str  # "dropped", "cut" or "kept"
+    reason: str
+    count: int
+    first: str  # The first one's place, without the data's path.
+
+
 @dataclass
 class Tally:
     source: str
     records: int = 0
     documents: int = 0
-    events: dict[str, dict[str, Any]] = field(default_factory=dict)
+    events: dict[str, Event] = field(default_factory=dict)
     splits: dict[str, dict[str, int]] = field(default_factory=dict)  # Each one's rows, tokens and labels.
     stop_tokens: list[int] = field(default_factory=list)
     template_tokens: list[int] = field(default_factory=list)
@@ -42,7 +51,7 @@ class Tally:
     def note(self, action: str, reason: str, where: str) -> None:
         if f"{action}: {reason}" not in self.events and len(self.events) >= MOST_REASONS:
             reason = reason.partition(" (")[0]
-        event = {"action": action, "reason": reason, "count": 0, "first": where.removeprefix(self.source)}
+        event: Event = {"action": action, "reason": reason, "count": 0, "first": where.removeprefix(self.source)}
         self.events.setdefault(f"{action}: {reason}", event)["count"] += 1
 
     def event_lines(self) -> list[str]:

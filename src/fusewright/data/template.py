@@ -4,7 +4,7 @@ import re
 from itertools import count
 from typing import Any
 
-from fusewright.data import leftovers
+from fusewright.data import unread
 from fusewright.data.chat import OFF, REASONING, Chat, Message
 from fusewright.data.json_values import as_text
 from fusewright.data.markers import ANSWER, PLACEHOLDER, QUESTION, Markers
@@ -36,17 +36,17 @@ class LeftOut(Exception):
 class Template:
     def __init__(self, markers: Markers) -> None:
         self.markers, self._tokenizer = markers, markers.tokenizer
-        self._takes_parts = self._takes_spelt_arguments = False
+        self._takes_parts = self._takes_json_arguments = False
         if PLACEHOLDER not in self.attempt(Chat([QUESTION, ANSWER])):  # as the templates of some vision models do
             self._takes_parts = True
             self._takes_parts = PLACEHOLDER in self.attempt(Chat([QUESTION, ANSWER]))
         if not self.attempt(calling := Chat([QUESTION, CALLING])):  # DeepSeek's wants the arguments as a string
-            self._takes_spelt_arguments = True
-            self._takes_spelt_arguments = bool(self.attempt(calling))
+            self._takes_json_arguments = True
+            self._takes_json_arguments = bool(self.attempt(calling))
         unnamed = CALLING | {"tool_calls": [CALL | {"id": "a"}]}
         self._numbers_calls = bool(self.attempt(calling)) and not self.attempt(Chat([QUESTION, unnamed]))
         thinking = ANSWER | {"content": "a", REASONING: PLACEHOLDER}
-        self._writes_reasoning = PLACEHOLDER in self.attempt(Chat([QUESTION, with_aliases(thinking)]))
+        self._writes_reasoning = PLACEHOLDER in self.attempt(Chat([QUESTION, with_reasoning_aliases(thinking)]))
         thinking = ANSWER | {"content": f"<think>{PLACEHOLDER}</think>a"}
         self._keeps_thought = PLACEHOLDER in self.attempt(Chat([QUESTION, thinking]))
 
@@ -57,13 +57,13 @@ class Template:
             )
         except Exception as error:  # a template raises what it likes
             raise Unusable(f"the chat template refuses the conversation ({error!s:.120})") from error
-        return text.replace(_KEPT, "")  # type: ignore[no-any-return]
+        return text.replace(_KEPT, "")
 
     def _as_taken(self, message: Message) -> Message:
         if self._takes_parts:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
-        if self._takes_spelt_arguments and "tool_calls" in message:
-            message = message | {"tool_calls": list(map(_spelt, message["tool_calls"]))}
+        if self._takes_json_arguments and "tool_calls" in message:
+            message = message | {"tool_calls": list(map(_with_json_arguments, message["tool_calls"]))}
         return message
 
     def attempt(self, chat: Chat, prompt: bool = False) -> str:
@@ -73,7 +73,7 @@ class Template:
             return ""
 
     def prepared(self, chat: Chat) -> Chat:
-        """With spelt markers escaped, and reasoning where this template looks for it."""
+        """With spelt markers escaped, and reasoning where this template looks for it, or else in `<think>` tags."""
         messages = [self.markers.escaped({k: v for k, v in message.items() if k != OFF}) for message in chat]
         messages = [self._reasoned(message, message is messages[-1]) for message in messages]
         return Chat(_numbered(messages) if self._numbers_calls else messages, self.markers.escaped(chat.options))
@@ -84,7 +84,7 @@ class Template:
         if self._writes_reasoning:
             if REASONING not in message and (inline := _THOUGHT.fullmatch(message["content"])) and inline[1].strip():
                 message = message | {REASONING: inline[1].strip("\n"), "content": inline[2]}
-            return with_aliases(message)
+            return with_reasoning_aliases(message)
         content = message["content"]
         if REASONING in message:
             content = f"<think>\n{message.pop(REASONING)}\n</think>\n\n{content}"
@@ -100,7 +100,7 @@ class Template:
                 if self.attempt(Chat(chat, {key: v for key, v in chat.options.items() if key != name})) == text:
                     raise LeftOut(f"the record's {name}")
         firsts = dict[tuple[str, str], int]()
-        for index, name in leftovers.in_messages(chat):
+        for index, name in unread.in_messages(chat):
             if firsts.setdefault((role := chat[index]["role"], name), index) == index:
                 without = [{k: v for k, v in one.items() if (one["role"], k) != (role, name)} for one in chat]
                 if len(firsts) > _MOST_EXTRAS or self.attempt(Chat(without, chat.options)) == text:
@@ -109,7 +109,7 @@ class Template:
 
 def _numbered(messages: list[Message]) -> list[Message]:
     """Mistral's templates take only ids of nine letters or digits. A result without one is for the earliest call."""
-    numbers, waiting = count(1), dict[Any, str]()
+    numbers, waiting = count(1), dict[str, str]()
 
     def named(call: dict[str, Any]) -> dict[str, Any]:
         given = str(call.get("id") or f"call {next(numbers)}")
@@ -126,9 +126,9 @@ def _numbered(messages: list[Message]) -> list[Message]:
     return messages
 
 
-def _spelt(call: dict[str, Any]) -> dict[str, Any]:
+def _with_json_arguments(call: dict[str, Any]) -> dict[str, Any]:
     return call | {"function": call["function"] | {"arguments": as_text(call["function"]["arguments"])}}
 
 
-def with_aliases(message: Message) -> Message:
+def with_reasoning_aliases(message: Message) -> Message:
     return message | dict.fromkeys(("thinking", "reasoning"), message[REASONING]) if REASONING in message else message

@@ -1,7 +1,7 @@
 """Documents as windows of token ids, and a prompt as the model is asked it."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -11,17 +11,20 @@ from fusewright.data.documents import Document, check_characters
 from fusewright.data.encode_answers import UNSETTLED
 from fusewright.data.markers import Markers, opening_tokens
 from fusewright.data.template import Template, Unusable
-from fusewright.data.writer import Writer, chat_text
+from fusewright.data.writer import writer_for
 from fusewright.runtime.errors import DataError
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 def _texts(documents: Sequence[Document], markers: Markers) -> Iterator[str]:
-    writer = Writer(markers) if markers.tokenizer.chat_template else markers
+    writer = writer_for(markers)
     for number, document in enumerate(documents, 1):
         if isinstance(document, str):
             yield markers.as_given(document)
         else:
-            yield chat_text(writer, Chat(document, getattr(document, "options", None)), f"conversation {number}")
+            yield writer.whole(Chat(document, getattr(document, "options", None)), f"conversation {number}")
 
 
 def _first_tokens(documents: Sequence[Document], markers: Markers, count: int) -> list[int]:
@@ -38,7 +41,9 @@ def _first_tokens(documents: Sequence[Document], markers: Markers, count: int) -
         wanted *= 2
 
 
-def token_windows(documents: Sequence[Document], tokenizer: Any, count: int, length: int) -> list[Tensor]:
+def token_windows(
+    documents: Sequence[Document], tokenizer: "PreTrainedTokenizerBase", count: int, length: int
+) -> list[Tensor]:
     """The first `count` windows of the documents, joined by blank lines, each `[1, length]`. The last may be shorter.
 
     If the tokenizer starts a text with a special token, so does each window: some models are lost without it.
@@ -51,7 +56,7 @@ def token_windows(documents: Sequence[Document], tokenizer: Any, count: int, len
     return [torch.tensor([window], device="cpu") for window in windows if len(window) > 1]
 
 
-def prompt_tokens(tokenizer: Any, prompt: Document, chat: bool) -> list[int]:
+def prompt_tokens(tokenizer: "PreTrainedTokenizerBase", prompt: Document, chat: bool) -> list[int]:
     """With `chat`, as a user's message. Without, it may have been written with the chat template already.
 
     Messages are always put in the template.

@@ -1,4 +1,15 @@
-"""Whether a field that is not read may bear on the answer."""
+"""Whether a field that is not read may bear on the answer. One that may stops the command.
+
+These are left out, and listed:
+
+- Beside a prompt and its answer: ids, links, dates, flags and categories; numbers under a name such as `score` or
+  `page`; up to three words under a name such as `source`, `task` or `subject`; and what the prompt says already.
+- Beside a chat, or among a message's own keys: what the chat says already; and anything shorter than four words, unless
+  it is named like a prompt, a context, choices, a history or reasoning.
+
+What only the answer repeats has not been said, unless the field is named like an answer. A number or a flag counts if
+the user's text names it, as "Double x." does `"x": 3`, unless its name is an id's or a score's.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -138,7 +149,7 @@ def beside_a_chat(
     said = _said_in(chat, asked, answer)
 
     def bears(name: str, value: Any) -> bool:
-        if name in _ASKS or (name in names.ANSWERS[:-1] and not (is_answered or answer)):
+        if name in _ASKS or (name in names.ALWAYS_ANSWERS and not (is_answered or answer)):
             return said.under(name).lacks(_words(value))
         if (
             name in names.KNOWN

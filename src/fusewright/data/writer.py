@@ -10,11 +10,11 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from fusewright.data import leftovers
+from fusewright.data import unread
 from fusewright.data.chat import REASONING, Chat, Message
 from fusewright.data.json_values import as_text
 from fusewright.data.markers import ANSWER, PLACEHOLDER, QUESTION, Markers
-from fusewright.data.template import CALL, CALLING, LeftOut, Template, Unusable, with_aliases
+from fusewright.data.template import CALL, CALLING, LeftOut, Template, Unusable, with_reasoning_aliases
 from fusewright.runtime.errors import DataError
 
 _PIN = re.compile(r"Zq7fw(\d+)([a-z])7qZ")
@@ -33,7 +33,7 @@ class Written(NamedTuple):
     shortened: bool  # The template left out part of an answer, as some do with reasoning.
 
 
-def shared(one: Sequence[Any], other: Sequence[Any]) -> int:
+def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
     """The length of their common start."""
     if one == other[: len(one)]:
         return len(one)
@@ -60,7 +60,7 @@ def _pinned(index: int, message: Message) -> Message:
     if _START in kinds:
         message["content"] = pin(content, _START)
     if _THOUGHT in kinds:
-        message = with_aliases(message | {REASONING: pin(message[REASONING], _THOUGHT)})
+        message = with_reasoning_aliases(message | {REASONING: pin(message[REASONING], _THOUGHT)})
     if _FIRST_CALL in kinds:
         calls = message["tool_calls"] = list(message["tool_calls"])
         for place, kind in ((0, _FIRST_CALL), (-1, _LAST_CALL)):
@@ -81,9 +81,18 @@ class Writer:
     def __init__(self, markers: Markers) -> None:
         self._template, self._markers, self._eos = Template(markers), markers, markers.tokenizer.eos_token or ""
         self._mark = re.compile(rf"\s*(?:{markers.pattern.pattern})")
-        self._leads: dict[Any, list[str]] = {}
+        self._leads: dict[tuple[str, str], list[str]] = {}
 
-    def whole(self, chat: Chat) -> str:
+    def whole(self, chat: Chat, where: str) -> str:
+        """For training on every token. Nothing is dropped there, so what the template cannot write is an error."""
+        try:
+            return self._whole(chat)
+        except Unusable as error:
+            raise DataError(f"{where}: {error}") from error
+        except LeftOut as part:
+            raise part.at(where) from None
+
+    def _whole(self, chat: Chat) -> str:
         chat = self._template.prepared(chat)
         text, pins, exact = self._with_pins(chat)
         if not self._lacks_system(chat, text, pins):
@@ -93,7 +102,11 @@ class Writer:
         return self._template.render(Chat(chat[:-1], chat.options), True) + text[self._start(chat, last, text, pins) :]
 
     def with_answers(self, chat: Chat, turns: list[int]) -> Written:
-        """`turns` are the indices of the answers, and the last of them is the last message."""
+        """`turns` are the indices of the answers, and the last of them is the last message.
+
+        An answer is all that the model must write after the role header: what the template puts first, such as an empty
+        `<think>` block, the text, and the token that ends the turn. Where there is no such token, EOS follows the last.
+        """
         chat = self._template.prepared(chat)
         text, pins, exact = self._with_pins(chat)
         lacks_system, answers = self._lacks_system(chat, text, pins), list[tuple[int, int]]()
@@ -109,7 +122,7 @@ class Writer:
             answers += [(start, end), *late]
         if lacks_system:
             prompt, (start, end) = self._template.render(Chat(chat[:-1], chat.options), prompt=True), answers.pop()
-            if answers and shared(prompt, text) < answers[-1][1]:
+            if answers and common_length(prompt, text) < answers[-1][1]:
                 raise LeftOut("the system prompt")
             text, answers = prompt + text[start:], [*answers, (len(prompt), len(prompt) + end - start)]
         return Written(text, answers, shortened)
@@ -178,7 +191,7 @@ class Writer:
     @cached_property
     def _header(self) -> list[str]:
         plain, prompted = (self._template.attempt(Chat([QUESTION]), prompt) for prompt in (False, True))
-        return self._beginnings(prompted[shared(plain, prompted) :])
+        return self._beginnings(prompted[common_length(plain, prompted) :])
 
     def _lead(self, chat: Chat, turn: int) -> list[str]:
         """What stands between a message of the role before this turn, and the answer."""
@@ -201,7 +214,7 @@ class Writer:
         """What follows the placeholder in an answer, whether or not it is the last."""
         chats = (Chat([QUESTION, answer, *more]) for more in ([], following))
         endings = [self._template.attempt(chat).partition(PLACEHOLDER)[2] for chat in chats]
-        return endings[0][: shared(*endings)] if endings[1] else endings[0]
+        return endings[0][: common_length(*endings)] if endings[1] else endings[0]
 
     @cached_property
     def _closing(self) -> str:
@@ -231,7 +244,7 @@ class Writer:
 
     def _closed(self, text: str, at: int, limit: int, last: bool) -> tuple[int, bool]:
         after = text[at : min(limit, at + _LONGEST_CLOSING)]
-        closing = after[: shared(self._closing, after)]
+        closing = after[: common_length(self._closing, after)]
         if self._eos and (found := (after if last else closing).find(self._eos)) >= 0:
             return at + found + len(self._eos), True
         if mark := self._mark.match(after) or self._mark.search(closing):
@@ -240,7 +253,7 @@ class Writer:
 
 
 def _lines(chat: Chat) -> Iterator[tuple[str, Any]]:
-    extras = set(leftovers.in_messages(chat))
+    extras = set(unread.in_messages(chat))
     yield from ((name, chat.options[name]) for name in ("tools", "documents") if name in chat.options)
     for index, message in enumerate(chat):
         yield message["role"], message["content"]
@@ -249,13 +262,18 @@ def _lines(chat: Chat) -> Iterator[tuple[str, Any]]:
         )
 
 
-def chat_text(writer: Writer | Markers, chat: Chat, where: str) -> str:
-    """Given only markers, as for a tokenizer without a template, each message is a line."""
-    if isinstance(writer, Markers):
-        return writer.escaped("\n".join(f"{name}: {as_text(value)}" for name, value in _lines(chat)))  # type: ignore[no-any-return]
-    try:
-        return writer.whole(chat)
-    except Unusable as error:
-        raise DataError(f"{where}: {error}") from error
-    except LeftOut as part:
-        raise part.at(where) from None
+class LineWriter:
+    """For a tokenizer without a chat template: each message is a line of `role: text`."""
+
+    def __init__(self, markers: Markers) -> None:
+        self._markers = markers
+
+    def whole(self, chat: Chat, where: str) -> str:
+        return self._markers.escaped("\n".join(f"{name}: {as_text(value)}" for name, value in _lines(chat)))
+
+    def stop_tokens(self) -> list[int]:
+        return []
+
+
+def writer_for(markers: Markers) -> Writer | LineWriter:
+    return Writer(markers) if markers.tokenizer.chat_template else LineWriter(markers)
