@@ -8,7 +8,7 @@ ADVICE = {
     ),
     r"^modules\.(fused_linear_cross_entropy|FusedLinearCrossEntropyLoss)$": "Call fusewright.linear_cross_entropy",
     r"^modules\.(fused_cross_entropy|FusedCrossEntropyLoss)$": "Call fusewright.cross_entropy",
-    r"^modules\.(layernorm|norm\.layernorm|RMSNorm|LayerNorm|GroupNorm)$": "Call fusewright.rms_norm, layer_norm or group_norm",
+    r"^modules\.(layernorm|RMSNorm|LayerNorm|GroupNorm)$": "Call fusewright.rms_norm, layer_norm or group_norm",
     r"^modules\.(rotary|RotaryEmbedding)$": "Call fusewright.rope",
     r"^modules\.(mlp|GatedMLP)$": "Call fusewright.swiglu between the projections",
 }

@@ -6,9 +6,12 @@ from torch import nn
 
 
 class LossModule(nn.Module):
-    """Each constructor argument is an attribute of the same name, as in Liger, and is read again at each call."""
+    """Each constructor argument is an attribute of the same name, as in Liger, and is read again at each call.
 
-    def _keep(self, arguments: dict[str, Any]) -> None:
+    So most bad settings raise at the first call, where Liger's constructors assert.
+    """
+
+    def _store_settings(self, arguments: dict[str, Any]) -> None:
         """Takes the constructor's `locals()`."""
         self._names = tuple(name for name in arguments if name not in ("self", "__class__"))
         for name in self._names:

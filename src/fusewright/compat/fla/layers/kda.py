@@ -1,6 +1,6 @@
 """The Kimi Delta Attention layer, with FLA's call, result and cache."""
 
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor, nn
 
@@ -9,7 +9,7 @@ import fusewright as fw
 __all__ = ["KimiDeltaAttention"]
 
 
-class _Borrowed(fw.nn.KDACache):
+class _CallersStates(fw.nn.KDACache):
     """States that belong to the caller's cache, which decides whether to take the new ones."""
 
     def _update(self, states: dict[str, Tensor]) -> None:
@@ -26,7 +26,7 @@ class KimiDeltaAttention(fw.nn.KimiDeltaAttention):
         head_dim: int = 128,
         num_heads: int = 16,
         num_v_heads: int | None = None,
-        mode: Any = "chunk",
+        mode: Literal["chunk", "fused_recurrent"] = "chunk",
         use_short_conv: bool = True,
         allow_neg_eigval: bool = False,
         safe_gate: bool = False,
@@ -77,7 +77,7 @@ class KimiDeltaAttention(fw.nn.KimiDeltaAttention):
         mask = attention_mask if cu_seqlens is None else None
         if past_key_values is None:
             return super().forward(hidden_states, mask, cu_seqlens=cu_seqlens), None, None
-        cache = _Borrowed(self._cached_states(past_key_values))
+        cache = _CallersStates(self._cached_states(past_key_values))
         output = super().forward(
             hidden_states, mask, cache=cache if use_cache or cache.states else None, cu_seqlens=cu_seqlens
         )

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 import fusewright as fw
+from fusewright.compat.fla.ops.cp import FLACPContext
 from fusewright.nn.norm import Device
 from fusewright.ops.common import check_choice
 
@@ -24,7 +25,7 @@ def causal_conv1d(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
-    cp_context: Any = None,
+    cp_context: FLACPContext | None = None,
     **kwargs: Any,
 ) -> tuple[Tensor, Any]:
     """`fusewright.causal_conv1d`, with `residual` added after the activation."""

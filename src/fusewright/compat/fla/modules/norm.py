@@ -1,6 +1,6 @@
 """The gated norm that follows a delta rule."""
 
-from typing import Any
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -37,7 +37,7 @@ class FusedRMSNormGated(nn.Module):
         if self.bias is not None:
             nn.init.zeros_(self.bias)
 
-    def _gated(self, x: Tensor, g: Tensor, activation: Any, dtype: torch.dtype) -> Tensor:
+    def _gated(self, x: Tensor, g: Tensor, activation: Literal["silu", "sigmoid"], dtype: torch.dtype) -> Tensor:
         return fw.rms_norm(x, self.weight, eps=self.eps, gate=g, gate_activation=activation, out_dtype=dtype)
 
     def forward(
@@ -47,7 +47,7 @@ class FusedRMSNormGated(nn.Module):
         residual: Tensor | None = None,
         prenorm: bool = False,
         residual_in_fp32: bool = False,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor]:
         total = x if residual is None else x + residual
         y = self._gated(total, g.reshape(x.shape), "sigmoid" if self.activation == "sigmoid" else "silu", x.dtype)
         if not prenorm:
@@ -72,6 +72,6 @@ class FusedLayerNormGated(FusedRMSNormGated):
         if elementwise_affine and bias:
             self.bias = nn.Parameter(torch.zeros(hidden_size, device=device, dtype=dtype))
 
-    def _gated(self, x: Tensor, g: Tensor, activation: Any, dtype: torch.dtype) -> Tensor:
+    def _gated(self, x: Tensor, g: Tensor, activation: Literal["silu", "sigmoid"], dtype: torch.dtype) -> Tensor:
         y = fw.layer_norm(x, self.weight, self.bias, eps=self.eps)
         return (y * g.sigmoid() if activation == "sigmoid" else fw.swiglu(g, y.to(g.dtype))).to(dtype)

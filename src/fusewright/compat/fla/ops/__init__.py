@@ -1,4 +1,8 @@
-"""Stands in for `fla.ops`."""
+"""Stands in for `fla.ops`.
+
+`disable_recompute`, `cu_seqlens_cpu`, `chunk_indices`, `use_graph` and `max_num_seqs` only tune FLA, and have no
+effect. Unlike FLA's, the recurrent functions have gradients, and an unknown keyword raises.
+"""
 
 from fusewright.compat.fla.ops.gated_delta_rule import (
     chunk_gated_delta_rule,

@@ -1,12 +1,15 @@
 """Stands in for `fla.ops.cp`: the `cp_context` of the delta rules and the convolution."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from fusewright.ops import packing
 from fusewright.ops.common import check_choice
 from fusewright.ops.split import Pieces, Split
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 __all__ = ["FLACPContext", "build_cp_context"]
 
@@ -15,7 +18,7 @@ class FLACPContext(Pieces):
     """`build_cp_context` makes one. `cu_seqlens` are those of this rank's share."""
 
     @property
-    def group(self) -> Any:
+    def group(self) -> "ProcessGroup":
         return self.split.group
 
     @property
@@ -25,7 +28,7 @@ class FLACPContext(Pieces):
 
 def build_cp_context(
     cu_seqlens: Tensor,
-    group: Any,
+    group: "ProcessGroup",
     conv1d_kernel_size: int | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     use_tf32x3_affine_chain: bool = True,

@@ -6,6 +6,7 @@ from torch import Tensor
 
 import fusewright as fw
 from fusewright.compat.fla.ops._gate import gate_options
+from fusewright.compat.fla.ops.cp import FLACPContext
 
 __all__ = ["chunk_gated_delta_rule", "chunk_gdn", "fused_recurrent_gated_delta_rule", "fused_recurrent_gdn"]
 
@@ -26,7 +27,7 @@ def chunk_gated_delta_rule(
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
     chunk_indices: Tensor | None = None,
-    cp_context: Any = None,
+    cp_context: FLACPContext | None = None,
     return_intermediate_states: bool = False,
     disable_recompute: bool = False,
     use_graph: bool = False,
@@ -62,7 +63,7 @@ def fused_recurrent_gated_delta_rule(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, Tensor | None]:
     """`fusewright.fused_recurrent_gated_delta_rule`. Without g nothing decays, and without beta it is 1."""
     if gk is not None or gv is not None:
         raise NotImplementedError(

@@ -1,4 +1,9 @@
-"""Stands in for `fla.utils`. A constant that needs the device or Triton is found when it is first read."""
+"""Stands in for `fla.utils`. A constant that needs the device or Triton is found when it is first read.
+
+Triton's scratch allocator, and IEEE float32 before Ampere, are set up by the first architecture flag or guarded call.
+`FLA_CI_ENV`, `FLA_CACHE_RESULTS`, `FLA_DISABLE_TENSOR_CACHE`, `FLA_TENSOR_CACHE_SIZE` and `FLA_USE_TMA` are read on
+import. The flags for GPUs are tested against stand-in device facts only.
+"""
 
 from typing import Any
 

@@ -90,7 +90,7 @@ def require_version(version: str, hint: str | None) -> Callable[[Function], Func
 
 
 def checkpoint(fn: Function) -> Function:
-    """Runs `fn` again in the backward pass instead of keeping its activations."""
+    """Runs `fn` again in the backward pass instead of keeping its activations. By default it is not reentrant."""
 
     @wraps(fn)
     def call(*args: Any, use_reentrant: bool = False, **kwargs: Any) -> Any:

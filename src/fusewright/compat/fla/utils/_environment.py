@@ -7,6 +7,7 @@ import sys
 import warnings
 from functools import cache
 from importlib.machinery import ModuleSpec
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -33,7 +34,7 @@ def at_least(version: str, minimum: str) -> bool:
     return TorchVersion(version) >= minimum
 
 
-def _triton() -> Any:
+def _triton() -> ModuleType | None:
     return importlib.import_module("triton") if toolchain.is_installed("triton") else None
 
 

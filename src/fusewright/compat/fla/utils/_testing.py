@@ -9,7 +9,7 @@ from fusewright.ops.common import compute_dtype
 
 
 def _wide(x: Tensor) -> Tensor:
-    """The square of a small float16 error would be zero."""
+    """Errors are measured in float32 at least, since the square of a small float16 error would be zero."""
     return x.detach().to(compute_dtype(x.dtype))
 
 

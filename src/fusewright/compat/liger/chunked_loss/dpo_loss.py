@@ -1,19 +1,19 @@
 """Liger's chunked DPO loss."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 import fusewright as fw
 from fusewright.compat.liger._settings import LossModule
 from fusewright.compat.liger.chunked_loss._sequences import Head, Output, Pairs, per_sequence, reference_tokens
+from fusewright.ops.alignment.preference import DPOLossType
 from fusewright.ops.common import check_choice
 
 __all__ = ["LigerFusedLinearDPOLoss"]
 
 
 def _check_variant(loss_type: str, label_smoothing: float) -> None:
+    """For "ipo", use `fusewright.nn.LinearDPOLoss`."""
     check_choice("loss_type", loss_type, ("sigmoid", "hinge"))
     if label_smoothing:
         raise ValueError(
@@ -37,7 +37,7 @@ def liger_fused_linear_dpo(
     use_ref_model: bool = True,
     average_log_prob: bool = False,
     chunk_size: int = 1,
-    loss_type: Any = "sigmoid",
+    loss_type: DPOLossType = "sigmoid",
     label_smoothing: float = 0.0,
     discopop_tau: float = 0.05,
     alpha: float = 1.0,
@@ -77,7 +77,7 @@ class LigerFusedLinearDPOLoss(LossModule):
     ) -> None:
         super().__init__()
         _check_variant(loss_type, label_smoothing)
-        self._keep(locals())
+        self._store_settings(locals())
 
     def forward(
         self,

@@ -107,7 +107,7 @@ class LigerFusedLinearDistillationBase(torch.autograd.Function):
         return (loss, soft_mean, hard_mean) if return_soft_hard_loss else loss
 
     @staticmethod
-    def backward(ctx: Any, grad_output: Tensor, *args: Tensor) -> tuple[Tensor | None, ...]:  # type: ignore[override]
+    def backward(ctx: Any, grad_output: Tensor, *args: Tensor) -> tuple[Tensor | None, ...]:
         """For `forward`'s arguments from `student_input` to `student_bias`. Only the first result has a gradient."""
         grad_input, grad_weight, grad_bias = (None if g is None else g * grad_output for g in ctx.saved_tensors)
         return grad_input, grad_weight, None, None, None, grad_bias

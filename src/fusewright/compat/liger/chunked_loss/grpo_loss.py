@@ -1,6 +1,6 @@
 """Liger's chunked GRPO loss."""
 
-from typing import Any
+from typing import Literal
 
 import torch
 import torch.distributed as dist
@@ -9,6 +9,7 @@ from torch import Tensor
 import fusewright as fw
 from fusewright.compat.liger._settings import LossModule
 from fusewright.compat.liger.chunked_loss._sequences import Head, Output, reference_tokens
+from fusewright.ops.alignment.grpo import GRPOLossType
 from fusewright.ops.common import check_choice
 
 __all__ = ["LigerFusedLinearGRPOLoss"]
@@ -47,9 +48,9 @@ def liger_fused_linear_grpo(
     beta: float = 0.04,
     epsilon_low: float = 0.2,
     epsilon_high: float = 0.2,
-    loss_type: Any = "dapo",
+    loss_type: GRPOLossType = "dapo",
     max_completion_length: int | None = None,
-    importance_sampling_level: Any = "token",
+    importance_sampling_level: Literal["token", "sequence"] = "token",
     sapo_temperature_pos: float = 1.0,
     sapo_temperature_neg: float = 1.05,
     temperature: float = 1.0,
@@ -66,6 +67,8 @@ def liger_fused_linear_grpo(
     num_items_in_batch: Tensor | float | None = None,
 ) -> Output:
     """`fusewright.grpo_loss`. The `sapo_` and `vespo_` settings belong to loss types that are refused.
+
+    So are `delta`, and `use_bias_correction_kl` at the sequence level. Write those on `fusewright.linear_log_probs`.
 
     Returns the loss and a tuple: the mean divergence from the reference unless beta is 0, then the clipped share.
     """
@@ -118,7 +121,7 @@ class LigerFusedLinearGRPOLoss(LossModule):
     ) -> None:
         super().__init__()
         _check_variant(loss_type, importance_sampling_level, delta, use_bias_correction_kl)
-        self._keep(locals())
+        self._store_settings(locals())
 
     def forward(
         self,

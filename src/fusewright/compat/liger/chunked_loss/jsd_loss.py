@@ -1,7 +1,5 @@
 """Liger's chunked distillation loss."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -27,7 +25,7 @@ def liger_fused_linear_jsd(
     compiled: bool = True,
     chunk_size: int = 1024,
     return_soft_hard_loss: bool = False,
-) -> Any:
+) -> Tensor | tuple[Tensor, Tensor, Tensor]:
     """A weighted sum of `fusewright.linear_jsd` and `linear_cross_entropy`, which is not tempered.
 
     Each takes its own pass over the student's head. With `return_soft_hard_loss` the result is `(loss, soft, hard)`.
@@ -59,7 +57,7 @@ class LigerFusedLinearJSDLoss(LossModule):
         return_soft_hard_loss: bool = False,
     ) -> None:
         super().__init__()
-        self._keep(locals())
+        self._store_settings(locals())
 
     def forward(
         self,
@@ -70,6 +68,6 @@ class LigerFusedLinearJSDLoss(LossModule):
         true_labels: Tensor,
         student_bias: Tensor | None = None,
         teacher_bias: Tensor | None = None,
-    ) -> Any:
+    ) -> Tensor | tuple[Tensor, Tensor, Tensor]:
         heads = student_input, student_weight, teacher_input, teacher_weight
         return liger_fused_linear_jsd(*heads, true_labels, student_bias, teacher_bias, **self._settings())

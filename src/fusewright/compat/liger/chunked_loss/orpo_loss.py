@@ -46,7 +46,7 @@ class LigerFusedLinearORPOLoss(LossModule):
         chunk_size: int = 1,
     ) -> None:
         super().__init__()
-        self._keep(locals())
+        self._store_settings(locals())
 
     def forward(
         self,

@@ -45,7 +45,7 @@ class LigerFusedLinearSimPOLoss(LossModule):
         chunk_size: int = 1,
     ) -> None:
         super().__init__()
-        self._keep(locals())
+        self._store_settings(locals())
 
     def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Output:
         return liger_fused_linear_simpo(_input, lin_weight, target, bias, **self._settings())

@@ -57,7 +57,7 @@ def patch_new_models(model_type: str, flags: Mapping[str, bool]) -> None:
         for_new_models(model_type + suffix, partial(patch_with, flags))
 
 
-def applier(model_type: str, names: str, **defaults: bool) -> Callable[..., None]:
+def patch_function(model_type: str, names: str, **defaults: bool) -> Callable[..., None]:
     """Makes one `apply_liger_kernel_to_*`. `names` are its parameters in order, and `**` passes further flags."""
     values: dict[str, Any] = DEFAULTS | defaults | {"model": None}
     parameters = [

@@ -27,7 +27,7 @@ def for_new_models(model_type: str, action: Callable[[nn.Module], None]) -> None
     _actions[model_type] = action
 
 
-def _made(model: Any) -> None:
+def _act_on(model: nn.Module) -> None:
     action = _actions.get(getattr(model.config, "model_type", ""))
     if action is not None and _loading.made is not None:
         _loading.made.append(model)
@@ -47,7 +47,7 @@ def _deferring(load: Callable[..., Any]) -> Callable[..., Any]:
         finally:
             _loading.made = outer
         for model in reversed(made):  # the outermost first, so that a whole model is seen at once
-            _made(model)
+            _act_on(model)
         return result
 
     return loader
@@ -62,7 +62,7 @@ def _wrap_transformers() -> None:
     @wraps(finish)
     def post_init(self: nn.Module) -> None:
         finish(self)
-        _made(self)
+        _act_on(self)
 
     PreTrainedModel.post_init = post_init
     for name in ("from_pretrained", "_from_config"):

@@ -1,9 +1,12 @@
 """Liger's stand-in for `AutoModelForCausalLM`."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fusewright.compat.liger.transformers._flags import DEFAULTS, chosen_flags, patch_with
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 __all__ = ["AutoLigerKernelForCausalLM"]
 
@@ -17,7 +20,7 @@ def _patched(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class AutoLigerKernelForCausalLM:
-    """Takes `AutoModelForCausalLM`'s arguments and Liger's flags, and patches the model that it returns."""
+    """Takes `AutoModelForCausalLM`'s arguments and Liger's flags, and patches only the model it returns, of any type."""
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
@@ -26,7 +29,7 @@ class AutoLigerKernelForCausalLM:
         return _patched(AutoModelForCausalLM.from_pretrained, pretrained_model_name_or_path, *model_args, **kwargs)
 
     @classmethod
-    def from_config(cls, config: Any, **kwargs: Any) -> Any:
+    def from_config(cls, config: "PreTrainedConfig", **kwargs: Any) -> Any:
         from transformers import AutoModelForCausalLM
 
         return _patched(AutoModelForCausalLM.from_config, config, **kwargs)

@@ -1,12 +1,10 @@
 """Liger's cross entropy module."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fusewright.compat.liger._settings import LossModule
-from fusewright.compat.liger.transformers.functional import liger_cross_entropy
+from fusewright.compat.liger.transformers.functional import CrossEntropyOutput, liger_cross_entropy
 
 __all__ = ["LigerCrossEntropyLoss"]
 
@@ -29,7 +27,7 @@ class LigerCrossEntropyLoss(LossModule):
         in_place: bool = False,
     ) -> None:
         super().__init__()
-        self._keep(locals())
+        self._store_settings(locals())
 
-    def forward(self, _input: Tensor, target: Tensor) -> Any:
+    def forward(self, _input: Tensor, target: Tensor) -> Tensor | CrossEntropyOutput:
         return liger_cross_entropy(_input, target, **self._settings())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 import fusewright as fw
 from fusewright.ops.common import check_choice, compute_dtype
-from fusewright.ops.head.targets import reduced
+from fusewright.ops.head.targets import Reduction, reduced
 
 __all__ = [
     "CrossEntropyOutput",
@@ -134,7 +134,7 @@ class CrossEntropyOutput:
 
 def _cross_entropy_result(
     loss: Tensor, metrics: Any, z_dtype: torch.dtype | None, accuracy: bool, predicted: Tensor | None
-) -> Any:
+) -> Tensor | CrossEntropyOutput:
     """`z_dtype` is None if the z term is not wanted."""
     if z_dtype is None and not accuracy and predicted is None:
         return loss
@@ -149,7 +149,7 @@ def liger_cross_entropy(
     size_average: bool | None = None,
     ignore_index: int = -100,
     reduce: bool | None = None,
-    reduction: Any = "mean",
+    reduction: Reduction = "mean",
     label_smoothing: float = 0.0,
     lse_square_scale: float = 0.0,
     softcap: float | None = None,
@@ -158,7 +158,7 @@ def liger_cross_entropy(
     return_predicted_tokens: bool = False,
     loss_dtype: torch.dtype | None = None,
     in_place: bool = False,
-) -> Any:
+) -> Tensor | CrossEntropyOutput:
     """`fusewright.cross_entropy`, rounded to `loss_dtype` or the input's. `size_average` and `reduce` are not read."""
     check_choice("loss_dtype", loss_dtype, (None, torch.float32))
     dtype, metrics = loss_dtype or input.dtype, return_z_loss or return_token_accuracy
@@ -180,7 +180,7 @@ def liger_fused_linear_cross_entropy(
     ignore_index: int = -100,
     lse_square_scale: float = 0.0,
     label_smoothing: float = 0.0,
-    reduction: Any = "mean",
+    reduction: Reduction = "mean",
     softcap: float | None = None,
     return_z_loss: bool = False,
     accum_dtype: torch.dtype | None = None,
@@ -188,7 +188,7 @@ def liger_fused_linear_cross_entropy(
     return_token_accuracy: bool = False,
     return_predicted_tokens: bool = False,
     chunk_mem_const: int = 1,
-) -> Any:
+) -> Tensor | CrossEntropyOutput:
     """`fusewright.linear_cross_entropy`.
 
     `use_token_scaling` multiplies each token's loss by its target's probability, which gets no gradient. It and
@@ -214,7 +214,7 @@ def liger_fused_linear_cross_entropy(
     return _cross_entropy_result(loss, result, input.dtype if return_z_loss else None, return_token_accuracy, predicted)
 
 
-def _scaled(each: fw.CrossEntropyOutput, scale: Tensor, counted: Tensor, reduction: str) -> fw.CrossEntropyOutput:
+def _scaled(each: fw.CrossEntropyOutput, scale: Tensor, counted: Tensor, reduction: Reduction) -> fw.CrossEntropyOutput:
     loss, z_loss = (reduced(part * scale, reduction, None, counted) for part in (each.loss, each.z_loss))
     accuracy = each.accuracy if reduction == "none" else reduced(each.accuracy, "mean", None, counted)
     return fw.CrossEntropyOutput(loss, z_loss, accuracy)

@@ -1,12 +1,10 @@
 """Liger's module for the cross entropy of a head's logits."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
 from fusewright.compat.liger._settings import LossModule
-from fusewright.compat.liger.transformers.functional import liger_fused_linear_cross_entropy
+from fusewright.compat.liger.transformers.functional import CrossEntropyOutput, liger_fused_linear_cross_entropy
 
 __all__ = ["LigerFusedLinearCrossEntropyLoss"]
 
@@ -29,7 +27,9 @@ class LigerFusedLinearCrossEntropyLoss(LossModule):
         return_predicted_tokens: bool = False,
     ) -> None:
         super().__init__()
-        self._keep(locals())
+        self._store_settings(locals())
 
-    def forward(self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None) -> Any:
+    def forward(
+        self, lin_weight: Tensor, _input: Tensor, target: Tensor, bias: Tensor | None = None
+    ) -> Tensor | CrossEntropyOutput:
         return liger_fused_linear_cross_entropy(_input, lin_weight, target, bias, **self._settings())

@@ -20,7 +20,7 @@ class LigerFusedLinearJSD(LossModule):
         accum_dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self._keep(locals())
+        self._store_settings(locals())
 
     def forward(
         self,

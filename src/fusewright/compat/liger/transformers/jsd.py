@@ -13,7 +13,7 @@ class LigerJSD(LossModule):
 
     def __init__(self, beta: float = 0.5, ignore_index: int = -100) -> None:
         super().__init__()
-        self._keep(locals())
+        self._store_settings(locals())
 
     def forward(self, log_q: Tensor, log_p: Tensor, shift_labels: Tensor | None = None) -> Tensor:
         return liger_jsd(log_q, log_p, shift_labels, **self._settings())

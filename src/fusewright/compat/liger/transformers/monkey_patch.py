@@ -1,10 +1,18 @@
-"""Liger's patching functions. Each calls `fusewright.patch`, so they differ only in their flags and defaults."""
+"""Liger's patching functions. Each calls `fusewright.patch`, so they differ only in their flags and defaults.
+
+Without `model`, one patches each model of its type that the process builds or loads later. For that it wraps
+`post_init`, `from_pretrained` and `_from_config` of `PreTrainedModel`. The last call for a type decides. Classes are
+not replaced, so an earlier model stays stock, and `fusewright.unpatch` restores any model.
+
+A False flag leaves that kind of module out, and with every flag False nothing is patched. `swiglu` and `geglu` cover
+experts too, and `relu_squared` fuses nothing. Either loss flag gives lazy logits, so there is no `skip_logits`.
+"""
 
 from typing import Any
 
 from torch import nn
 
-from fusewright.compat.liger.transformers._flags import applier, chosen_flags, patch_new_models, patch_with
+from fusewright.compat.liger.transformers._flags import chosen_flags, patch_function, patch_new_models, patch_with
 
 __all__ = [
     "_apply_liger_kernel",
@@ -74,51 +82,51 @@ _VISION_SWIGLU = f"rope {_LOSS} layer_norm rms_norm swiglu model"
 _VISION_GEGLU = f"rope {_LOSS} layer_norm rms_norm geglu model"
 _ANY_BACKBONE = f"{_LOSS} rms_norm layer_norm model **"
 
-apply_liger_kernel_to_deepseek_v2 = applier("deepseek_v2", _SWIGLU, rope=False)
-apply_liger_kernel_to_deepseek_v3 = applier("deepseek_v3", _SWIGLU, rope=False)
-apply_liger_kernel_to_deepseek_v4 = applier("deepseek_v4", _SWIGLU, rope=False, swiglu=False)
-apply_liger_kernel_to_exaone4 = applier("exaone4", _SWIGLU)
-apply_liger_kernel_to_falcon_h1 = applier("falcon_h1", _SWIGLU)
-apply_liger_kernel_to_gemma = applier("gemma", _GEGLU)
-apply_liger_kernel_to_gemma2 = applier("gemma2", _GEGLU)
-apply_liger_kernel_to_gemma3 = applier("gemma3", _VISION_GEGLU)
-apply_liger_kernel_to_gemma3_text = applier("gemma3_text", _GEGLU)
-apply_liger_kernel_to_gemma4 = applier("gemma4", _VISION_GEGLU, rope=False, layer_norm=False)
-apply_liger_kernel_to_gemma4_text = applier("gemma4_text", _GEGLU, rope=False)
-apply_liger_kernel_to_glm4 = applier("glm4", _SWIGLU, rope=False)
-apply_liger_kernel_to_glm4v = applier("glm4v", _SWIGLU, rope=False)
-apply_liger_kernel_to_glm4v_moe = applier("glm4v_moe", _SWIGLU, rope=False)
-apply_liger_kernel_to_gpt_oss = applier("gpt_oss", _SWIGLU, swiglu=False)
-apply_liger_kernel_to_granite = applier("granite", _SWIGLU, cross_entropy=True, fused_linear_cross_entropy=False)
-apply_liger_kernel_to_hunyuan_v1_dense = applier("hunyuan_v1_dense", _SWIGLU)
-apply_liger_kernel_to_hunyuan_v1_moe = applier("hunyuan_v1_moe", _SWIGLU)
-apply_liger_kernel_to_internvl = applier("internvl", _ANY_BACKBONE)
-apply_liger_kernel_to_llama = applier("llama", _SWIGLU)
-apply_liger_kernel_to_llama4 = applier("llama4", f"rope {_LOSS} rms_norm swiglu model layer_norm")
-apply_liger_kernel_to_llava = applier("llava", f"{_LOSS} model **")
-apply_liger_kernel_to_ministral = applier("ministral", _SWIGLU)
-apply_liger_kernel_to_mistral = applier("mistral", _SWIGLU)
-apply_liger_kernel_to_mixtral = applier("mixtral", _SWIGLU)
-apply_liger_kernel_to_mllama = applier("mllama", _VISION_SWIGLU)
-apply_liger_kernel_to_muse_glimmer = applier("muse_glimmer", _VISION_SWIGLU)
-apply_liger_kernel_to_nemotron = applier("nemotron", f"relu_squared {_LOSS} model **")
-apply_liger_kernel_to_olmo2 = applier("olmo2", _SWIGLU)
-apply_liger_kernel_to_olmo3 = applier("olmo3", _SWIGLU)
-apply_liger_kernel_to_paligemma = applier("paligemma", _VISION_GEGLU)
-apply_liger_kernel_to_phi3 = applier("phi3", _SWIGLU)
-apply_liger_kernel_to_pixtral = applier("pixtral", "rope rms_norm swiglu model")
-apply_liger_kernel_to_qwen2 = applier("qwen2", _SWIGLU)
-apply_liger_kernel_to_qwen2_5_vl = applier("qwen2_5_vl", _SWIGLU)
-apply_liger_kernel_to_qwen2_vl = applier("qwen2_vl", f"rope {_LOSS} rms_norm layer_norm swiglu model")
-apply_liger_kernel_to_qwen3 = applier("qwen3", _SWIGLU)
-apply_liger_kernel_to_qwen3_5 = applier("qwen3_5", _SWIGLU)
-apply_liger_kernel_to_qwen3_5_moe = applier("qwen3_5_moe", _SWIGLU)
-apply_liger_kernel_to_qwen3_moe = applier("qwen3_moe", _SWIGLU)
-apply_liger_kernel_to_qwen3_next = applier("qwen3_next", _SWIGLU, rope=False)
-apply_liger_kernel_to_qwen3_vl = applier("qwen3_vl", _SWIGLU, swiglu=False)
-apply_liger_kernel_to_qwen3_vl_moe = applier("qwen3_vl_moe", _SWIGLU)
-apply_liger_kernel_to_smollm3 = applier("smollm3", _SWIGLU)
-apply_liger_kernel_to_smolvlm = applier("smolvlm", _ANY_BACKBONE)
+apply_liger_kernel_to_deepseek_v2 = patch_function("deepseek_v2", _SWIGLU, rope=False)
+apply_liger_kernel_to_deepseek_v3 = patch_function("deepseek_v3", _SWIGLU, rope=False)
+apply_liger_kernel_to_deepseek_v4 = patch_function("deepseek_v4", _SWIGLU, rope=False, swiglu=False)
+apply_liger_kernel_to_exaone4 = patch_function("exaone4", _SWIGLU)
+apply_liger_kernel_to_falcon_h1 = patch_function("falcon_h1", _SWIGLU)
+apply_liger_kernel_to_gemma = patch_function("gemma", _GEGLU)
+apply_liger_kernel_to_gemma2 = patch_function("gemma2", _GEGLU)
+apply_liger_kernel_to_gemma3 = patch_function("gemma3", _VISION_GEGLU)
+apply_liger_kernel_to_gemma3_text = patch_function("gemma3_text", _GEGLU)
+apply_liger_kernel_to_gemma4 = patch_function("gemma4", _VISION_GEGLU, rope=False, layer_norm=False)
+apply_liger_kernel_to_gemma4_text = patch_function("gemma4_text", _GEGLU, rope=False)
+apply_liger_kernel_to_glm4 = patch_function("glm4", _SWIGLU, rope=False)
+apply_liger_kernel_to_glm4v = patch_function("glm4v", _SWIGLU, rope=False)
+apply_liger_kernel_to_glm4v_moe = patch_function("glm4v_moe", _SWIGLU, rope=False)
+apply_liger_kernel_to_gpt_oss = patch_function("gpt_oss", _SWIGLU, swiglu=False)
+apply_liger_kernel_to_granite = patch_function("granite", _SWIGLU, cross_entropy=True, fused_linear_cross_entropy=False)
+apply_liger_kernel_to_hunyuan_v1_dense = patch_function("hunyuan_v1_dense", _SWIGLU)
+apply_liger_kernel_to_hunyuan_v1_moe = patch_function("hunyuan_v1_moe", _SWIGLU)
+apply_liger_kernel_to_internvl = patch_function("internvl", _ANY_BACKBONE)
+apply_liger_kernel_to_llama = patch_function("llama", _SWIGLU)
+apply_liger_kernel_to_llama4 = patch_function("llama4", f"rope {_LOSS} rms_norm swiglu model layer_norm")
+apply_liger_kernel_to_llava = patch_function("llava", f"{_LOSS} model **")
+apply_liger_kernel_to_ministral = patch_function("ministral", _SWIGLU)
+apply_liger_kernel_to_mistral = patch_function("mistral", _SWIGLU)
+apply_liger_kernel_to_mixtral = patch_function("mixtral", _SWIGLU)
+apply_liger_kernel_to_mllama = patch_function("mllama", _VISION_SWIGLU)
+apply_liger_kernel_to_muse_glimmer = patch_function("muse_glimmer", _VISION_SWIGLU)
+apply_liger_kernel_to_nemotron = patch_function("nemotron", f"relu_squared {_LOSS} model **")
+apply_liger_kernel_to_olmo2 = patch_function("olmo2", _SWIGLU)
+apply_liger_kernel_to_olmo3 = patch_function("olmo3", _SWIGLU)
+apply_liger_kernel_to_paligemma = patch_function("paligemma", _VISION_GEGLU)
+apply_liger_kernel_to_phi3 = patch_function("phi3", _SWIGLU)
+apply_liger_kernel_to_pixtral = patch_function("pixtral", "rope rms_norm swiglu model")
+apply_liger_kernel_to_qwen2 = patch_function("qwen2", _SWIGLU)
+apply_liger_kernel_to_qwen2_5_vl = patch_function("qwen2_5_vl", _SWIGLU)
+apply_liger_kernel_to_qwen2_vl = patch_function("qwen2_vl", f"rope {_LOSS} rms_norm layer_norm swiglu model")
+apply_liger_kernel_to_qwen3 = patch_function("qwen3", _SWIGLU)
+apply_liger_kernel_to_qwen3_5 = patch_function("qwen3_5", _SWIGLU)
+apply_liger_kernel_to_qwen3_5_moe = patch_function("qwen3_5_moe", _SWIGLU)
+apply_liger_kernel_to_qwen3_moe = patch_function("qwen3_moe", _SWIGLU)
+apply_liger_kernel_to_qwen3_next = patch_function("qwen3_next", _SWIGLU, rope=False)
+apply_liger_kernel_to_qwen3_vl = patch_function("qwen3_vl", _SWIGLU, swiglu=False)
+apply_liger_kernel_to_qwen3_vl_moe = patch_function("qwen3_vl_moe", _SWIGLU)
+apply_liger_kernel_to_smollm3 = patch_function("smollm3", _SWIGLU)
+apply_liger_kernel_to_smolvlm = patch_function("smolvlm", _ANY_BACKBONE)
 
 _PREFIX = "apply_liger_kernel_to_"
 MODEL_TYPE_TO_APPLY_LIGER_FN = {

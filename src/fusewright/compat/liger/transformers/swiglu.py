@@ -1,12 +1,15 @@
 """Liger's SwiGLU MLPs, each built from a transformers config and with that model's parameter names."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 import fusewright as fw
 from fusewright.compat.liger.transformers._gated import ThreeProjections, check_silu
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
 
 __all__ = [
     "LigerBlockSparseTop2MLP",
@@ -20,7 +23,7 @@ __all__ = [
 
 
 class LigerSwiGLUMLP(ThreeProjections):
-    def __init__(self, config: Any, intermediate_size: int | None = None) -> None:
+    def __init__(self, config: "PreTrainedConfig", intermediate_size: int | None = None) -> None:
         check_silu(config)
         super().__init__(config, intermediate_size)
 
@@ -33,25 +36,25 @@ class LigerQwen3MoeSwiGLUMLP(LigerSwiGLUMLP):
 
 
 class LigerSwiGLUMLPForMuseGlimmer(LigerSwiGLUMLP):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         super().__init__(config)
 
 
 class LigerFalconH1SwiGLUMLP(ThreeProjections):
-    """The config's `mlp_multipliers` scale the gate and the result."""
+    """The config's `mlp_multipliers` scale the gate and the result, with its bias, which Liger leaves unscaled."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         check_silu(config)
         super().__init__(config, bias=getattr(config, "mlp_bias", False))
         self.gate_multiplier, self.down_multiplier = map(float, config.mlp_multipliers)
 
     def forward(self, x: Tensor) -> Tensor:
         gated = fw.swiglu(self.gate_proj(x) * self.gate_multiplier, self.up_proj(x))
-        return self.down_proj(gated) * self.down_multiplier  # the bias too, as in the model; Liger leaves it unscaled
+        return self.down_proj(gated) * self.down_multiplier  # as the model does
 
 
 class LigerPhi3SwiGLUMLP(nn.Module):
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         check_silu(config)
         super().__init__()
         self.config, self.hidden_size, self.intermediate_size = config, config.hidden_size, config.intermediate_size
@@ -65,7 +68,7 @@ class LigerPhi3SwiGLUMLP(nn.Module):
 class LigerBlockSparseTop2MLP(nn.Module):
     """One of Mixtral's experts: `w1` is the gate, `w3` up and `w2` down."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         check_silu(config)
         super().__init__()
         self.hidden_dim, self.ffn_dim = widen = config.hidden_size, config.intermediate_size
@@ -75,14 +78,14 @@ class LigerBlockSparseTop2MLP(nn.Module):
         return self.w2(fw.swiglu(self.w1(x), self.w3(x)))
 
 
-def _first_of(config: Any, *names: str) -> int:
+def _first_of(config: "PreTrainedConfig", *names: str) -> int:
     return getattr(config, next((name for name in names if hasattr(config, name)), names[-1]))
 
 
 class LigerExperts(nn.Module):
     """Stacked experts, as transformers holds them. As there, the weights start uninitialised."""
 
-    def __init__(self, config: Any) -> None:
+    def __init__(self, config: "PreTrainedConfig") -> None:
         check_silu(config)
         super().__init__()
         self.num_experts = _first_of(config, "num_experts", "num_local_experts", "n_routed_experts")

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
@@ -13,11 +13,16 @@ from fusewright.compat.liger.transformers._gated import ThreeProjections, check_
 from fusewright.compat.liger.transformers.functional import liger_geglu
 from fusewright.ops.common import check_choice
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig
+
 __all__ = ["LigerTiledGEGLUMLP", "LigerTiledSwiGLUMLP"]
 
 
 class _Tiled(ThreeProjections):
-    def __init__(self, config: Any, num_shards: int | None, gate: Callable[[Tensor, Tensor], Tensor]) -> None:
+    def __init__(
+        self, config: "PreTrainedConfig", num_shards: int | None, gate: Callable[[Tensor, Tensor], Tensor]
+    ) -> None:
         super().__init__(config)
         self.num_shards, self._gate = num_shards, gate
 
@@ -30,7 +35,7 @@ class _Tiled(ThreeProjections):
 
 
 class LigerTiledGEGLUMLP(_Tiled):
-    def __init__(self, config: Any, num_shards: int | None = None) -> None:
+    def __init__(self, config: "PreTrainedConfig", num_shards: int | None = None) -> None:
         check_choice(
             "config.hidden_act", getattr(config, "hidden_act", "gelu"), ("gelu", "gelu_new", "gelu_pytorch_tanh")
         )
@@ -38,6 +43,6 @@ class LigerTiledGEGLUMLP(_Tiled):
 
 
 class LigerTiledSwiGLUMLP(_Tiled):
-    def __init__(self, config: Any, num_shards: int | None = None) -> None:
+    def __init__(self, config: "PreTrainedConfig", num_shards: int | None = None) -> None:
         check_silu(config)
         super().__init__(config, num_shards, fw.swiglu)

@@ -6,6 +6,7 @@ from torch import Tensor
 
 import fusewright as fw
 from fusewright.compat.fla.ops._gate import gate_options
+from fusewright.compat.fla.ops.cp import FLACPContext
 
 __all__ = ["chunk_kda", "fused_recurrent_kda"]
 
@@ -33,7 +34,7 @@ def chunk_kda(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     cu_seqlens_cpu: Tensor | None = None,
-    cp_context: Any = None,
+    cp_context: FLACPContext | None = None,
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     **kwargs: Any,
@@ -67,7 +68,7 @@ def fused_recurrent_kda(
     state_v_first: bool = False,
     cu_seqlens: Tensor | None = None,
     **kwargs: Any,
-) -> tuple[Tensor, Any]:
+) -> tuple[Tensor, Tensor | None]:
     """`fusewright.fused_recurrent_kda`."""
     further = {name: value for name, value in kwargs.items() if name not in _CHUNK_TUNING}
     return fw.fused_recurrent_kda(

@@ -6,7 +6,7 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.compat.liger.transformers.functional import liger_fused_linear_cross_entropy
+from fusewright.compat.liger.transformers.functional import CrossEntropyOutput, liger_fused_linear_cross_entropy
 
 __all__ = ["LigerForCausalLMLoss"]
 
@@ -18,14 +18,14 @@ def LigerForCausalLMLoss(
     lm_head_weight: Tensor,
     labels: Any,
     hidden_size: int,
-    num_items_in_batch: Any = None,
+    num_items_in_batch: Tensor | int | None = None,
     ignore_index: int = -100,
     shift_labels: Tensor | None = None,
     final_logit_softcapping: float | None = None,
     return_token_accuracy: bool = False,
     return_predicted_tokens: bool = False,
     **kwargs: Any,
-) -> Any:
+) -> Tensor | CrossEntropyOutput:
     """A model passes on all its keywords, so those that the cross entropy does not have are dropped."""
     targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
     options = {name: value for name, value in kwargs.items() if name in _OPTIONS and name != "return_z_loss"}
