@@ -20,7 +20,7 @@ def _patched(load: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
 
 
 class AutoLigerKernelForCausalLM:
-    """Takes `AutoModelForCausalLM`'s arguments and Liger's flags, and patches only the model it returns, of any type."""
+    """Takes `AutoModelForCausalLM`'s arguments and Liger's flags, and patches just the returned model, of any type."""
 
     @classmethod
     def from_pretrained(cls, pretrained_model_name_or_path: Any, *model_args: Any, **kwargs: Any) -> Any:
