@@ -173,9 +173,13 @@ def test_the_float_model_is_never_in_memory(stored, flags, tmp_path):
     base = save_in_four_bits(base, tmp_path / "base", **NF4) if stored else base
     args = (*flags, "--4bit", "--lora-rank", 1, "--steps", 1, "--gradient-checkpointing", "--device", "cpu")
     output = run_python(
-        "-m", "tests.train.peak_memory", *map(str, (tmp_path, small, base, *args)), MALLOC_MMAP_THRESHOLD_="65536"
+        "-m",
+        "tests.train.peak_memory",
+        *map(str, (tmp_path, "--model", small, base, *args)),
+        MALLOC_MMAP_THRESHOLD_="65536",
     )
-    assert int(output.stdout.split()[-1]) < 0.7 * size  # the 4-bit weights, and what quantising one takes on a CPU
+    rise = json.loads(output.stdout.splitlines()[-1])["run"]
+    assert rise < 0.7 * size  # the 4-bit weights, and what quantising one takes on a CPU
 
 
 def test_in_the_dtypes_of_a_gpu(flags, tmp_path):

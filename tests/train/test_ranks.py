@@ -12,7 +12,12 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from fusewright.train.log import read_log
+from fusewright.train.ranks import Ranks
+from fusewright.train.recipe import Recipe
 from fusewright.train.scratch import latest_step
+from fusewright.train.shares import _OWN_ROWS
+from fusewright.train.subject import Subject
+from fusewright.train.tokenizer import byte_tokenizer
 from tests.support.processes import run_python
 from tests.support.tiny_models import tiny_config
 from tests.train.support import assert_same_run, chat, interrupted, save_chat_model, save_model, train, write_chats
@@ -33,6 +38,15 @@ def launcher(ranks=2):
 
 def torchrun(*args, ranks=2, **environment):
     return run_python(*launcher(ranks), *map(str, args), **ENVIRONMENT, **environment).stdout
+
+
+def memory_rises(folder, kind, small, large, *flags, ranks):
+    """The most that any rank's memory rises in each stage of one sharded step."""
+    args = (folder, kind, small, large, *SCHEDULE, "--steps", 1, "--fsdp", "--gradient-checkpointing", *flags)
+    output = torchrun("-m", "tests.train.peak_memory", *args, ranks=ranks, MALLOC_MMAP_THRESHOLD_="65536")
+    rises = [json.loads(line) for line in output.splitlines()]
+    assert len(rises) == ranks
+    return {stage: max(rise[stage] for rise in rises) for stage in rises[0]}
 
 
 @pytest.fixture(scope="module")
@@ -141,22 +155,33 @@ def test_no_rank_holds_a_sharded_model_whole(model_type, documents, llama, tmp_p
     sizes = {"hidden_size": 512, "intermediate_size": 2560, "moe_intermediate_size": 256, "num_hidden_layers": 32}
     model = AutoModelForCausalLM.from_config(tiny_config(model_type, **sizes), dtype=torch.bfloat16)
     model.save_pretrained(large := shutil.copytree(llama, tmp_path / "large"))
-    flags = (
-        "--data",
-        documents,
-        *SCHEDULE,
-        "--steps",
-        1,
-        "--lora",
-        "--lora-rank",
-        1,
-        "--fsdp",
-        "--gradient-checkpointing",
-    )
-    output = torchrun(
-        "-m", "tests.train.peak_memory", tmp_path, llama, large, *flags, ranks=4, MALLOC_MMAP_THRESHOLD_="65536"
-    )
-    assert max(map(int, output.split())) < 0.6 * 4 * model.num_parameters()
+    flags = ("--data", documents, "--lora", "--lora-rank", 1)
+    assert memory_rises(tmp_path, "--model", llama, large, *flags, ranks=4)["run"] < 0.6 * 4 * model.num_parameters()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
+def test_no_rank_holds_a_sharded_preset_whole(documents, tmp_path):
+    """SGD has no state, so a rank's half of the weights and of the gradients make the model's size."""
+    flags = ("--data", documents, "--optimizer", "sgd", "--tokens", 16, "--batch", 2, "--held-out", 0)
+    rises = memory_rises(tmp_path, "--preset", "tiny", "large", *flags, ranks=2)
+    size = (tmp_path / "second/model.safetensors").stat().st_size
+    assert 0.4 * size < rises["building"] < 0.65 * size
+    assert rises["writing"] < 0.15 * size and rises["run"] < 1.3 * size
+
+
+@pytest.mark.parametrize("experts", [False, True], ids=["dense", "experts"])
+def test_a_presets_shares_are_the_weights_that_its_seed_gives_whole(experts, tmp_path):
+    def built(ranks):
+        recipe = Recipe(tmp_path, tmp_path, preset="tiny", experts=experts, seed=7, fsdp=ranks.count > 1)
+        return Subject(recipe, byte_tokenizer(), None, ranks).model.state_dict(keep_vars=True)
+
+    cpu = torch.device("cpu")
+    whole, shares = built(Ranks(cpu)), [built(Ranks(cpu, index, 3)) for index in range(3)]
+    for name, wanted in whole.items():
+        if ".layers." in name and wanted.dim() > 1:
+            assert torch.equal(torch.cat([getattr(share[name], _OWN_ROWS) for share in shares]), wanted), name
+        else:
+            assert all(torch.equal(share[name], wanted) for share in shares), name
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="SIGTERM cannot be caught there")

@@ -3,7 +3,7 @@
 import os
 import warnings
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from typing import Any
 from unittest import mock
 
@@ -13,10 +13,12 @@ from torch import Tensor, nn
 from fusewright.train.ranks import Ranks
 
 _OWN_ROWS = "_fusewright_own_rows"
+Replace = Callable[[nn.Module, nn.Parameter], Tensor]
+"""Gives the data that a module's parameter holds from now on."""
 
 
 @contextmanager
-def while_loading(replace: Callable[[nn.Module, nn.Parameter], Tensor]) -> Iterator[None]:
+def while_loading(replace: Replace) -> Iterator[None]:
     """Gives each parameter other data as soon as transformers has read it, and before it reads the next."""
 
     def hook(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
@@ -30,18 +32,52 @@ def while_loading(replace: Callable[[nn.Module, nn.Parameter], Tensor]) -> Itera
         yield
 
 
+@contextmanager
+def while_initialising(replace: Replace) -> Iterator[None]:
+    """The same for the matrices in a new hybrid's layers, as each gets its initial values.
+
+    A layer's constructor draws values too, which are thrown away. Skipping those would change what a seed gives.
+    """
+    from fusewright.models import KdaHybridModel
+
+    def discard(layer: nn.Module) -> None:
+        for parameter in layer.parameters():
+            if parameter.dim() > 1:
+                discarded.add(parameter)
+                parameter.data = hollow(parameter.data)
+
+    def initialise(model: KdaHybridModel, module: nn.Module) -> None:
+        matrices = [parameter for parameter in module.parameters(recurse=False) if parameter in discarded]
+        for parameter in matrices:
+            parameter.data = parameter.new_empty(parameter.shape)
+        init_weights(model, module)
+        for parameter in matrices:
+            parameter.data = replace(module, parameter)
+
+    discarded: set[nn.Parameter] = set()
+    init_weights = KdaHybridModel._init_weights
+    with _on_each_layer(discard), mock.patch.object(KdaHybridModel, "_init_weights", initialise):
+        yield
+
+
+def _on_each_layer(act: Callable[[nn.Module], None]) -> AbstractContextManager[object]:
+    """Acts on each module that joins a `ModuleList`."""
+
+    def hook(parent: nn.Module, name: str, child: nn.Module | None) -> None:
+        if isinstance(parent, nn.ModuleList) and child is not None:
+            act(child)
+
+    return nn.modules.module.register_module_module_registration_hook(hook)
+
+
 def hollow(like: Tensor) -> Tensor:
     """It takes no memory. It is NaN, so that code which copies it cannot go unnoticed."""
     return like.new_full((), torch.nan).expand(like.shape) if like.is_floating_point() else like
 
 
 @contextmanager
-def keeping_own_rows(ranks: Ranks) -> Iterator[None]:
+def keeping_own_rows(ranks: Ranks, while_building: Callable[[Replace], AbstractContextManager[None]]) -> Iterator[None]:
     """Of the layers' matrices. The embedding and the head stay whole, since growing and adapting them reads them."""
-
-    def notice(parent: nn.Module, name: str, child: nn.Module | None) -> None:
-        if isinstance(parent, nn.ModuleList) and child is not None:
-            in_layers.update(child.modules())
 
     def replace(module: nn.Module, parameter: nn.Parameter) -> Tensor:
         if parameter.dim() < 2 or module not in in_layers:
@@ -50,7 +86,7 @@ def keeping_own_rows(ranks: Ranks) -> Iterator[None]:
         return hollow(parameter.data)
 
     in_layers: set[nn.Module] = set()
-    with nn.modules.module.register_module_module_registration_hook(notice), while_loading(replace):
+    with _on_each_layer(lambda layer: in_layers.update(layer.modules())), while_building(replace):
         yield
 
 

@@ -20,7 +20,7 @@ from fusewright.train.parking import Park
 from fusewright.train.ranks import Ranks
 from fusewright.train.recipe import Recipe
 from fusewright.train.shapes import stored_dtype, training_dtype
-from fusewright.train.shares import hollow, keeping_own_rows, shard, while_loading
+from fusewright.train.shares import hollow, keeping_own_rows, shard, while_initialising, while_loading
 from fusewright.train.targets import Targets, find_targets
 from fusewright.train.whole import whole_config
 
@@ -44,7 +44,8 @@ def enable_checkpointing(model: Any) -> None:
 class Subject:
     def __init__(self, recipe: Recipe, tokenizer: Any, load: Loader, ranks: Ranks) -> None:
         self.recipe, self.tokenizer, self.load, self.ranks = recipe, tokenizer, load, ranks
-        with keeping_own_rows(ranks) if recipe.fsdp and recipe.model else nullcontext():
+        self._while_building = while_initialising if recipe.preset else while_loading
+        with keeping_own_rows(ranks, self._while_building) if recipe.fsdp else nullcontext():
             self.model = self.build()
         self.whole_config = whole_config(recipe.model, self.model) if recipe.model else None
         self.additions: dict[str, Any] = {}
@@ -145,7 +146,7 @@ class Subject:
             is_replaced = parameter.requires_grad and not (self.recipe.lora or self.additions)
             return hollow(parameter.data) if is_replaced else park(parameter.data)
 
-        with while_loading(put_aside) if self.recipe.model else nullcontext():
+        with self._while_building(put_aside):
             model = self.build()
         adapters = self._add_to(model)
         for tensor, whole in last_weights(checkpoints, model):
