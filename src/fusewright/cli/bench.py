@@ -23,7 +23,6 @@ from fusewright.bench import (
 from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli import models
-from fusewright.cli.adapter_folder import adapter_folder
 from fusewright.cli.common import DeviceOption, choose_device, make_console, table
 from fusewright.cli.race import show_race
 from fusewright.cli.sample import Sample
@@ -36,8 +35,10 @@ from fusewright.ops.int8.attention import cases as int8_attention
 from fusewright.ops.kda import extensions as kda_extensions
 from fusewright.runtime.device import device_facts, is_hopper
 from fusewright.testing.environment import versions
+from fusewright.train.adapter_folder import adapter_folder
 from fusewright.train.loop import MIN_STEPS
 from fusewright.train.shapes import training_dtype
+from fusewright.train.stored_model import stored_config
 
 _OPS = list(dict.fromkeys(case.op for case in CASES if case.use != "test"))
 _MODELS = (
@@ -111,7 +112,7 @@ def bench(
     if names or against or not (model and data):
         raise typer.BadParameter("pass --model and --data together, with no OP and no --against")
     chosen, sample, tokenizer = choose_device(device), Sample(data, column, sft), models.load_tokenizer(model)
-    if models.is_quantized(models.stored_config(adapter.base if (adapter := adapter_folder(model)) else model)):
+    if models.is_quantized(stored_config(adapter.base if (adapter := adapter_folder(model)) else model)):
         raise ValueError(f"{model} is quantised; pass its float model")
     loaded = models.load_model(model, chosen, str(training_dtype(chosen)).removeprefix("torch."))
     return show_race(

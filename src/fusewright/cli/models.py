@@ -3,6 +3,7 @@
 import atexit
 import shutil
 import tempfile
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -10,19 +11,22 @@ import torch
 import typer
 from rich.console import Console
 
-from fusewright.cli.adapter_folder import AdapterFolder, adapter_folder
 from fusewright.models import register
 from fusewright.nn.int8 import ACTIVATIONS, QuantizedLinear
 from fusewright.ops.int8.extensions import BY_DEVICE
 from fusewright.quant.batches import check_length, longest_input, run
 from fusewright.quant.checkpoint.config import KEYS
 from fusewright.quant.checkpoint.folder import READY
-from fusewright.quant.checkpoint.layout import CONFIG, RUN_RECORD
-from fusewright.quant.checkpoint.load import load_quantized, locate
-from fusewright.quant.checkpoint.shards import is_utf_8, read_json
+from fusewright.quant.checkpoint.layout import GENERATION_CONFIG, TOKENIZER_CONFIG
+from fusewright.quant.checkpoint.load import load_quantized
+from fusewright.quant.checkpoint.shards import is_utf_8
 from fusewright.runtime.errors import first_line
 from fusewright.train import four_bit
-from fusewright.train.shapes import stored_dtype, training_dtype
+from fusewright.train.adapter_folder import AdapterFolder, adapter_folder
+from fusewright.train.adapters import merge
+from fusewright.train.shapes import training_dtype
+from fusewright.train.stored_model import stored_config, stored_dtype
+from fusewright.train.whole import text_model_of
 
 ModelArgument = Annotated[
     str,
@@ -49,13 +53,6 @@ def _readable(name: str) -> str:
     atexit.register(shutil.rmtree, folder := tempfile.mkdtemp(), ignore_errors=True)
     (link := Path(folder, "model")).symlink_to(Path(name).resolve(), target_is_directory=True)
     return str(link)
-
-
-def stored_config(name: str) -> dict[str, Any]:
-    folder = Path(name).expanduser()
-    if (folder / RUN_RECORD).is_file() and not any((folder / file).exists() for file in (CONFIG, READY)):
-        raise FileNotFoundError(f"the run in {folder} is unfinished; repeat its train command with --resume")
-    return read_json(locate(name, weights=False) / CONFIG)
 
 
 def base_config(adapter: AdapterFolder) -> dict[str, Any]:
@@ -89,8 +86,8 @@ def load_tokenizer(name: str) -> Any:
     prepare_transformers()
     if adapter := adapter_folder(name):
         base_config(adapter)
-        name = adapter.holder_of("tokenizer_config.json")
-    if (Path(name) / READY).exists() or not (Path(name) / "tokenizer_config.json").is_file():
+        name = adapter.holder_of(TOKENIZER_CONFIG)
+    if (Path(name) / READY).exists() or not (Path(name) / TOKENIZER_CONFIG).is_file():
         stored_config(name)  # it finishes a cut-off save, and explains a wrong name
     try:
         tokenizer = AutoTokenizer.from_pretrained(_readable(name), trust_remote_code=False)
@@ -124,12 +121,24 @@ def _check_reads_text(name: str, model: Any) -> None:
         raise ValueError(f"{name} does not run on text alone, as the commands need: {first_line(error)}") from error
 
 
+def _merge_into(model: Any, adapter: AdapterFolder) -> None:
+    from transformers import GenerationConfig
+
+    try:
+        with nullcontext(model) if adapter.adapts_the_whole else text_model_of(model) as adapted:
+            merge(adapter.add_to(adapted), seed=0)
+    except Exception as error:  # PEFT has no common base for its failures
+        raise ValueError(f"cannot merge the adapter {adapter.path} into {adapter.base}: {first_line(error)}") from error
+    if (holder := adapter.holder_of(GENERATION_CONFIG)) != adapter.base:
+        model.generation_config = GenerationConfig.from_pretrained(holder)
+
+
 def load_model(name: str, device: torch.device, dtype_name: str | None, whole: bool = False) -> Any:
     """Float or quantised, or with an adapter merged in. `whole` keeps the parts that text never reaches."""
     prepare_transformers()
     if adapter := adapter_folder(name):
         base_config(adapter)
-        adapter.merge_into(model := load_model(adapter.base, device, dtype_name, whole or adapter.adapts_the_whole()))
+        _merge_into(model := load_model(adapter.base, device, dtype_name, whole or adapter.adapts_the_whole), adapter)
         return model
     config = stored_config(name)
     dtype = getattr(torch, dtype_name) if dtype_name else stored_dtype(config)

@@ -9,7 +9,6 @@ import typer
 from rich.progress import Progress, TaskID
 
 from fusewright.cli import models
-from fusewright.cli.adapter_folder import adapter_folder
 from fusewright.cli.common import DeviceOption, choose_device, make_console
 from fusewright.cli.perplexity import measured
 from fusewright.cli.sample import Sample
@@ -19,7 +18,8 @@ from fusewright.quant.checkpoint.save import check_float_model, check_folder
 from fusewright.quant.checkpoint.shards import is_utf_8
 from fusewright.quant.perplexity import Window
 from fusewright.quant.scheme import Name
-from fusewright.train.shapes import stored_dtype
+from fusewright.train.adapter_folder import adapter_folder
+from fusewright.train.stored_model import stored_config, stored_dtype
 
 _LEAST_TOKENS = 32
 
@@ -97,9 +97,7 @@ def quantize(
         sample = Sample(data, column, sft)
         held_out = Sample(eval_data, column, sft) if eval_data else None
         adapter = adapter_folder(model)
-        source, config = (
-            (adapter.base, models.base_config(adapter)) if adapter else (model, models.stored_config(model))
-        )
+        source, config = (adapter.base, models.base_config(adapter)) if adapter else (model, stored_config(model))
         if models.is_quantized(config):
             raise ValueError(f"{model} is quantised already; start from its float checkpoint")
         check_folder(out, tokenizer := models.load_tokenizer(model), source)

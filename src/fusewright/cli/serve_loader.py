@@ -10,9 +10,9 @@ import torch
 from transformers.cli.serving import model_manager
 
 from fusewright.cli import models
-from fusewright.cli.adapter_folder import adapter_folder
 from fusewright.cli.common import make_console
 from fusewright.hf.patch import patch
+from fusewright.train.adapter_folder import adapter_folder
 
 REPLACED = "ModelLoader" if hasattr(model_manager, "ModelLoader") else "ModelManager"
 _Stock: Any = getattr(model_manager, REPLACED)

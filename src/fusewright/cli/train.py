@@ -11,7 +11,6 @@ import torch
 import typer
 
 from fusewright.cli import models
-from fusewright.cli.adapter_folder import adapter_folder
 from fusewright.cli.common import DeviceOption, choose_device, make_console
 from fusewright.cli.hub_data import as_file
 from fusewright.cli.settings_file import read_settings
@@ -20,7 +19,8 @@ from fusewright.ops.fp8.choice import device_lacks
 from fusewright.runtime.device import default_device, visible_devices
 from fusewright.runtime.signals import Terminated, handling, stop
 from fusewright.runtime.toolchain import is_installed
-from fusewright.train.four_bit import check_installed, check_trainable
+from fusewright.train.adapter_folder import adapter_folder
+from fusewright.train.four_bit import check_trainable
 from fusewright.train.ranks import joined, local_rank
 from fusewright.train.recipe import Optimizer, Recipe
 
@@ -109,7 +109,7 @@ def train(
     if bool(data) == bool(dataset) or (data and (subset or split)):
         raise ValueError("pass either --data, or --dataset with any --subset and --split")
     if model and (adapter := adapter_folder(model)):
-        flags |= {"model": adapter.base, "adapter": adapter.path, "lora": True}
+        flags |= {"model": adapter.base, "adapter": adapter, "lora": True}
     recipe = Recipe(**{field.name: flags[field.name] for field in fields(Recipe) if field.name in flags})
     chosen = _device_of_rank(device)
     _check(recipe, chosen)
@@ -124,12 +124,11 @@ def _check(recipe: Recipe, device: torch.device) -> None:
             raise FileNotFoundError(f"{path} does not exist; pass a data file, or a hub name as --dataset")
     if recipe.precision == "fp8" and (reason := device_lacks(device)):
         raise ValueError(f"{reason}; leave out --precision fp8")
-    if recipe.four_bit:
-        check_installed()
-    if recipe.optimizer == "adamw_8bit" and not is_installed("bitsandbytes"):
-        raise ValueError("--optimizer adamw_8bit needs another package; run `pip install bitsandbytes`")
+    if (recipe.four_bit or recipe.optimizer == "adamw_8bit") and not is_installed("bitsandbytes"):
+        flag = "--4bit" if recipe.four_bit else "--optimizer adamw_8bit"
+        raise ValueError(f"{flag} needs another package; run `pip install bitsandbytes`")
     if recipe.model:
-        check_trainable(recipe.model, models.stored_config(recipe.model), recipe.four_bit)
+        check_trainable(recipe.model, recipe.four_bit)
     if recipe.report_to:
         from fusewright.train.trainer import check_reporter
 

@@ -1,21 +1,17 @@
 """LoRA's adapters: adding them to a model, and merging them into it."""
 
 import warnings
-from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import nn
 
-from fusewright.quant.checkpoint.shards import open_file
 from fusewright.runtime.errors import first_line
 from fusewright.train.narrowing import rounded_at_random
 from fusewright.train.parking import Park
 from fusewright.train.recipe import Recipe
 from fusewright.train.targets import Targets, named
-
-WEIGHTS = "adapter_model.safetensors"
 
 
 class _PlainHead(nn.Linear):
@@ -52,34 +48,6 @@ def _config(model: Any, recipe: Recipe, targets: Targets) -> Any:
     )
 
 
-def stored_rows(model: Any, folder: Path) -> tuple[int, bool]:
-    """The embedding's size that a stored adapter needs, and whether it holds the whole embedding or head."""
-    from peft import PeftConfig
-
-    rows = getattr(PeftConfig.from_pretrained(str(folder)), "trainable_token_indices", None) or []
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    keys = tuple(
-        f".{name}.{layer}weight" for name, one in model.named_modules() if one in ends for layer in ("", "base_layer.")
-    )
-    with open_file(folder / WEIGHTS) as file:
-        for key in file.keys():
-            if key.endswith(keys):
-                return file.get_slice(key).get_shape()[0], True
-    return max(chain(*rows.values()) if isinstance(rows, dict) else rows, default=0) + 1, False
-
-
-def with_stored(model: Any, folder: Path, is_trainable: bool = False) -> Any:
-    """PEFT's model with that adapter. The embedding grows to hold the tokens whose rows it has."""
-    from peft import PeftModel
-
-    if (size := stored_rows(model, folder)[0]) > len(model.get_input_embeddings().weight):
-        model.resize_token_embeddings(size)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "fan_in_fan_out")
-        warnings.filterwarnings("error", "Found (missing|unexpected) adapter keys")  # only a part would be loaded
-        return PeftModel.from_pretrained(model, folder, is_trainable=is_trainable, torch_device="cpu")
-
-
 class Adapters:
     """Changes `model` in place."""
 
@@ -90,20 +58,20 @@ class Adapters:
         self.model, embedding = model, model.get_input_embeddings()
         names = {module: name for name, module in model.named_modules()}
         head = names.get(model.get_output_embeddings())
-        self._has_embedding = bool(recipe.adapter and stored_rows(model, recipe.adapter)[1])
+        self._has_embedding = bool(recipe.adapter and recipe.adapter.embedding_rows(model))
         if getattr(embedding, "padding_idx", None) in targets.rows.get(names[embedding], ()):
             embedding.padding_idx = None  # that row would get no gradient
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2's layers, and says so
                 if recipe.adapter:
-                    self.peft: Any = with_stored(model, recipe.adapter, is_trainable=True)
+                    self.peft: Any = recipe.adapter.add_to(model, is_trainable=True)
                 else:
                     self.peft = get_peft_model(model, _config(model, recipe, targets))
         except Exception as error:  # PEFT has no common base for its failures
             remedy = "check --lora-targets" if recipe.lora_targets else "train it without --lora"
             remedy = "leave out --lora-dropout" if "lora_dropout" in str(error) else remedy
-            remedy = f"{recipe.adapter} must be a LoRA adapter of its text model" if recipe.adapter else remedy
+            remedy = f"{recipe.adapter.path} must be a LoRA adapter of {recipe.model}" if recipe.adapter else remedy
             raise ValueError(f"PEFT cannot adapt this model: {first_line(error)}; {remedy}") from error
         if recipe.model and Path(recipe.model).is_dir():  # or another working folder would find another model
             self.peft.peft_config["default"].base_model_name_or_path = str(Path(recipe.model).resolve())
@@ -125,9 +93,8 @@ def merge(adapted: Any, seed: int, park: Park | None = None) -> None:
     model = adapted.get_base_model()
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if any(isinstance(end, LoraLayer) for end in (embedding, head)) and head and head.weight is embedding.weight:
-        plain: Any = (
-            head.get_base_layer() if isinstance(head, LoraLayer) else head
-        )  # an update of one is not the other's
+        # Untied, since an update of one is not the other's.
+        plain: Any = head.get_base_layer() if isinstance(head, LoraLayer) else head
         plain.weight, model.config.tie_word_embeddings = nn.Parameter(plain.weight.clone(), False), False
     torch.manual_seed(seed)
     for layer in adapted.modules():

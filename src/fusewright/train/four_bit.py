@@ -1,25 +1,16 @@
 """A frozen model in bitsandbytes' 4 bits. transformers quantises each weight as it reads it."""
 
-from importlib.util import find_spec
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from fusewright.quant.checkpoint.config import KEYS
-from fusewright.quant.checkpoint.layout import CONFIG
-from fusewright.quant.checkpoint.load import locate
-from fusewright.quant.checkpoint.shards import read_json
 from fusewright.train.parking import Park
-from fusewright.train.shapes import stored_dtype
+from fusewright.train.stored_model import stored_config, stored_dtype
 
 _READ_BY_MAMBA = ("x_proj", "dt_proj", "out_proj", "lm_head")
 """It reads their weights without calling them. A list takes the place of transformers' own, which holds the head."""
-
-
-def check_installed() -> None:
-    if not find_spec("bitsandbytes"):
-        raise ValueError("--4bit needs bitsandbytes; run `pip install bitsandbytes`")
 
 
 def _stored_method(config: dict[str, Any]) -> Any:
@@ -28,9 +19,8 @@ def _stored_method(config: dict[str, Any]) -> Any:
     )
 
 
-def check_trainable(name: str, config: dict[str, Any], four_bit: bool) -> None:
-    """`config` is the checkpoint's."""
-    if not (method := _stored_method(config)):
+def check_trainable(name: str, four_bit: bool) -> None:
+    if not (method := _stored_method(stored_config(name))):
         return
     if not (isinstance(method, dict) and method.get("load_in_4bit")):
         raise ValueError(
@@ -40,14 +30,9 @@ def check_trainable(name: str, config: dict[str, Any], four_bit: bool) -> None:
         raise ValueError(f"{name} is quantised to 4 bits, so only adapters can be trained on it; pass --lora --4bit")
 
 
-def _stored_config(name: str) -> dict[str, Any]:
-    return read_json(locate(name, weights=False) / CONFIG)
-
-
 def stored_width(name: str) -> int:
     """The bytes of each of the checkpoint's float values, or the least that they can be."""
-    config = _stored_config(name)
-    return 4 if stored_dtype(config) is torch.float32 else 2
+    return 4 if stored_dtype(stored_config(name)) is torch.float32 else 2
 
 
 def loading_options(name: str, device: torch.device, dtype: torch.dtype) -> dict[str, Any]:
@@ -55,7 +40,7 @@ def loading_options(name: str, device: torch.device, dtype: torch.dtype) -> dict
     from transformers import BitsAndBytesConfig
 
     options: dict[str, Any] = {"device_map": {"": device}}
-    if not _stored_method(config := _stored_config(name)):
+    if not _stored_method(config := stored_config(name)):
         options["quantization_config"] = BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",

@@ -1,12 +1,10 @@
 """What `--resume` compares of `--model`. None of it depends on where the model lies, or on how it is loaded."""
 
 import hashlib
-from pathlib import Path
 from typing import Any
 
 import torch
 
-from fusewright.quant.checkpoint import manifest
 from fusewright.quant.checkpoint.layout import CONFIG
 from fusewright.quant.checkpoint.load import locate
 from fusewright.quant.checkpoint.shards import Tensors, read_json
@@ -33,10 +31,6 @@ def identity(name: str) -> dict[str, Any]:
         digest.update(f"{key} {tensor.dtype} {list(tensor.shape)}".encode())
         digest.update(tensor.flatten().view(torch.uint8).numpy().data)
     return {"config": _flat(read_json(folder / CONFIG)), "model": digest.hexdigest()[:32]}
-
-
-def adapter_identity(folder: Path) -> str:
-    return "".join(str(manifest.digest(path))[:16] for path in sorted(folder.glob("adapter_*")))
 
 
 def sampled_weights(model: Any) -> str:

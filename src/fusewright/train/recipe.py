@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Literal
 
 from fusewright.models.presets import PRESETS
+from fusewright.train.adapter_folder import AdapterFolder
 
 FINE_TUNING_TOKENS, FINE_TUNING_BATCH = 1024, 8
 FULL_RATE, LORA_RATE, LORA_RANK = 2e-5, 2e-4, 16
@@ -27,7 +28,7 @@ class Recipe:
     lora_alpha: float | None = None
     lora_dropout: float | None = None
     lora_targets: str | None = None
-    adapter: Path | None = None
+    adapter: AdapterFolder | None = None
     """To continue from. `model` is then its base."""
     adapter_only: bool = False
     save_float32: bool = False
@@ -100,7 +101,8 @@ class Recipe:
 
     @property
     def tokenizer_name(self) -> str:
-        return self.tokenizer or str(self.adapter or "") or self.model or PRESETS[self.preset or ""].tokenizer
+        source = str(self.adapter.path) if self.adapter else self.model
+        return self.tokenizer or source or PRESETS[self.preset or ""].tokenizer
 
     @property
     def adapter_rank(self) -> int | None:

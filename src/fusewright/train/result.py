@@ -15,7 +15,8 @@ from fusewright.quant.checkpoint.layout import CONFIG, GENERATION_CONFIG
 from fusewright.quant.checkpoint.manifest import MANIFEST
 from fusewright.quant.checkpoint.shards import Tensors, open_file, read_json
 from fusewright.runtime.errors import first_line
-from fusewright.train.adapters import WEIGHTS, merge
+from fusewright.train.adapter_folder import ADAPTER, ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from fusewright.train.adapters import merge
 from fusewright.train.narrowing import narrow
 from fusewright.train.parking import ParkingCopies, parking
 from fusewright.train.recipe import Recipe
@@ -24,7 +25,6 @@ from fusewright.train.shares import while_loading
 from fusewright.train.subject import Subject
 from fusewright.train.whole import put_back
 
-ADAPTER = "adapter"
 Files = dict[str, str | None]
 """By path in the folder. Weights have a checksum. The rest have none, since users edit settings."""
 
@@ -69,7 +69,7 @@ class Result:
             self._write_ready(draft)
             if self.subject.adapters:
                 (draft / ADAPTER).mkdir()
-                for name in (WEIGHTS, "adapter_config.json", "README.md"):
+                for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG, "README.md"):
                     (draft / ADAPTER / name).touch()
 
     def _write_weights(self, draft: Path, checkpoints: Path, park: Any) -> None:
@@ -124,4 +124,4 @@ def check_result(folder: Path, files: Files, recipe: Recipe) -> None:
     if not recipe.adapter_only:
         Tensors(folder)
     if recipe.lora:
-        open_file(folder / ADAPTER / WEIGHTS)
+        open_file(folder / ADAPTER / ADAPTER_WEIGHTS)

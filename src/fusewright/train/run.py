@@ -19,7 +19,7 @@ from fusewright.train.checkpoint import load_checkpoint
 from fusewright.train.display import Display
 from fusewright.train.evaluate import Evaluation
 from fusewright.train.folder import FINISHED, PREPARING, SAMPLED, TRAINING, RunFolder
-from fusewright.train.identity import adapter_identity, identity, sampled_weights
+from fusewright.train.identity import identity, sampled_weights
 from fusewright.train.log import read_log, rewind_log, warning
 from fusewright.train.monitor import Monitor
 from fusewright.train.objective import Convention, Objective
@@ -95,7 +95,7 @@ class Run:
                 **{name.replace("_", "-"): getattr(recipe, name) for name in _CONTROLS},
                 "adapter-only": recipe.adapter_only or None,
                 "optimizer": None if recipe.optimizer == "adamw" else recipe.optimizer,
-                "adapter": recipe.adapter and adapter_identity(recipe.adapter),
+                "adapter": recipe.adapter and recipe.adapter.identity(),
                 "sft": recipe.sft,
                 "column": recipe.column,
                 "held-out": recipe.held_out_share,

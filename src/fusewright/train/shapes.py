@@ -107,10 +107,5 @@ def random_model(shape: str, device: torch.device, dtype: torch.dtype) -> Any:
         return AutoModelForCausalLM.from_config(AutoConfig.for_model(**_DEFAULTS | SHAPES[shape]), dtype=dtype)
 
 
-def stored_dtype(config: dict[str, Any]) -> torch.dtype | None:
-    name = config.get("dtype") or config.get("torch_dtype")
-    return getattr(torch, name) if name in ("float32", "bfloat16", "float16") else None
-
-
 def training_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if device.type in ("cuda", "xpu", "npu") and device_facts(device).bf16 else torch.float32

@@ -10,17 +10,15 @@ import torch
 
 from fusewright.data.corpus import Corpus
 from fusewright.hf.patch import patch
-from fusewright.quant.checkpoint.layout import CONFIG
-from fusewright.quant.checkpoint.load import locate
-from fusewright.quant.checkpoint.shards import read_json
 from fusewright.train import four_bit
-from fusewright.train.adapters import Adapters, stored_rows
+from fusewright.train.adapters import Adapters
 from fusewright.train.checkpoint import last_weights, trained_tensors
 from fusewright.train.parking import Park
 from fusewright.train.ranks import Ranks
 from fusewright.train.recipe import Recipe
-from fusewright.train.shapes import stored_dtype, training_dtype
+from fusewright.train.shapes import training_dtype
 from fusewright.train.shares import hollow, keeping_own_rows, shard, while_initialising, while_loading
+from fusewright.train.stored_model import stored_config, stored_dtype
 from fusewright.train.targets import Targets, find_targets
 from fusewright.train.whole import whole_config
 
@@ -44,6 +42,7 @@ def enable_checkpointing(model: Any) -> None:
 class Subject:
     def __init__(self, recipe: Recipe, tokenizer: Any, load: Loader, ranks: Ranks) -> None:
         self.recipe, self.tokenizer, self.load, self.ranks = recipe, tokenizer, load, ranks
+        self._trains_the_whole = bool(recipe.adapter and recipe.adapter.adapts_the_whole)
         self._while_building = while_initialising if recipe.preset else while_loading
         with keeping_own_rows(ranks, self._while_building) if recipe.fsdp else nullcontext():
             self.model = self.build()
@@ -63,7 +62,7 @@ class Subject:
         device = self.ranks.device
         dtype = training_dtype(device) if recipe.lora else torch.float32
         options = four_bit.loading_options(recipe.model or "", device, dtype) if recipe.four_bit else {}
-        return self.load(dtype, False, **options)
+        return self.load(dtype, self._trains_the_whole, **options)
 
     def plan_additions(self, read: Callable[[], list[Corpus]]) -> dict[str, Any]:
         """What the model needs to learn this data: a larger `vocabulary`, and with LoRA the adapters' `targets`."""
@@ -75,9 +74,9 @@ class Subject:
         used = {tokenizer.eos_token_id, *(token for corpus in corpora for token in corpus.template_tokens)}
         size = max(beyond) + 1 if may_grow and used & beyond else rows
         additions: dict[str, Any] = {"vocabulary": size} if size > rows else {}
-        if self.recipe.adapter and size > max(rows, stored_rows(self.model, self.recipe.adapter)[0]):
+        if (adapter := self.recipe.adapter) and size > adapter.vocabulary(self.model):
             raise ValueError(
-                f"the data has added tokens for which {self.recipe.adapter} has no rows; "
+                f"the data has added tokens for which {adapter.path} has no rows; "
                 "train a new adapter, on the merged model or on the base"
             )
         if self.recipe.lora:
@@ -126,7 +125,7 @@ class Subject:
         """That of `--model`'s checkpoint, by its config, in which the result is saved."""
         if not self.recipe.model or self.recipe.save_float32:
             return torch.float32
-        return stored_dtype(read_json(locate(self.recipe.model, weights=False) / CONFIG)) or torch.float32
+        return stored_dtype(stored_config(self.recipe.model)) or torch.float32
 
     def result_bytes(self) -> int:
         """The least disk space that writing the result takes."""
@@ -162,7 +161,7 @@ class Subject:
     def in_float(self, park: Park) -> tuple[Any, Adapters | None]:
         """The trained adapters, on the best weights that the checkpoint has: a float one's were never quantised."""
         trained = trained_tensors(self.model)
-        adapters = self._add_to(model := self.stored(False, park))
+        adapters = self._add_to(model := self.stored(self._trains_the_whole, park))
         for name, tensor in trained_tensors(model).items():
             tensor.detach().copy_(trained[name])
         return model, adapters

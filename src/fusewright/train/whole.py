@@ -1,5 +1,8 @@
 """A checkpoint of which `AutoModelForCausalLM` loads only the text model, as with Qwen3.5 and Llama 4."""
 
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -44,4 +47,31 @@ def put_back(model: Any, whole: Any) -> Any:
     head.load_state_dict(model.get_output_embeddings().state_dict(), assign=True)
     if model.get_output_embeddings().weight is model.get_input_embeddings().weight:
         head.weight = whole.get_input_embeddings().weight
+    _follow_head(whole, model)
     return whole
+
+
+@contextmanager
+def text_model_of(whole: Any) -> Iterator[Any]:
+    """What `AutoModelForCausalLM` would have loaded. It is made of the modules of `whole`, which gets its changes."""
+    from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
+
+    if isinstance(whole, MODEL_FOR_CAUSAL_LM_MAPPING.get(type(whole.config), object)):
+        yield whole
+        return
+    with torch.device("meta"):
+        model = AutoModelForCausalLM.from_config(copy.deepcopy(whole.config))
+    name = next(name for name, child in model.named_children() if child is _own_stack(model))
+    model.set_submodule(name, _text_stack(whole, model))
+    model.set_output_embeddings(whole.get_output_embeddings())
+    yield model
+    whole.set_output_embeddings(model.get_output_embeddings())
+    _follow_head(whole, model)
+
+
+def _follow_head(whole: Any, model: Any) -> None:
+    """An adapter may have grown it, or untied it from the embedding."""
+    text = whole.config.get_text_config()
+    text.vocab_size = model.config.get_text_config().vocab_size
+    if whole.get_output_embeddings().weight is not whole.get_input_embeddings().weight:
+        whole.config.tie_word_embeddings = text.tie_word_embeddings = False
