@@ -1,6 +1,8 @@
 """The flags that `fusewright train` passes on to PEFT and Trainer, and the forms of its result."""
 
 import json
+from importlib import import_module
+from unittest import mock
 
 import pytest
 import torch
@@ -9,6 +11,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from fusewright.train.log import Entry, read_log, warning
+from fusewright.train.narrowing import rounded_at_random
 from tests.support.models import tiny
 from tests.train.support import (
     REPEAT,
@@ -48,6 +51,48 @@ def test_a_settings_file_shapes_the_adapter_and_flags_override_it(flags, tmp_pat
 
 
 @pytest.mark.parametrize(
+    ("text", "typed", "wanted"),
+    [
+        ("epochs: 3", "--steps 2", {"steps": 2, "epochs": None}),
+        ("steps: 3", "--epochs 2", {"steps": None, "epochs": 2}),
+        ("epochs: 3", "", {"steps": None, "epochs": 3}),
+        ("dataset: a/b\nsplit: test\nmodel: c\neval_data: d", "--held-out 0.5", {"model": None, "eval_data": None}),
+    ],
+)
+def test_a_flag_overrides_its_rival_in_a_settings_file(text, typed, wanted, documents, tmp_path):
+    (settings := tmp_path / "run.yaml").write_text(text)
+    with mock.patch.object(import_module("fusewright.cli.train"), "_run") as run:
+        train("--config", settings, "--preset", "tiny", "--data", documents, "--out", tmp_path, *typed.split())
+    assert vars(run.call_args.args[0]).items() >= (wanted | {"data": documents}).items()
+
+
+@pytest.mark.parametrize(("text", "typed"), [("steps: 1\nepochs: 1", ""), ("seed: 1", "--steps 1 --epochs 1")])
+def test_rivals_from_one_place_are_refused(text, typed, documents, tmp_path):
+    (settings := tmp_path / "run.yaml").write_text(text)
+    with pytest.raises(ValueError, match="both set the length"):
+        train("--config", settings, "--preset", "tiny", "--data", documents, "--out", tmp_path, *typed.split())
+
+
+def test_a_warmup_longer_than_the_epoch_is_refused_unless_the_run_has_begun(flags, tmp_path):
+    flags[4:6] = "--epochs", 0.05, "--warmup", 1000, "--out", tmp_path / "out"
+    with pytest.raises(ValueError, match=r"--warmup is 1000 steps and the run has \d,"):
+        train(*flags)
+    with mock.patch("fusewright.train.recipe.Recipe.check_warmup"):
+        interrupted(1, *flags)
+    assert "after step 1" in train(*flags, "--resume")
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("value", [0.0, 1e-8, -1e-8, 3.3e-7, -2.001e-5, 6.102e-5, 6.105e-5, -0.3])
+def test_random_rounding_is_right_on_average_down_to_subnormals(value, dtype):
+    torch.manual_seed(0)
+    rounded = rounded_at_random(torch.full((40_000,), value), dtype)
+    low, high = rounded.min(), rounded.max()
+    assert rounded.dtype is dtype and torch.nextafter(low, high) == high
+    assert abs(rounded.double().mean() - value) <= 0.01 * float(high - low)
+
+
+@pytest.mark.parametrize(
     ("text", "message"),
     [("lr: 1", "no flag --lr"), ("seed: 1\nseed: 2", "twice"), ("seed: {a: 1}", "one value"), ("a: [", "line 1")],
 )
@@ -63,6 +108,7 @@ def test_a_broken_settings_file_is_named(text, message, tmp_path):
         (["--lora", "--lora-targets", "lm_head"], "no 'lm_head'"),
         (["--lora-dropout", 0.1], "--lora-dropout needs --lora"),
         (["--warmup", 2.5], "whole steps"),
+        (["--warmup", 5], "--warmup is 5 steps and the run has 4"),
         (["--report-to", "paper"], "--report-to paper"),
         (["--dataset", "a/b"], "either --data"),
     ],

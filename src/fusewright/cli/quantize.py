@@ -81,7 +81,12 @@ def quantize(
     ] = None,
     eval_windows: Annotated[int, typer.Option(min=0, help="Windows for perplexity. 0 skips it.")] = 16,
     int8_experts: Annotated[
-        bool, typer.Option("--int8-experts", help="Store experts quantised, which stock transformers cannot load.")
+        bool,
+        typer.Option(
+            "--int8-experts",
+            help="Store a mixture's experts quantised, in any scheme, as vLLM expects. Without it they are stored as "
+            "floats. Stock transformers cannot load them in w8a8.",
+        ),
     ] = False,
     dtype: models.DtypeOption = None,
     device: DeviceOption = None,

@@ -1,5 +1,6 @@
 """`--config`: a command's flags, from a YAML file."""
 
+from collections.abc import Iterable
 from os.path import expanduser
 from pathlib import Path
 
@@ -31,3 +32,10 @@ def read_settings(context: typer.Context, path: Path | None) -> None:
             raise typer.BadParameter(f"{where}: {flag} takes one value, or a list of names")
         found[names[flag]] = None if node.tag.endswith(":null") else ",".join(expanduser(item.value) for item in items)
     context.default_map = {str(name): value for name, value in found.items() if value is not None}
+
+
+def overruled(context: typer.Context, rivals: Iterable[tuple[set[str], set[str]]]) -> set[str]:
+    """Of flags that exclude one another, those that the file sets while the command line has their rival."""
+    sources = {name: getattr(context.get_parameter_source(name), "name", None) for name in context.params}
+    typed = {name for name, source in sources.items() if source == "COMMANDLINE"}
+    return {name for pair in rivals for own, other in (pair, pair[::-1]) if typed & other for name in own - typed}

@@ -13,7 +13,7 @@ import typer
 from fusewright.cli import models
 from fusewright.cli.common import DeviceOption, choose_device, make_console
 from fusewright.cli.hub_data import as_file
-from fusewright.cli.settings_file import read_settings
+from fusewright.cli.settings_file import overruled, read_settings
 from fusewright.models.presets import PRESETS
 from fusewright.ops.fp8.choice import device_lacks
 from fusewright.runtime.device import default_device, visible_devices
@@ -23,6 +23,14 @@ from fusewright.train.adapter_folder import adapter_folder
 from fusewright.train.four_bit import check_trainable
 from fusewright.train.ranks import joined, local_rank
 from fusewright.train.recipe import Optimizer, Recipe
+
+_RIVALS = (
+    ({"steps"}, {"epochs"}),
+    ({"data"}, {"dataset", "subset", "split"}),
+    ({"held_out"}, {"eval_data"}),
+    ({"preset"}, {"model"}),
+)
+"""Flags that take one another's place."""
 
 
 def _option(panel: str, text: str, *names: str, **limits: Any) -> Any:
@@ -42,6 +50,7 @@ def _device_of_rank(name: str | None) -> torch.device:
 
 
 def train(
+    context: typer.Context,
     out: Annotated[Path, typer.Option(help="A new folder, for the model, log and checkpoints.", show_default=False)],
     data: Annotated[Path | None, _option("Data", "Plain text, JSON Lines, JSON, CSV or Parquet.")] = None,
     dataset: Annotated[str | None, _option("Data", "A data set of the hub, in place of --data.")] = None,
@@ -105,7 +114,8 @@ def train(
     device: DeviceOption = None,
 ) -> None:
     """Pretrain a preset, or fine-tune a Hugging Face model. It runs under torchrun too."""
-    flags = locals().copy()
+    flags = locals() | dict.fromkeys(overruled(context, _RIVALS))
+    data, dataset, subset, split, model = (flags[name] for name in ("data", "dataset", "subset", "split", "model"))
     if bool(data) == bool(dataset) or (data and (subset or split)):
         raise ValueError("pass either --data, or --dataset with any --subset and --split")
     if model and (adapter := adapter_folder(model)):

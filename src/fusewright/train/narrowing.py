@@ -15,8 +15,17 @@ def rounded_at_random(weight: Tensor, dtype: torch.dtype) -> Tensor:
     """float32 to one of its two neighbours in `dtype`, with no error on average."""
     if dtype not in _DROPPED_BITS:
         return weight.to(dtype)
-    bits, step = weight.view(torch.int32), 1 << _DROPPED_BITS[dtype]
-    return ((bits + torch.randint_like(bits, step)) & -step).view(torch.float32).to(dtype)
+    if dtype is torch.float16:
+        # Its subnormals keep fewer bits, but are spaced as its least normal numbers are. So they are rounded there.
+        least = torch.finfo(dtype).smallest_normal
+        lift = torch.where(weight.abs() < least, least, 0.0).copysign_(weight)
+        return _drop_bits(weight + lift, _DROPPED_BITS[dtype]).sub_(lift).to(dtype)
+    return _drop_bits(weight, _DROPPED_BITS[dtype]).to(dtype)
+
+
+def _drop_bits(weight: Tensor, count: int) -> Tensor:
+    bits, step = weight.view(torch.int32), 1 << count
+    return ((bits + torch.randint_like(bits, step)) & -step).view(torch.float32)
 
 
 def narrow(model: Any, dtype: torch.dtype, seed: int, only_matrices: bool, park: Park | None) -> None:

@@ -139,6 +139,13 @@ class Recipe:
                 f"--accumulate {self.accumulate}; pass a multiple of {parts}"
             )
 
+    def check_warmup(self, steps: int) -> None:
+        if self.warmup and self.warmup > steps:
+            raise ValueError(
+                f"--warmup is {self.warmup:.0f} steps and the run has {steps}, so the learning rate would never reach "
+                "its peak; lower --warmup, or train longer"
+            )
+
     def rows_a_step(self, rows: int, ranks: int) -> int:
         default, parts = PRESETS[self.preset].batch if self.preset else FINE_TUNING_BATCH, ranks * self.accumulate
         return self.batch or math.ceil(min(default, rows) / parts) * parts

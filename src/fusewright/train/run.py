@@ -50,6 +50,7 @@ class Run:
         recipe, folder, say = self.recipe, self.folder, self.display.say
         with folder.claimed(self.ranks, recipe.resume):
             self._expect_flags()
+            self._check_warmup(recipe.steps)
             name = recipe.tokenizer_name
             tokenizer = byte_tokenizer() if name == BYTES else load_tokenizer(name)
             if recipe.sft and ensure_chat_template(tokenizer):
@@ -107,6 +108,11 @@ class Run:
             }
         )
 
+    def _check_warmup(self, steps: int | None) -> None:
+        """Not of a run that has begun, which can resume only with the warm-up that it has."""
+        if steps and self.folder.state == PREPARING:
+            self.recipe.check_warmup(steps)
+
     def _expect_model(self, subject: Subject) -> None:
         folder, name = self.folder, self.recipe.model
         if not name:
@@ -123,6 +129,7 @@ class Run:
         batch = recipe.rows_a_step(rows, self.ranks.teams)
         plan = Plan(recipe.step_count(rows, batch), batch, recipe.accumulate, recipe.seed)
         self.folder.expect({"batch": plan.batch, "steps": plan.steps})
+        self._check_warmup(plan.steps)
         self.folder.facts["rows"] = rows
         return plan
 
