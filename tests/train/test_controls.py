@@ -10,7 +10,7 @@ from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
-from fusewright.train.log import Entry, read_log, warning
+from fusewright.train.log import Entry, read_log, rising_loss_notice
 from fusewright.train.narrowing import rounded_at_random
 from tests.support.models import tiny
 from tests.train.support import (
@@ -192,9 +192,9 @@ def test_a_data_set_by_name_trains_as_its_file_does(flags, tmp_path, monkeypatch
 
 def test_a_run_says_that_it_has_diverged(flags, tmp_path):
     assert "has diverged" in train(*flags, "--learning-rate", 3, "--out", tmp_path / "out")
-    assert "fewer steps" in warning([Entry(0, None, 2.0), Entry(1, 2.0), Entry(2, 0.1, 3.0)])
-    assert warning([Entry(0, None, 2.0), Entry(1, 1.0), Entry(2, 3.0, 1.9)]) is None
-    assert warning([Entry(1, 2.0), Entry(2, 2.4)]) is None
+    assert "fewer steps" in rising_loss_notice([Entry(0, None, 2.0), Entry(1, 2.0), Entry(2, 0.1, 3.0)])
+    assert rising_loss_notice([Entry(0, None, 2.0), Entry(1, 1.0), Entry(2, 3.0, 1.9)]) is None
+    assert rising_loss_notice([Entry(1, 2.0), Entry(2, 2.4)]) is None
 
 
 @pytest.mark.parametrize("target", ["q_proj", "lm_head"])

@@ -23,7 +23,7 @@ from fusewright.bench import (
 from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli import models
-from fusewright.cli.common import DeviceOption, choose_device, make_console, table
+from fusewright.cli.common import DeviceOption, choose_device, make_console, option, table
 from fusewright.cli.race import show_race
 from fusewright.cli.sample import Sample
 from fusewright.extensions import Extension
@@ -52,6 +52,7 @@ _MODELS = (
     "long",
     "serve",
 )
+_OWN = "Your own model"
 _FAMILIES = {
     "alignment": POST_TRAINING,
     "multimodal": MULTIMODAL,
@@ -77,10 +78,6 @@ def _extensions_for(op: str, device: torch.device) -> list[Extension | None]:
     return [extension for extension, does in serve.items() if does and is_hopper(device)]
 
 
-def _own(text: str, *flags: str, **limits: Any) -> Any:
-    return typer.Option(*flags, help=text, rich_help_panel="Your own model", **limits)
-
-
 def bench(
     names: Annotated[
         list[str] | None,
@@ -98,13 +95,13 @@ def bench(
     ] = None,
     out: Annotated[Path, typer.Option(help="The folder for the JSON file and the plot.")] = Path("bench-results"),
     device: DeviceOption = None,
-    model: Annotated[str | None, _own("Race this model's LoRA steps, stock against patched.")] = None,
-    data: Annotated[Path | None, _own("Its records, as train reads them.")] = None,
-    column: Annotated[str | None, _own("The text's column. By default it is found.")] = None,
-    sft: Annotated[bool, _own("Read conversations, and train on the answers only.", "--sft")] = False,
-    steps: Annotated[int, _own("For each contestant.", min=MIN_STEPS)] = 20,
-    batch: Annotated[int, _own("Records a step.", min=1)] = 4,
-    tokens: Annotated[int | None, _own("Records are cut there. By default 512.", min=2)] = None,
+    model: Annotated[str | None, option(_OWN, "Race this model's LoRA steps, stock against patched.")] = None,
+    data: Annotated[Path | None, option(_OWN, "Its records, as train reads them.")] = None,
+    column: Annotated[str | None, option(_OWN, "The text's column. By default it is found.")] = None,
+    sft: Annotated[bool, option(_OWN, "Read conversations, and train on the answers only.", "--sft")] = False,
+    steps: Annotated[int, option(_OWN, "For each contestant. By default 20.", min=MIN_STEPS)] = 20,
+    batch: Annotated[int, option(_OWN, "Records a step. By default 4.", min=1)] = 4,
+    tokens: Annotated[int | None, option(_OWN, "Records are cut there. By default 512.", min=2)] = None,
 ) -> None:
     """Race your own model, stock against patched. Or check an op or a step, and race it against PyTorch and peers."""
     if not (model or data):

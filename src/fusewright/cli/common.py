@@ -4,7 +4,7 @@ import io
 import sys
 from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -17,6 +17,11 @@ from fusewright.runtime.device import device_facts, visible_devices
 DeviceOption = Annotated[
     str | None, typer.Option(help="For example cpu or cuda:1. By default the GPU, if there is one.")
 ]
+
+
+def option(panel: str, text: str, *names: str, **limits: Any) -> Any:
+    """One that `--help` lists under `panel`. Its `text` gives the default, which often depends on other flags."""
+    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **limits)
 
 
 def make_console(stderr: bool = False) -> Console:

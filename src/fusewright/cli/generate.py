@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache, partial
 from itertools import groupby
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import torch
 import typer
@@ -24,6 +24,9 @@ from fusewright.data.documents import Document
 from fusewright.hf.patch import patch
 from fusewright.quant.batches import check_length, longest_input
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class _Rows(list[torch.Tensor]):
     """A streamer that keeps each step's tokens."""
@@ -34,7 +37,7 @@ class _Rows(list[torch.Tensor]):
         del self[0]  # the prompts
 
 
-def _timed_streamer(tokenizer: Any, times: list[float]) -> Any:
+def _timed_streamer(tokenizer: "PreTrainedTokenizerBase", times: list[float]) -> Any:
     from transformers import TextStreamer
 
     class Streamer(TextStreamer):
@@ -45,7 +48,7 @@ def _timed_streamer(tokenizer: Any, times: list[float]) -> Any:
     return Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
 
 
-def _answer(run: Callable[..., Any], tokenizer: Any, ids: list[int], console: Console) -> str:
+def _answer(run: Callable[..., Any], tokenizer: "PreTrainedTokenizerBase", ids: list[int], console: Console) -> str:
     times: list[float] = []
     new = run(torch.tensor([ids]), _timed_streamer(tokenizer, times))
     if len(new) > 1:
@@ -64,7 +67,7 @@ def _batches(asked: list[Asked], batch: int, longest: float) -> Iterator[list[As
         yield from (some[start : start + size] for start in range(0, len(some), size))
 
 
-def _answer_all(run: Callable[..., Any], tokenizer: Any, batches: Iterable[list[Asked]]) -> None:
+def _answer_all(run: Callable[..., Any], tokenizer: "PreTrainedTokenizerBase", batches: Iterable[list[Asked]]) -> None:
     """Prints a line of JSON for each, in their order."""
     pad = next(iter(tokenizer.all_special_ids), 0)  # so that decoding drops it
     for some in batches:
@@ -78,7 +81,9 @@ def _answer_all(run: Callable[..., Any], tokenizer: Any, batches: Iterable[list[
             print(json.dumps({"where": where, "prompt": prompt, "answer": answer}), flush=True)
 
 
-def _converse(run: Callable[..., Any], tokenizer: Any, chat: bool | None, console: Console, limit: float) -> None:
+def _converse(
+    run: Callable[..., Any], tokenizer: "PreTrainedTokenizerBase", chat: bool | None, console: Console, limit: float
+) -> None:
     """Without a chat template, each line is continued by itself."""
     turns = Chat()
     for line in asking.typed(console.print):

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import torch
 import typer
@@ -27,6 +27,9 @@ from fusewright.train.adapters import merge
 from fusewright.train.shapes import training_dtype
 from fusewright.train.stored_model import stored_config, stored_dtype
 from fusewright.train.whole import text_model_of
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 ModelArgument = Annotated[
     str,
@@ -80,7 +83,7 @@ def prepare_transformers() -> None:
     register()
 
 
-def load_tokenizer(name: str) -> Any:
+def load_tokenizer(name: str) -> "PreTrainedTokenizerBase":
     from transformers import AutoTokenizer
 
     prepare_transformers()
@@ -113,7 +116,7 @@ def _auto_classes(config: dict[str, Any], whole: bool) -> list[Any]:
     return [AutoModelForCausalLM]
 
 
-def _check_reads_text(name: str, model: Any) -> None:
+def _check_reads_text(name: str, model: "PreTrainedModel") -> None:
     try:
         with torch.no_grad():
             run(model, torch.ones(1, 2, dtype=torch.int64))
@@ -121,7 +124,7 @@ def _check_reads_text(name: str, model: Any) -> None:
         raise ValueError(f"{name} does not run on text alone, as the commands need: {first_line(error)}") from error
 
 
-def _merge_into(model: Any, adapter: AdapterFolder) -> None:
+def _merge_into(model: "PreTrainedModel", adapter: AdapterFolder) -> None:
     from transformers import GenerationConfig
 
     try:
@@ -133,7 +136,7 @@ def _merge_into(model: Any, adapter: AdapterFolder) -> None:
         model.generation_config = GenerationConfig.from_pretrained(holder)
 
 
-def load_model(name: str, device: torch.device, dtype_name: str | None, whole: bool = False) -> Any:
+def load_model(name: str, device: torch.device, dtype_name: str | None, whole: bool = False) -> "PreTrainedModel":
     """Float or quantised, or with an adapter merged in. `whole` keeps the parts that text never reaches."""
     prepare_transformers()
     if adapter := adapter_folder(name):
@@ -153,7 +156,7 @@ def load_model(name: str, device: torch.device, dtype_name: str | None, whole: b
 
 def load_stock(
     name: str, dtype: torch.dtype | None, whole: bool, device: torch.device | None = None, **options: Any
-) -> Any:
+) -> "PreTrainedModel":
     """With transformers' own `from_pretrained`, which gets the `options`."""
     for auto in _auto_classes(stored_config(name), whole):
         try:
@@ -179,21 +182,21 @@ def load_stock(
     raise ValueError(f"{name} lacks the tensor {min(notes['missing_keys'])}, so it is no whole causal model")
 
 
-def _has_native(module: Any, device: torch.device) -> bool:
+def _has_native(module: torch.nn.Module, device: torch.device) -> bool:
     return isinstance(module, QuantizedLinear) and module.format in (
         *ACTIVATIONS,
         *["int4/128"] * (device.type == "cuda"),
     )
 
 
-def advise_build(console: Console, model: Any) -> None:
+def advise_build(console: Console, model: "PreTrainedModel") -> None:
     extension = BY_DEVICE.get(model.device.type)
     if extension and any(_has_native(module, model.device) for module in model.modules()):
         if extension.is_available() and not extension.find():
             console.print("The native kernels are not built, so this is slower; run `fusewright build` once.")
 
 
-def window_length(model: Any, tokens: int | None) -> int:
+def window_length(model: "PreTrainedModel", tokens: int | None) -> int:
     length = tokens or min(512, longest_input(model) or 512)
     check_length(model, "a window", length)
     return length

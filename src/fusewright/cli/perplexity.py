@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import Annotated, Any
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 from rich.progress import Progress
@@ -13,8 +13,11 @@ from fusewright.cli.sample import Sample
 from fusewright.quant.perplexity import Window
 from fusewright.quant.perplexity import perplexity as measure
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def measured(progress: Progress, label: str, model: Any, windows: Sequence[Window]) -> float:
+
+def measured(progress: Progress, label: str, model: "PreTrainedModel", windows: Sequence[Window]) -> float:
     return measure(model, windows, partial(progress.advance, progress.add_task(label, total=len(windows))))
 
 

@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import typer
 
 from fusewright.data import names
 from fusewright.data.chat import Chat, system_text
 from fusewright.data.documents import Document, stream_documents
+from fusewright.data.examples import _named
 from fusewright.data.json_values import as_text
 from fusewright.data.record import Record
 from fusewright.data.records import sample_records
@@ -17,8 +18,11 @@ from fusewright.data.tally import Tally
 from fusewright.data.tokens import prompt_tokens
 from fusewright.runtime.errors import DataError
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
-def ids_of(tokenizer: Any, prompt: Document, chat: bool | None) -> list[int]:
+
+def ids_of(tokenizer: "PreTrainedTokenizerBase", prompt: Document, chat: bool | None) -> list[int]:
     if (chat or not isinstance(prompt, str)) and not tokenizer.chat_template:
         raise typer.BadParameter("this model's tokenizer has no chat template", param_hint="--chat")
     ids = prompt_tokens(tokenizer, prompt, chat is not False and bool(tokenizer.chat_template))
@@ -31,7 +35,7 @@ def _prompt_columns(sample: Sequence[Record], column: str | None) -> list[str]:
     """Those to join into a question. Empty if the records hold whole texts or chats."""
     filled = {name: value for record in sample for name, value in record.filled().items()}
     if column is not None:
-        columns = [names.fold(name) for name in ([column] if names.fold(column) in filled else column.split(","))]
+        columns = _named(sample, column)
         return columns * all(isinstance(filled.get(name), str) and name not in names.CHATS for name in columns)
     columns = [name for name in names.PROMPTS if isinstance(filled.get(name), str)]
     if not columns or filled.keys() & {*names.TEXTS, *names.CHATS}:
@@ -83,7 +87,7 @@ def read(path: Path, column: str | None, notify: Callable[[str], object]) -> Ite
         notify(line)
 
 
-def typed(notify: Any) -> Iterator[str]:
+def typed(notify: Callable[[str], object]) -> Iterator[str]:
     """The lines of the terminal, or of a pipe, until they end."""
     if is_terminal := sys.stdin.isatty():
         notify("Type a message and press Enter. Ctrl-D ends the chat.")

@@ -3,7 +3,7 @@
 import gc
 import warnings
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 from rich.progress import Progress, TaskID
@@ -21,10 +21,13 @@ from fusewright.quant.scheme import Name
 from fusewright.train.adapter_folder import adapter_folder
 from fusewright.train.stored_model import stored_config, stored_dtype
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 _LEAST_TOKENS = 32
 
 
-def _alpha(text: str) -> Any:
+def _alpha(text: str) -> float | Literal["auto"] | None:
     try:
         if text.lower() in ("auto", "none"):
             return "auto" if text.lower() == "auto" else None
@@ -36,7 +39,7 @@ def _alpha(text: str) -> Any:
 
 
 def _split(
-    sample: Sample, tokenizer: Any, calibrating: int, scoring: int, length: int
+    sample: Sample, tokenizer: "PreTrainedTokenizerBase", calibrating: int, scoring: int, length: int
 ) -> tuple[list[Window], list[Window]]:
     """The windows that calibrate, and the ones after them. Of a short file, up to a quarter is held out."""
     windows = sample.windows(tokenizer, calibrating + scoring, length)
@@ -127,14 +130,16 @@ def quantize(
                     tasks[stage] = progress.add_task(stage, total=total)
                 progress.update(tasks[stage], completed=done)
 
-            options = {"alpha": smoothing, "level": level, "per_channel": per_channel, "ignore": ignore or ()}
             report = convert(
                 loaded,
                 [window.ids for window in batches],
                 scheme=scheme,
                 compensate=compensate,
+                alpha=smoothing,
+                level=level,
+                per_channel=per_channel,
+                ignore=ignore or (),
                 progress=show,
-                **options,
             )
             show("Saving", 0, 1)
             if saved_dtype is not loaded.dtype:

@@ -1,7 +1,7 @@
 """What `demo` and `bench --model` show."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import typer
 from rich.progress import Progress
@@ -11,8 +11,11 @@ from fusewright.cli.common import make_console, table
 from fusewright.quant.perplexity import Window
 from fusewright.runtime.device import device_facts
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
-def show_race(model: Any, records: Sequence[Window], steps: int, rows: int) -> None:
+
+def show_race(model: "PreTrainedModel", records: Sequence[Window], steps: int, rows: int) -> None:
     """Ends with the verdict, and with a status of 1 if the losses differ."""
     console, batches = make_console(), own.padded_batches(records, steps, rows, model.device)
     console.print(

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from itertools import chain, islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -14,6 +14,9 @@ from fusewright.data.markers import Markers
 from fusewright.data.tally import Tally
 from fusewright.data.tokens import token_windows
 from fusewright.quant.perplexity import Window
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 
 class Sample:
@@ -26,7 +29,7 @@ class Sample:
             list(stream_examples(path, column, self._tally)) if sft else read_documents(path, column)
         )
 
-    def windows(self, tokenizer: Any, count: int, length: int) -> list[Window]:
+    def windows(self, tokenizer: "PreTrainedTokenizerBase", count: int, length: int) -> list[Window]:
         if self.sft:
             records = islice(answer_tokens(self._documents, Markers(tokenizer), length, self._tally), count)
             if not (found := [Window(torch.tensor([ids]), torch.from_numpy(scored)[None]) for ids, scored in records]):
@@ -40,7 +43,7 @@ class Sample:
             raise ValueError(f"{self.path} holds less than two tokens; pass a longer text")
         return list(map(Window, windows))
 
-    def records(self, tokenizer: Any, count: int, length: int) -> list[Window]:
+    def records(self, tokenizer: "PreTrainedTokenizerBase", count: int, length: int) -> list[Window]:
         """As `windows`, but no two documents share one."""
         if self.sft:
             return self.windows(tokenizer, count, length)

@@ -11,7 +11,7 @@ import torch
 import typer
 
 from fusewright.cli import models
-from fusewright.cli.common import DeviceOption, choose_device, make_console
+from fusewright.cli.common import DeviceOption, choose_device, make_console, option
 from fusewright.cli.hub_data import as_file
 from fusewright.cli.settings_file import overruled, read_settings
 from fusewright.models.presets import PRESETS
@@ -33,10 +33,6 @@ _RIVALS = (
 """Flags that take one another's place."""
 
 
-def _option(panel: str, text: str, *names: str, **limits: Any) -> Any:
-    return typer.Option(*names, help=text, rich_help_panel=panel, show_default=False, **limits)
-
-
 def _device_of_rank(name: str | None) -> torch.device:
     if (rank := local_rank()) is None:
         return choose_device(name)
@@ -52,69 +48,69 @@ def _device_of_rank(name: str | None) -> torch.device:
 def train(
     context: typer.Context,
     out: Annotated[Path, typer.Option(help="A new folder, for the model, log and checkpoints.", show_default=False)],
-    data: Annotated[Path | None, _option("Data", "Plain text, JSON Lines, JSON, CSV or Parquet.")] = None,
-    dataset: Annotated[str | None, _option("Data", "A data set of the hub, in place of --data.")] = None,
-    subset: Annotated[str | None, _option("Data", "Of --dataset, if it has several.")] = None,
-    split: Annotated[str | None, _option("Data", "Of --dataset. By default train.")] = None,
+    data: Annotated[Path | None, option("Data", "Plain text, JSON Lines, JSON, CSV or Parquet.")] = None,
+    dataset: Annotated[str | None, option("Data", "A data set of the hub, in place of --data.")] = None,
+    subset: Annotated[str | None, option("Data", "Of --dataset, if it has several.")] = None,
+    split: Annotated[str | None, option("Data", "Of --dataset. By default train.")] = None,
     config: Annotated[
         Path | None, typer.Option(help="A YAML file of `flag: value` lines.", callback=read_settings, is_eager=True)
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, if there is one.")] = False,
-    preset: Annotated[str | None, _option("Model", f"Pretrain a new model: {', '.join(PRESETS)}.")] = None,
-    experts: Annotated[bool, _option("Model", "Make the preset a mixture of experts.", "--experts")] = False,
+    preset: Annotated[str | None, option("Model", f"Pretrain a new model: {', '.join(PRESETS)}.")] = None,
+    experts: Annotated[bool, option("Model", "Make the preset a mixture of experts.", "--experts")] = False,
     model: Annotated[
-        str | None, _option("Model", "Fine-tune a causal language model: a folder, a hub name or an adapter.")
+        str | None, option("Model", "Fine-tune a causal language model: a folder, a hub name or an adapter.")
     ] = None,
-    lora: Annotated[bool, _option("Model", "Train adapters in place of the weights.", "--lora")] = False,
-    lora_rank: Annotated[int | None, _option("Model", "By default 16.", min=1)] = None,
-    lora_alpha: Annotated[float | None, _option("Model", "By default twice the rank.")] = None,
-    lora_dropout: Annotated[float | None, _option("Model", "By default none.")] = None,
-    lora_targets: Annotated[str | None, _option("Model", "Such as q_proj,v_proj. By default all layers.")] = None,
-    adapter_only: Annotated[bool, _option("Result", "With --lora, write no merged model.", "--adapter-only")] = False,
-    save_float32: Annotated[bool, _option("Result", "In place of the base model's dtype.", "--save-float32")] = False,
-    report_to: Annotated[str | None, _option("Result", "A reporter of Trainer's, such as tensorboard.")] = None,
-    four_bit: Annotated[bool, _option("Model", "With --lora, hold the frozen weights in 4 bits.", "--4bit")] = False,
+    lora: Annotated[bool, option("Model", "Train adapters in place of the weights.", "--lora")] = False,
+    lora_rank: Annotated[int | None, option("Model", "By default 16.", min=1)] = None,
+    lora_alpha: Annotated[float | None, option("Model", "By default twice the rank.")] = None,
+    lora_dropout: Annotated[float | None, option("Model", "By default none.")] = None,
+    lora_targets: Annotated[str | None, option("Model", "Such as q_proj,v_proj. By default all layers.")] = None,
+    adapter_only: Annotated[bool, option("Result", "With --lora, write no merged model.", "--adapter-only")] = False,
+    save_float32: Annotated[bool, option("Result", "In place of the base model's dtype.", "--save-float32")] = False,
+    report_to: Annotated[str | None, option("Result", "A reporter of Trainer's, such as tensorboard.")] = None,
+    four_bit: Annotated[bool, option("Model", "With --lora, hold the frozen weights in 4 bits.", "--4bit")] = False,
     precision: Annotated[
-        Literal["bf16", "fp8"], _option("Model", "fp8 is faster for a wide model, from sm_89. By default bf16.")
+        Literal["bf16", "fp8"], option("Model", "fp8 is faster for a wide model, from sm_89. By default bf16.")
     ] = "bf16",
     tokenizer: Annotated[
-        str | None, _option("Model", "A folder, a hub name or 'bytes'. By default the preset's or the model's.")
+        str | None, option("Model", "A folder, a hub name or 'bytes'. By default the preset's or the model's.")
     ] = None,
-    sft: Annotated[bool, _option("Data", "Read conversations, and train on the answers only.", "--sft")] = False,
+    sft: Annotated[bool, option("Data", "Read conversations, and train on the answers only.", "--sft")] = False,
     column: Annotated[
-        str | None, _option("Data", "The text's column, or with --sft several: a,b,answer. By default they are found.")
+        str | None, option("Data", "The text's column, or with --sft several: a,b,answer. By default they are found.")
     ] = None,
-    held_out: Annotated[float | None, _option("Data", "The share of --data to evaluate on. By default 0.01.")] = None,
-    eval_data: Annotated[Path | None, _option("Data", "A file to evaluate on instead.")] = None,
+    held_out: Annotated[float | None, option("Data", "The share of --data to evaluate on. By default 0.01.")] = None,
+    eval_data: Annotated[Path | None, option("Data", "A file to evaluate on instead.")] = None,
     data_cache: Annotated[
-        Path | None, _option("Data", "A folder that keeps the tokens for other runs. By default they last one run.")
+        Path | None, option("Data", "A folder that keeps the tokens for other runs. By default they last one run.")
     ] = None,
-    steps: Annotated[int | None, _option("Schedule", "Optimizer steps. By default one epoch.", min=1)] = None,
-    epochs: Annotated[float | None, _option("Schedule", "Passes over the data, in place of --steps.")] = None,
-    tokens: Annotated[int | None, _option("Schedule", "Tokens a row. By default the preset's, or 1024.", min=2)] = None,
+    steps: Annotated[int | None, option("Schedule", "Optimizer steps. By default one epoch.", min=1)] = None,
+    epochs: Annotated[float | None, option("Schedule", "Passes over the data, in place of --steps.")] = None,
+    tokens: Annotated[int | None, option("Schedule", "Tokens a row. By default the preset's, or 1024.", min=2)] = None,
     batch: Annotated[
-        int | None, _option("Schedule", "Rows a step, over all ranks. By default the preset's, or 8.", min=1)
+        int | None, option("Schedule", "Rows a step, over all ranks. By default the preset's, or 8.", min=1)
     ] = None,
     learning_rate: Annotated[
-        float | None, _option("Schedule", "At its peak. By default the preset's, or 2e-5, or 2e-4 with --lora.")
+        float | None, option("Schedule", "At its peak. By default the preset's, or 2e-5, or 2e-4 with --lora.")
     ] = None,
-    optimizer: Annotated[Optimizer, _option("Schedule", "By default adamw.")] = "adamw",
-    warmup: Annotated[float | None, _option("Schedule", "Steps, or under 1 a share. By default 0.05.")] = None,
-    weight_decay: Annotated[float | None, _option("Schedule", "Of matrices. By default 0, or a preset's 0.1.")] = None,
-    seed: Annotated[int, _option("Schedule", "For new weights, row order and dropout.", min=0, max=2**32 - 1)] = 0,
-    eval_every: Annotated[int | None, _option("Schedule", "In steps. By default ten times a run.", min=1)] = None,
-    save_every: Annotated[int | None, _option("Schedule", "In steps. By default every five minutes.", min=1)] = None,
-    accumulate: Annotated[int, _option("Memory", "Take each step's rows in this many passes.", min=1)] = 1,
+    optimizer: Annotated[Optimizer, option("Schedule", "By default adamw.")] = "adamw",
+    warmup: Annotated[float | None, option("Schedule", "Steps, or under 1 a share. By default 0.05.")] = None,
+    weight_decay: Annotated[float | None, option("Schedule", "Of matrices. By default 0, or a preset's 0.1.")] = None,
+    seed: Annotated[int, option("Schedule", "For new weights, row order and dropout.", min=0, max=2**32 - 1)] = 0,
+    eval_every: Annotated[int | None, option("Schedule", "In steps. By default ten times a run.", min=1)] = None,
+    save_every: Annotated[int | None, option("Schedule", "In steps. By default every five minutes.", min=1)] = None,
+    accumulate: Annotated[int, option("Memory", "Take each step's rows in this many passes.", min=1)] = 1,
     gradient_checkpointing: Annotated[
-        bool, _option("Memory", "Recompute each layer in the backward pass.", "--gradient-checkpointing")
+        bool, option("Memory", "Recompute each layer in the backward pass.", "--gradient-checkpointing")
     ] = False,
-    offload: Annotated[bool, _option("Memory", "Also keep each layer's input in host memory.", "--offload")] = False,
-    fsdp: Annotated[bool, _option("Memory", "Under torchrun, shard with FSDP2 in place of DDP.", "--fsdp")] = False,
-    split_rows: Annotated[int, _option("Memory", "Under torchrun, split each row over this many ranks.", min=1)] = 1,
+    offload: Annotated[bool, option("Memory", "Also keep each layer's input in host memory.", "--offload")] = False,
+    fsdp: Annotated[bool, option("Memory", "Under torchrun, shard with FSDP2 in place of DDP.", "--fsdp")] = False,
+    split_rows: Annotated[int, option("Memory", "Under torchrun, split each row over this many ranks.", min=1)] = 1,
     device: DeviceOption = None,
 ) -> None:
     """Pretrain a preset, or fine-tune a Hugging Face model. It runs under torchrun too."""
-    flags = locals() | dict.fromkeys(overruled(context, _RIVALS))
+    flags: dict[str, Any] = locals() | dict.fromkeys(overruled(context, _RIVALS))
     data, dataset, subset, split, model = (flags[name] for name in ("data", "dataset", "subset", "split", "model"))
     if bool(data) == bool(dataset) or (data and (subset or split)):
         raise ValueError("pass either --data, or --dataset with any --subset and --split")
@@ -158,5 +154,5 @@ def _run(recipe: Recipe, chosen: torch.device) -> None:
             with handling(stop, signal.SIGTERM):
                 run.complete(models.load_tokenizer, partial(models.load_stock, recipe.model or ""))
         except KeyboardInterrupt as cause:
-            console.print(run.farewell())
+            console.print(run.interruption_notice())
             raise typer.Exit(128 + (signal.SIGTERM if isinstance(cause, Terminated) else signal.SIGINT)) from None

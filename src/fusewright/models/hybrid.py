@@ -5,7 +5,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers import AutoConfig, AutoModel, AutoModelForCausalLM, DynamicCache, GenerationMixin, PreTrainedModel
+from transformers import (
+    AutoConfig,
+    AutoModel,
+    AutoModelForCausalLM,
+    Cache,
+    DynamicCache,
+    GenerationMixin,
+    PreTrainedModel,
+)
 from transformers import initialization as init
 from transformers.modeling_outputs import BaseModelOutputWithPast, CausalLMOutputWithPast
 from transformers.utils import can_return_tuple
@@ -70,7 +78,7 @@ class KdaHybridModel(_Pretrained):
         self.gradient_checkpointing = False
         self.post_init()
 
-    def _past(self, cache: Any) -> int | None:
+    def _past(self, cache: Cache | None) -> int | None:
         if cache is None:
             return None
         if self.gradient_checkpointing and self.training:
@@ -83,10 +91,10 @@ class KdaHybridModel(_Pretrained):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_values: Any = None,
+        past_key_values: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         use_cache: bool | None = None,
-        cache: Any = None,
+        cache: Cache | None = None,
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """`position_ids`, `cu_seq_lens_q` or `seq_idx` mark packed documents. Positions have no other effect.
@@ -139,12 +147,12 @@ class KdaHybridForCausalLM(_Pretrained, GenerationMixin):
         input_ids: Tensor | None = None,
         attention_mask: Tensor | None = None,
         position_ids: Tensor | None = None,
-        past_key_values: Any = None,
+        past_key_values: Cache | None = None,
         inputs_embeds: Tensor | None = None,
         labels: Tensor | None = None,
         use_cache: bool | None = None,
         logits_to_keep: int | Tensor = 0,
-        cache: Any = None,
+        cache: Cache | None = None,
         **kwargs: Any,
     ) -> CausalLMOutputWithPast:
         inputs = input_ids, attention_mask, position_ids, past_key_values, inputs_embeds, use_cache, cache

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from fusewright.models.config import KdaHybridConfig
@@ -51,7 +52,9 @@ class KdaHybridLayer(GradientCheckpointingLayer):
         self.post_attention_layernorm = Reader(config)
         self.mlp = GatedMLP(config, config.intermediate_size) if dense else MixtureOfExperts(config)
 
-    def forward(self, blocks: Any, total: Tensor | None, sequences: Sequences, cache: Any) -> tuple[Any, Tensor]:
+    def forward(
+        self, blocks: Any, total: Tensor | None, sequences: Sequences, cache: Cache | None
+    ) -> tuple[Any, Tensor]:
         if self.starts_block and total is not None:
             blocks, total = torch.cat([blocks, total[None]]), None
         x, blocks, total = self.input_layernorm(blocks, total)

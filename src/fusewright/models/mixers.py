@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers import Cache
 
 from fusewright.models.config import KdaHybridConfig
 from fusewright.models.joined import run_joined
@@ -29,7 +30,7 @@ class DeltaAttention(KimiDeltaAttention):
             output_gate=gate, layer_idx=index, norm_eps=config.rms_norm_eps,  # type: ignore[arg-type]
         )  # fmt: skip
 
-    def forward(self, x: Tensor, sequences: Sequences, cache: Any) -> Tensor:  # type: ignore[override]
+    def forward(self, x: Tensor, sequences: Sequences, cache: Cache | None) -> Tensor:  # type: ignore[override]
         own = None if cache is None else self._read(cache)
         if sequences.real is not None:
             y = super().forward(x, sequences.real, cache=own)
@@ -44,7 +45,7 @@ class DeltaAttention(KimiDeltaAttention):
             self._write(cache, own, x.shape[1])
         return y.view(x.shape)
 
-    def _write(self, cache: Any, own: KDACache, tokens: int) -> None:
+    def _write(self, cache: Cache, own: KDACache, tokens: int) -> None:
         last_inputs = torch.cat([own.states[name] for name in _CONVOLVED], 1)
         cache.update_conv_state(last_inputs, self.layer_idx)
         cache.update_recurrent_state(own.states["recurrent"], self.layer_idx)
@@ -52,7 +53,7 @@ class DeltaAttention(KimiDeltaAttention):
         if (seen := getattr(cache.layers[self.layer_idx], "cumulative_length_linear", None)) is not None:
             seen += tokens - last_inputs.shape[2]
 
-    def _read(self, cache: Any) -> KDACache:
+    def _read(self, cache: Cache) -> KDACache:
         if not cache.has_previous_state(self.layer_idx):
             return KDACache()
         layer = cache.layers[self.layer_idx]
@@ -82,12 +83,12 @@ class LatentAttention(nn.Module):
         self.g_proj = linear(hidden, heads * config.v_head_dim) if config.attention_output_gate else None
         self.o_proj = linear(heads * config.v_head_dim, hidden)
 
-    def forward(self, x: Tensor, sequences: Sequences, cache: Any) -> Tensor:
+    def forward(self, x: Tensor, sequences: Sequences, cache: Cache | None) -> Tensor:
         rows = end_to_end(x) if sequences.flat else x
         readers = [child for child in (self.q_proj or self.q_a_proj, self.kv_a_proj_with_mqa, self.g_proj) if child]
         return run_joined(readers, rows, partial(self._mix, rows, sequences, cache)).view(x.shape)  # type: ignore[no-any-return]
 
-    def _mix(self, x: Tensor, sequences: Sequences, cache: Any) -> Tensor:
+    def _mix(self, x: Tensor, sequences: Sequences, cache: Cache | None) -> Tensor:
         q = self.q_proj(x) if self.q_proj else self.q_b_proj(self.q_a_layernorm(self.q_a_proj(x)))
         latent, shared = self.kv_a_proj_with_mqa(x).split(self.latent_sizes, 2)
         latent = self.kv_a_layernorm(latent)

@@ -3,6 +3,8 @@
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
     from fusewright.models.config import KdaHybridConfig
 
 
@@ -40,7 +42,7 @@ PRESETS = {
 }  # fmt: skip
 
 
-def preset_config(name: str, tokenizer: Any, experts: bool = False) -> "KdaHybridConfig":
+def preset_config(name: str, tokenizer: "PreTrainedTokenizerBase", experts: bool = False) -> "KdaHybridConfig":
     from fusewright.models import KdaHybridConfig
 
     preset = PRESETS[name]

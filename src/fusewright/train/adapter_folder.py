@@ -4,12 +4,15 @@ import warnings
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from fusewright.quant.checkpoint.layout import CONFIG, RUN_RECORD
 from fusewright.quant.checkpoint.manifest import digest
 from fusewright.quant.checkpoint.shards import open_file, read_json
 from fusewright.train.stored_model import is_run_without_model
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 ADAPTER = "adapter"
 """Its folder within a run's."""
@@ -41,19 +44,19 @@ class AdapterFolder:
         """What `--resume` compares."""
         return "".join(str(digest(path))[:16] for path in sorted(self.path.glob("adapter_*")))
 
-    def embedding_rows(self, model: Any) -> int:
+    def embedding_rows(self, model: "PreTrainedModel") -> int:
         """Of the embedding or head that it holds whole. 0 if it holds neither."""
         ends = model.get_input_embeddings(), model.get_output_embeddings()
         names = [name for name, module in model.named_modules() if module in ends]
         keys = tuple(f".{name}.{layer}weight" for name in names for layer in ("", "base_layer."))
         return next((shape[0] for key, shape in self.shapes.items() if key.endswith(keys)), 0)
 
-    def vocabulary(self, model: Any) -> int:
+    def vocabulary(self, model: "PreTrainedModel") -> int:
         """The rows that the embedding has once the adapter is added."""
         needed = self.embedding_rows(model) or max(self.tokens, default=0) + 1
         return max(needed, len(model.get_input_embeddings().weight))
 
-    def add_to(self, model: Any, is_trainable: bool = False) -> Any:
+    def add_to(self, model: "PreTrainedModel", is_trainable: bool = False) -> Any:
         """Changes `model` in place, and returns PEFT's wrapper of it."""
         from peft import PeftModel
 

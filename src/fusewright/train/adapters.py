@@ -2,7 +2,7 @@
 
 import warnings
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
@@ -12,6 +12,9 @@ from fusewright.train.narrowing import rounded_at_random
 from fusewright.train.parking import Park
 from fusewright.train.recipe import Recipe
 from fusewright.train.targets import Targets, named
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 class _PlainHead(nn.Linear):
@@ -26,7 +29,7 @@ class _PlainHead(nn.Linear):
     bias = property(lambda self: self.adapted.original_module.bias)  # type: ignore[assignment]
 
 
-def _config(model: Any, recipe: Recipe, targets: Targets) -> Any:
+def _config(model: "PreTrainedModel", recipe: Recipe, targets: Targets) -> Any:
     from peft import LoraConfig
 
     excluded, rank = list(targets.excluded), recipe.adapter_rank or 0
@@ -51,7 +54,7 @@ def _config(model: Any, recipe: Recipe, targets: Targets) -> Any:
 class Adapters:
     """Changes `model` in place."""
 
-    def __init__(self, model: Any, recipe: Recipe, targets: Targets) -> None:
+    def __init__(self, model: "PreTrainedModel", recipe: Recipe, targets: Targets) -> None:
         from peft import get_peft_model
         from peft.utils.other import TrainableTokensWrapper
 

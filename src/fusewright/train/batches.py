@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from fusewright.data.corpus import Rows
 from fusewright.data.rows import IGNORE
 from fusewright.train.objective import Objective, shifted
 from fusewright.train.ranks import Ranks
@@ -23,7 +24,7 @@ class Plan:
     seed: int
 
 
-def fetch(rows: Any, index: int, objective: Objective) -> dict[str, Any]:
+def fetch(rows: Rows, index: int, objective: Objective) -> dict[str, Any]:
     """A row, with its `length` if the objective needs more than where its labels end."""
     return rows[index] | ({"length": rows.length(index)} if objective.needs_lengths else {})
 
@@ -50,7 +51,7 @@ def collate(rows: Sequence[dict[str, np.ndarray]], objective: Objective, ranks: 
 class Batches:
     """This rank's forward passes, for the steps after `start`. Each epoch is shuffled, and runs on into the next."""
 
-    def __init__(self, rows: Any, objective: Objective, plan: Plan, ranks: Ranks, start: int) -> None:
+    def __init__(self, rows: Rows, objective: Objective, plan: Plan, ranks: Ranks, start: int) -> None:
         self.rows, self.objective, self.plan, self.ranks, self.start = rows, objective, plan, ranks, start
         self._epoch, self._order = -1, np.arange(0)
 

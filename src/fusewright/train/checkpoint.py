@@ -6,15 +6,15 @@ first dimension, so any number of ranks can load it. The step fixes the rows, th
 
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from pathlib import Path
-from typing import Any
 
 import torch
-from safetensors import SafetensorError
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor
+from torch.optim import Optimizer
 
 from fusewright.quant.checkpoint.manifest import digest
 from fusewright.quant.checkpoint.shards import open_file
@@ -49,7 +49,7 @@ def _stored(state: Tensor | float) -> Tensor:
     return state.clone() if state.dim() == 1 else state
 
 
-def save_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, ranks: Ranks) -> None:
+def save_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Optimizer | None, ranks: Ranks) -> None:
     """Without an `optimizer`, only the weights."""
     target, tensors, state = folder / f"step-{step}", {}, optimizer.state if optimizer else {}
     for name, tensor in trained_tensors(model).items():
@@ -90,74 +90,71 @@ def save_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, r
     ranks.on_first(commit)
 
 
-def _fill(target: Tensor, key: str, files: list[Any], ranks: Ranks, where: Path) -> None:
-    """Reads only the rows that this rank holds."""
-    parts = [file.get_slice(key) for file in files]
-    shapes = [part.get_shape() for part in parts]
-    whole = shapes[0] if len(shapes) == 1 else [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes else None
-    if whole != list(target.shape):
-        found = f"has {key} in shape {whole}, not {list(target.shape)}" if parts else f"lacks {key}"
-        raise ValueError(f"{where} {found}, so it is damaged or another model's; choose another --out")
-    mine = local(target)
-    if not target.dim():
-        mine.copy_(files[0].get_tensor(key))
-        return
-    # `offset` is where this rank's rows begin, counted from the part in hand.
-    offset = ranks.own_rows(len(target)).start if isinstance(target, DTensor) else 0
-    for part, (length, *_) in zip(parts, shapes, strict=True):
-        low, high = max(offset, 0), min(offset + len(mine), length)
-        if low < high:
-            mine[low - offset : high - offset].copy_(part[low:high])
-        offset -= length
+class _Reader:
+    """The checkpoint of one step. The ranks check its files between them."""
 
-
-@contextmanager
-def _opened(source: Path, step: int, ranks: Ranks) -> Iterator[dict[str, list[Any]]]:
-    """The files that hold each key, once they are checked."""
-    record = read_versioned(path := source / CHECKPOINT_RECORD, step=int, shards=int)
-    if record["step"] != step:
-        raise damaged(path, f"it is of step {record['step']}")
-    if record["format"] > 1:  # the first has no checksums
-        if not isinstance(checksums := record.get("checksums"), list) or len(checksums) != record["shards"]:
-            raise damaged(path, "it lacks a checksum for each shard")
-        for rank in range(ranks.index, len(checksums), ranks.count):
-            verify(source / _shard_name(rank), str(checksums[rank]))
-    with ExitStack() as stack:
-        holders: dict[str, list[Any]] = {}
+    def __init__(self, folder: Path, step: int, ranks: Ranks, stack: ExitStack) -> None:
+        self.source, self.ranks = folder / f"step-{step}", ranks
+        record = read_versioned(path := self.source / CHECKPOINT_RECORD, step=int, shards=int)
+        if record["step"] != step:
+            raise damaged(path, f"it is of step {record['step']}")
+        if record["format"] > 1:  # the first has no checksums
+            if not isinstance(checksums := record.get("checksums"), list) or len(checksums) != record["shards"]:
+                raise damaged(path, "it lacks a checksum for each shard")
+            for rank in range(ranks.index, len(checksums), ranks.count):
+                verify(self.source / _shard_name(rank), str(checksums[rank]))
+        self.holders: dict[str, list[safe_open]] = {}
+        """The files that hold each key."""
         for rank in range(record["shards"]):
-            file = stack.enter_context(open_file(source / _shard_name(rank)))
+            file = stack.enter_context(open_file(self.source / _shard_name(rank)))
             for key in file.keys():
-                holders.setdefault(key, []).append(file)
-        yield holders
+                self.holders.setdefault(key, []).append(file)
+
+    def fill(self, target: Tensor, key: str) -> Tensor:
+        """Reads only the rows that this rank holds."""
+        parts = [file.get_slice(key) for file in self.holders.get(key, [])]
+        shapes = [part.get_shape() for part in parts]
+        whole = [sum(shape[0] for shape in shapes), *shapes[0][1:]] if shapes[1:] else next(iter(shapes), None)
+        if whole != list(target.shape):
+            found = f"has {key} in shape {whole}, not {list(target.shape)}" if parts else f"lacks {key}"
+            raise ValueError(f"{self.source} {found}, so it is damaged or another model's; choose another --out")
+        mine = local(target)
+        if not target.dim():
+            mine.copy_(self.holders[key][0].get_tensor(key))
+            return target
+        # `offset` is where this rank's rows begin, counted from the part in hand.
+        offset = self.ranks.own_rows(len(target)).start if isinstance(target, DTensor) else 0
+        for part, (length, *_) in zip(parts, shapes, strict=True):
+            low, high = max(offset, 0), min(offset + len(mine), length)
+            if low < high:
+                mine[low - offset : high - offset].copy_(part[low:high])
+            offset -= length
+        return target
+
+    def unsharded(self, key: str) -> Tensor | float:
+        """Undoes `_stored`, for state that the first rank wrote whole."""
+        value = self.holders[key][0].get_tensor(key)
+        return value.item() if value.dtype in _NUMBERS.values() else value.to(self.ranks.device, copy=True)
 
 
 def last_weights(folder: Path, model: nn.Module) -> Iterator[tuple[Tensor, Tensor]]:
     """Each trained tensor of a model that is not sharded, with its value in the latest checkpoint, one at a time."""
-    source, alone = folder / f"step-{(step := latest_step(folder))}", Ranks(torch.device("cpu"))
-    with _opened(source, step, alone) as holders:
+    with ExitStack() as stack:
+        reader = _Reader(folder, latest_step(folder), Ranks(torch.device("cpu")), stack)
         for name, tensor in trained_tensors(model).items():
-            whole, key = torch.empty(tensor.shape, dtype=tensor.dtype), f"model/{name}"
-            _fill(whole, key, holders.get(key, []), alone, source)
-            yield tensor, whole
+            yield tensor, reader.fill(torch.empty(tensor.shape, dtype=tensor.dtype), f"model/{name}")
 
 
 @torch.no_grad()
-def load_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Any, ranks: Ranks) -> None:
-    with _opened(source := folder / f"step-{step}", step, ranks) as holders:
-        kinds = {key.partition("/")[0] for key in holders} - {"model"}
+def load_checkpoint(folder: Path, step: int, model: nn.Module, optimizer: Optimizer, ranks: Ranks) -> None:
+    moments = _MOMENTS if type(optimizer) is torch.optim.AdamW else ()  # no other state is ever sharded
+    with ExitStack() as stack:
+        reader = _Reader(folder, step, ranks, stack)
+        kinds = {key.partition("/")[0] for key in reader.holders} - {"model"}
         for name, tensor in trained_tensors(model).items():
-            targets = {"model": tensor}
-            if type(optimizer) is not torch.optim.AdamW:  # its state is never sharded
-                stored = {
-                    kind: holders[key][0].get_tensor(key) for kind in kinds if (key := f"{kind}/{name}") in holders
-                }
-                for kind, value in stored.items():
-                    optimizer.state[tensor][kind] = (
-                        value.item() if value.dtype in _NUMBERS.values() else value.to(ranks.device, copy=True)
-                    )
-            elif f"step/{name}" in holders:  # a parameter that has had no gradient has no state
-                state = {kind: torch.zeros_like(tensor) for kind in _MOMENTS}
-                optimizer.state[tensor] = {"step": torch.zeros((), device=ranks.device), **state}
-                targets |= optimizer.state[tensor]
-            for kind, target in targets.items():
-                _fill(target, f"{kind}/{name}", holders.get(f"{kind}/{name}", []), ranks, source)
+            reader.fill(tensor, f"model/{name}")
+            # A parameter that has had no gradient has no state.
+            if stored := {kind for kind in kinds if f"{kind}/{name}" in reader.holders}:
+                state = {kind: reader.unsharded(f"{kind}/{name}") for kind in stored.difference(moments)}
+                state |= {kind: reader.fill(torch.zeros_like(tensor), f"{kind}/{name}") for kind in moments}
+                optimizer.state[tensor] = state

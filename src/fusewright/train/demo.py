@@ -3,7 +3,7 @@
 import random
 from pathlib import Path
 from pydoc_data.topics import topics
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 
@@ -11,11 +11,14 @@ from fusewright.quant.perplexity import Window
 from fusewright.runtime.errors import first_line
 from fusewright.train.shapes import random_model, training_dtype
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
-class Material(NamedTuple):
-    model: Any
+class Loaded(NamedTuple):
+    model: "PreTrainedModel"
     ids: list[int]
     notice: str | None
     """Set if the default model could not be had, and a stand-in is used."""
@@ -29,7 +32,7 @@ def records(ids: list[int], count: int, longest: int) -> list[Window]:
     return [Window(torch.tensor([ids[start : start + length]])) for start, length in zip(starts, lengths, strict=True)]
 
 
-def load(name: str, device: torch.device) -> Material:
+def load(name: str, device: torch.device) -> Loaded:
     """The model, and Python's own reference manual as its tokens."""
     from transformers import AutoModelForCausalLM, AutoTokenizer
     from transformers.utils import logging
@@ -50,5 +53,5 @@ def load(name: str, device: torch.device) -> Material:
         notice = (
             f"Offline? {name} could not be loaded ({cause}) Using random weights of its shape, and bytes as tokens."
         )
-        return Material(random_model("SmolLM2-135M", device, dtype), list(text.encode()), notice)
-    return Material(model.to(device), tokenizer(text, verbose=False)["input_ids"], None)
+        return Loaded(random_model("SmolLM2-135M", device, dtype), list(text.encode()), notice)
+    return Loaded(model.to(device), tokenizer(text, verbose=False)["input_ids"], None)

@@ -160,5 +160,5 @@ class RunFolder:
         return state, settings, facts
 
 
-def _shown(value: Any) -> str:
+def _shown(value: object) -> str:
     return "on" if value is True else "off" if value is False else "unset" if value is None else str(value)

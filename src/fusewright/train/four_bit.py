@@ -1,6 +1,6 @@
 """A frozen model in bitsandbytes' 4 bits. transformers quantises each weight as it reads it."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +8,9 @@ from torch import Tensor, nn
 from fusewright.quant.checkpoint.config import KEYS
 from fusewright.train.parking import Park
 from fusewright.train.stored_model import stored_config, stored_dtype
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _READ_BY_MAMBA = ("x_proj", "dt_proj", "out_proj", "lm_head")
 """It reads their weights without calling them. A list takes the place of transformers' own, which holds the head."""
@@ -57,7 +60,7 @@ def layers_of(model: nn.Module) -> dict[str, Any]:
     return {name: layer for name, layer in linears.items() if type(layer).__name__ == "Linear4bit"}
 
 
-def settle(model: Any) -> None:
+def settle(model: "PreTrainedModel") -> None:
     """Makes its 4-bit layers, if it has any, fit to train through."""
     if not (layers := layers_of(model)):
         return
@@ -76,7 +79,7 @@ def count(parameter: Tensor) -> int:
     return int((state.shape if state else parameter.shape).numel())
 
 
-def dequantise(model: Any, park: Park) -> None:
+def dequantise(model: "PreTrainedModel", park: Park) -> None:
     """As `model.dequantize()`, but each float weight goes to `park` before the next is made."""
     if not (layers := layers_of(model)):
         return

@@ -1,13 +1,16 @@
 """What `--resume` compares of `--model`. None of it depends on where the model lies, or on how it is loaded."""
 
 import hashlib
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fusewright.quant.checkpoint.layout import CONFIG
 from fusewright.quant.checkpoint.load import locate
 from fusewright.quant.checkpoint.shards import Tensors, read_json
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _PROVENANCE = ("transformers_version", "_name_or_path")
 
@@ -33,7 +36,7 @@ def identity(name: str) -> dict[str, Any]:
     return {"config": _flat(read_json(folder / CONFIG)), "model": digest.hexdigest()[:32]}
 
 
-def sampled_weights(model: Any) -> str:
+def sampled_weights(model: "PreTrainedModel") -> str:
     """All that a run of format 1 recorded of its model."""
     digest = hashlib.sha256()
     for parameter in model.parameters():

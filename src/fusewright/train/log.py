@@ -37,7 +37,7 @@ def read_log(path: Path) -> list[Entry]:
     return entries
 
 
-def warning(entries: list[Entry]) -> str | None:
+def rising_loss_notice(entries: list[Entry]) -> str | None:
     """What is wrong with a finished run, if its losses rose."""
     losses = [entry.loss for entry in entries if entry.loss]
     held_out = [entry.held_out_loss for entry in entries if entry.held_out_loss]

@@ -5,13 +5,16 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fusewright.runtime.device import synchronize
 from fusewright.runtime.memory import held_bytes, peak_memory
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 MIN_STEPS = 3
 Batch = Tensor | dict[str, Tensor]
@@ -33,7 +36,10 @@ class Run:
 
 
 def train(
-    model: Any, batches: Sequence[Batch], learning_rate: float, advance: Callable[[], object] = lambda: None
+    model: "PreTrainedModel",
+    batches: Sequence[Batch],
+    learning_rate: float,
+    advance: Callable[[], object] = lambda: None,
 ) -> Run:
     """One step of forward, backward and fused AdamW for each batch."""
     if len(batches) < MIN_STEPS:

@@ -1,12 +1,15 @@
 """From trained float32 weights to a checkpoint's dtype. Rounding to the nearest would drop the smaller updates."""
 
 import re
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from fusewright.train.parking import Park
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 
@@ -28,7 +31,7 @@ def _drop_bits(weight: Tensor, count: int) -> Tensor:
     return ((bits + torch.randint_like(bits, step)) & -step).view(torch.float32)
 
 
-def narrow(model: Any, dtype: torch.dtype, seed: int, only_matrices: bool, park: Park | None) -> None:
+def narrow(model: "PreTrainedModel", dtype: torch.dtype, seed: int, only_matrices: bool, park: Park | None) -> None:
     """In place, but for the weights that transformers loads in float32 under any dtype.
 
     If `only_matrices` were trained, the rest go to the nearest, as on loading.

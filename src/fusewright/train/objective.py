@@ -2,7 +2,7 @@
 
 import inspect
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
@@ -16,6 +16,9 @@ from fusewright.hf.recipe import patch_of
 from fusewright.train.ranks import Ranks
 from fusewright.train.rotary import DocumentTables
 from fusewright.train.shapes import training_dtype
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _PIECES = "piece_lengths"
 
@@ -34,7 +37,7 @@ def shifted(labels: np.ndarray) -> np.ndarray:
 
 
 class Objective(nn.Module):
-    def __init__(self, model: Any, device: torch.device, convention: Convention) -> None:
+    def __init__(self, model: "PreTrainedModel", device: torch.device, convention: Convention) -> None:
         super().__init__()
         self.model, self.device, self.convention = model, device, convention
         self.dtype = training_dtype(device)

@@ -23,7 +23,7 @@ class Ranks:
     device: torch.device
     index: int = 0
     count: int = 1
-    group: Any = None
+    group: "dist.ProcessGroup | None" = None
     """Of the ranks that share this one's rows, if rows are split."""
 
     @property

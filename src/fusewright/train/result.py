@@ -5,7 +5,7 @@ import shutil
 import tempfile
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -18,18 +18,21 @@ from fusewright.runtime.errors import first_line
 from fusewright.train.adapter_folder import ADAPTER, ADAPTER_CONFIG, ADAPTER_WEIGHTS
 from fusewright.train.adapters import merge
 from fusewright.train.narrowing import narrow
-from fusewright.train.parking import ParkingCopies, parking
+from fusewright.train.parking import Park, ParkingCopies, parking
 from fusewright.train.recipe import Recipe
 from fusewright.train.records import verify
 from fusewright.train.shares import while_loading
 from fusewright.train.subject import Subject
 from fusewright.train.whole import put_back
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
+
 Files = dict[str, str | None]
 """By path in the folder. Weights have a checksum. The rest have none, since users edit settings."""
 
 
-def _write_generation_config(model: Any, stops: list[int | None], folder: Path) -> None:
+def _write_generation_config(model: "PreTrainedModel", stops: list[int | None], folder: Path) -> None:
     config = copy.deepcopy(model.generation_config)
     known = config.eos_token_id if isinstance(config.eos_token_id, list) else [config.eos_token_id]
     if new := [token for token in dict.fromkeys(stops) if token not in (None, *known)]:
@@ -56,31 +59,31 @@ class Result:
                 ) from error
             if recipe.model:
                 copy_companions(recipe.model, folder)
-            self.ready = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+            self.prepared_files = {
+                path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()
+            }
 
-    def _write_ready(self, draft: Path) -> None:
-        for name, content in self.ready.items():
+    def _write_prepared(self, draft: Path) -> None:
+        for name, content in self.prepared_files.items():
             (draft / name).parent.mkdir(exist_ok=True)
             (draft / name).write_bytes(content)
 
     def rehearse(self, folder: Path) -> None:
         """Raises if files of the user's are in the way."""
         with rehearsing(folder) as draft:
-            self._write_ready(draft)
+            self._write_prepared(draft)
             if self.subject.adapters:
                 (draft / ADAPTER).mkdir()
                 for name in (ADAPTER_WEIGHTS, ADAPTER_CONFIG, "README.md"):
                     (draft / ADAPTER / name).touch()
 
-    def _write_weights(self, draft: Path, checkpoints: Path, park: Any) -> None:
+    def _write_weights(self, draft: Path, checkpoints: Path, park: Park | None) -> None:
         from transformers import GenerationConfig
 
         subject, recipe = self.subject, self.subject.recipe
         model, adapters = subject.model, subject.adapters
-        if recipe.fsdp:
-            model, adapters = subject.unsharded(checkpoints, park)
-        elif park:
-            model, adapters = subject.in_float(park)
+        if park:
+            model, adapters = subject.unsharded(checkpoints, park) if recipe.fsdp else subject.in_float(park)
         if adapters:
             adapters.save(draft / ADAPTER)
             if recipe.adapter_only:
@@ -89,10 +92,10 @@ class Result:
         if not recipe.four_bit and subject.stored_dtype is not torch.float32:
             narrow(model, subject.stored_dtype, recipe.seed, recipe.lora, park)
         if subject.whole_config:
-            with while_loading(lambda _, weight: park(weight.data)) if recipe.fsdp else nullcontext():
-                whole = subject.stored(True, park) if recipe.four_bit else subject.load(model.dtype, True)
+            with while_loading(lambda _, weight: park(weight.data)) if park and recipe.fsdp else nullcontext():
+                whole = subject.stored(True, park) if park and recipe.four_bit else subject.load(model.dtype, True)
             model = put_back(model, whole)
-        model.generation_config = GenerationConfig()  # the real one is among those that are ready
+        model.generation_config = GenerationConfig()  # the real one is among the prepared files
         with ParkingCopies(park) if park else nullcontext():
             model.save_pretrained(draft)
 
@@ -106,7 +109,7 @@ class Result:
         with replacing(folder) as draft:
             with parking(draft) if recipe.fsdp or reloads else nullcontext() as park:
                 self._write_weights(draft, checkpoints, park)
-            self._write_ready(draft)
+            self._write_prepared(draft)
             for weights in draft.rglob("*.safetensors"):
                 shutil.copymode(draft / GENERATION_CONFIG, weights)  # safetensors lets only the owner read them
         listed = read_json(folder / MANIFEST)["files"].items()

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 
@@ -20,7 +20,7 @@ from fusewright.train.display import Display
 from fusewright.train.evaluate import Evaluation
 from fusewright.train.folder import FINISHED, PREPARING, SAMPLED, TRAINING, RunFolder
 from fusewright.train.identity import identity, sampled_weights
-from fusewright.train.log import read_log, rewind_log, warning
+from fusewright.train.log import read_log, rewind_log, rising_loss_notice
 from fusewright.train.monitor import Monitor
 from fusewright.train.objective import Convention, Objective
 from fusewright.train.probe import check_splitting, settle_convention
@@ -33,8 +33,11 @@ from fusewright.train.subject import Loader, Subject
 from fusewright.train.tokenizer import BYTES, byte_tokenizer, ensure_chat_template
 from fusewright.train.trainer import RecipeTrainer, make_optimizer
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 _FEW_STEPS = 10
-_CONTROLS = "lora_alpha", "lora_dropout", "lora_targets", "warmup", "weight_decay"
+_ADDED_SETTINGS = "lora_alpha", "lora_dropout", "lora_targets", "warmup", "weight_decay"
 _IN_FP8 = "The layers' large products run in FP8."
 _EMULATED = "FP8's rounding is emulated, which shows its effect on the loss, and is slower."
 _NOT_IN_FP8 = "No product ran in FP8: the model is too narrow to gain by it, or a pass has too few tokens."
@@ -46,7 +49,7 @@ class Run:
         self.recipe, self.ranks, self.display = recipe, ranks.splitting_rows(recipe.split_rows), display
         self.folder = RunFolder(recipe.out, recipe.data_cache)
 
-    def complete(self, load_tokenizer: Callable[[str], Any], load_model: Loader) -> None:
+    def complete(self, load_tokenizer: Callable[[str], "PreTrainedTokenizerBase"], load_model: Loader) -> None:
         recipe, folder, say = self.recipe, self.folder, self.display.say
         with folder.claimed(self.ranks, recipe.resume):
             self._expect_flags()
@@ -78,7 +81,7 @@ class Run:
             self.ranks.on_first(lambda: self._finish(monitor, result))
         if monitor.timed_seconds:
             say(f"Trained at {monitor.timed_tokens / monitor.timed_seconds:,.0f} tokens/s.")
-        if text := warning(read_log(folder.log)):
+        if text := rising_loss_notice(read_log(folder.log)):
             say(text)
         written = "adapter" if recipe.adapter_only else "model"
         say(f"Wrote the {written}, {folder.log.name} and {folder.plot.name} to {folder.path}. Try it:")
@@ -93,7 +96,7 @@ class Run:
                 "lora-rank": recipe.adapter_rank,
                 "4bit": recipe.four_bit,
                 # A run that predates these has none, which stands for their defaults.
-                **{name.replace("_", "-"): getattr(recipe, name) for name in _CONTROLS},
+                **{name.replace("_", "-"): getattr(recipe, name) for name in _ADDED_SETTINGS},
                 "adapter-only": recipe.adapter_only or None,
                 "optimizer": None if recipe.optimizer == "adamw" else recipe.optimizer,
                 "adapter": recipe.adapter and recipe.adapter.identity(),
@@ -138,7 +141,7 @@ class Run:
         """By the setting that holds each one's fingerprint."""
         return {"data": self.recipe.data, "eval-data": self.recipe.eval_data}
 
-    def _finished_before(self, tokenizer: Any, layout: Layout) -> None:
+    def _finished_before(self, tokenizer: "PreTrainedTokenizerBase", layout: Layout) -> None:
         folder = self.folder
 
         def check() -> None:
@@ -157,7 +160,7 @@ class Run:
         self.ranks.on_first(check)
         self.display.say(f"{folder.path} has finished its {folder.settings.get('steps')} steps already.")
 
-    def _corpora(self, tokenizer: Any, layout: Layout) -> list[Corpus]:
+    def _corpora(self, tokenizer: "PreTrainedTokenizerBase", layout: Layout) -> list[Corpus]:
         """The data, then any evaluation data."""
         corpora, store = [], self.recipe.data_cache or self.folder.tokens
         for name, path in self._sources.items():
@@ -168,9 +171,9 @@ class Run:
                     )
         return corpora
 
-    def _rows(self, tokenizer: Any, layout: Layout) -> tuple[Corpus, Plan, Evaluation]:
-        corpus, separate, *_ = *self._corpora(tokenizer, layout), None
-        assert corpus
+    def _rows(self, tokenizer: "PreTrainedTokenizerBase", layout: Layout) -> tuple[Corpus, Plan, Evaluation]:
+        corpus, *others = self._corpora(tokenizer, layout)
+        separate = others[0] if others else None
         for line in corpus.describe("train") + separate.describe("held out") if separate else corpus.describe():
             self.display.say(line)
         for line in corpus.preview():
@@ -236,7 +239,7 @@ class Run:
                     RecipeTrainer(recipe, batches, optimizer, monitor).train()
         return monitor, result
 
-    def _say_whether_fp8_ran(self, model: Any, optimizer: torch.optim.Optimizer) -> None:
+    def _say_whether_fp8_ran(self, model: "PreTrainedModel", optimizer: torch.optim.Optimizer) -> None:
         @cache  # so that it speaks once
         def say() -> None:
             rounded = _EMULATED if self.ranks.device.type == "cpu" else _IN_FP8
@@ -258,7 +261,7 @@ class Run:
             ) from error
         folder.tidy()
 
-    def farewell(self) -> str:
+    def interruption_notice(self) -> str:
         """What to say after Ctrl-C or SIGTERM."""
         step = latest_step(self.folder.checkpoints)
         saved = f"Step {step} is saved" if step else "No step is saved yet"

@@ -29,7 +29,7 @@ def _remove(folder: Path, files: Iterable[Path]) -> None:
         folder.rmdir()
 
 
-def _facts(path: Path) -> dict:
+def _json_or_empty(path: Path) -> dict:
     with suppress(OSError, ValueError):
         return read_json(path)
     return {}
@@ -41,7 +41,7 @@ def latest_step(folder: Path) -> int:
         int(match[1])
         for path in folder.glob("*")
         if (match := re.fullmatch(_STEP, path.name))
-        and (_named(path, _SHARD) or "shards" in _facts(path / CHECKPOINT_RECORD))
+        and (_named(path, _SHARD) or "shards" in _json_or_empty(path / CHECKPOINT_RECORD))
     ]
     return max(found, default=0)
 
@@ -51,7 +51,7 @@ def remove_checkpoints(folder: Path, keep: int = 0) -> None:
     for draft in _named(folder, re.escape(draft_of(folder / "step-").name) + r"\d+"):
         shutil.rmtree(draft, ignore_errors=True)
     for path in _named(folder, _STEP):
-        step, record = int(path.name.removeprefix("step-")), _facts(path / CHECKPOINT_RECORD)
+        step, record = int(path.name.removeprefix("step-")), _json_or_empty(path / CHECKPOINT_RECORD)
         if step != keep and record.get("step") == step and "shards" in record:
             _remove(path, [*_named(path, _SHARD), path / CHECKPOINT_RECORD])  # last, as it marks the others as ours
     _remove(folder, ())
@@ -65,6 +65,6 @@ def remove_tokens(folder: Path) -> None:
     for draft in _named(folder, rf"{_STORE}\.{_STORE}\.partial"):
         shutil.rmtree(draft, ignore_errors=True)
     for store in _named(folder, _STORE):
-        if isinstance(listed := _facts(store / MANIFEST).get("sizes"), dict):
+        if isinstance(listed := _json_or_empty(store / MANIFEST).get("sizes"), dict):
             _remove(store, [*(path for path in store.iterdir() if path.name in listed), store / MANIFEST])
     _remove(folder, _named(folder, rf"{_STORE}\.(lock|digest)"))

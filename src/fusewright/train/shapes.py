@@ -1,10 +1,13 @@
 """Published model shapes, built with random weights so that nothing is downloaded."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 
 from fusewright.runtime.device import device_facts
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _DEFAULTS = {"tie_word_embeddings": True, "use_cache": False}
 SHAPES: dict[str, dict[str, Any]] = {
@@ -98,7 +101,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 }
 
 
-def random_model(shape: str, device: torch.device, dtype: torch.dtype) -> Any:
+def random_model(shape: str, device: torch.device, dtype: torch.dtype) -> "PreTrainedModel":
     """The same weights on every call."""
     from transformers import AutoConfig, AutoModelForCausalLM
 

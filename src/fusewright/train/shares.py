@@ -4,13 +4,16 @@ import os
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 from unittest import mock
 
 import torch
 from torch import Tensor, nn
 
 from fusewright.train.ranks import Ranks
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 _OWN_ROWS = "_fusewright_own_rows"
 Replace = Callable[[nn.Module, nn.Parameter], Tensor]
@@ -90,7 +93,7 @@ def keeping_own_rows(ranks: Ranks, while_building: Callable[[Replace], AbstractC
         yield
 
 
-def shard(model: Any, ranks: Ranks) -> None:
+def shard(model: "PreTrainedModel", ranks: Ranks) -> None:
     """With a group for each layer. It moves one group at a time to the device."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import fully_shard

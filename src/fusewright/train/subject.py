@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import torch
 
@@ -22,16 +22,19 @@ from fusewright.train.stored_model import stored_config, stored_dtype
 from fusewright.train.targets import Targets, find_targets
 from fusewright.train.whole import whole_config
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
+
 
 class Loader(Protocol):
-    def __call__(self, dtype: torch.dtype | None, whole: bool, /, **options: Any) -> Any:
+    def __call__(self, dtype: torch.dtype | None, whole: bool, /, **options: Any) -> "PreTrainedModel":
         """Loads `--model`, on the CPU unless the `options` for `from_pretrained` say otherwise.
 
         No `dtype` is the checkpoint's. `whole` includes the parts that its causal class leaves out.
         """
 
 
-def enable_checkpointing(model: Any) -> None:
+def enable_checkpointing(model: "PreTrainedModel") -> None:
     if not model.supports_gradient_checkpointing:
         raise ValueError(f"{type(model).__name__} has no gradient checkpointing; raise --accumulate instead")
     # transformers renamed it after 5.17.
@@ -40,7 +43,7 @@ def enable_checkpointing(model: Any) -> None:
 
 
 class Subject:
-    def __init__(self, recipe: Recipe, tokenizer: Any, load: Loader, ranks: Ranks) -> None:
+    def __init__(self, recipe: Recipe, tokenizer: "PreTrainedTokenizerBase", load: Loader, ranks: Ranks) -> None:
         self.recipe, self.tokenizer, self.load, self.ranks = recipe, tokenizer, load, ranks
         self._trains_the_whole = bool(recipe.adapter and recipe.adapter.adapts_the_whole)
         self._while_building = while_initialising if recipe.preset else while_loading
@@ -50,7 +53,7 @@ class Subject:
         self.additions: dict[str, Any] = {}
         self.adapters: Adapters | None = None
 
-    def build(self) -> Any:
+    def build(self) -> "PreTrainedModel":
         """On the CPU, so that a seed gives the same weights on every device. A 4-bit one is made on its device."""
         recipe = self.recipe
         torch.manual_seed(recipe.seed)
@@ -88,7 +91,7 @@ class Subject:
             additions["targets"] = asdict(find_targets(self.model, trained))
         return additions
 
-    def _add_to(self, model: Any) -> Adapters | None:
+    def _add_to(self, model: "PreTrainedModel") -> Adapters | None:
         if size := self.additions.get("vocabulary"):
             model.resize_token_embeddings(size)
         return Adapters(model, self.recipe, Targets(**self.additions.get("targets", {}))) if self.recipe.lora else None
@@ -138,10 +141,10 @@ class Subject:
         parked = [layer.weight for layer in four_bit.layers_of(self.model).values()]
         return width * sum(map(four_bit.count, [*self.model.parameters(), *parked]))
 
-    def unsharded(self, checkpoints: Path, park: Park) -> tuple[Any, Adapters | None]:
+    def unsharded(self, checkpoints: Path, park: Park) -> tuple["PreTrainedModel", Adapters | None]:
         """The whole model, from the ranks' files of the last step. Its tensors are mapped from disk."""
 
-        def put_aside(module: Any, parameter: torch.nn.Parameter) -> torch.Tensor:
+        def put_aside(module: torch.nn.Module, parameter: torch.nn.Parameter) -> torch.Tensor:
             is_replaced = parameter.requires_grad and not (self.recipe.lora or self.additions)
             return hollow(parameter.data) if is_replaced else park(parameter.data)
 
@@ -152,13 +155,13 @@ class Subject:
             tensor.data = park(whole)
         return model, adapters
 
-    def stored(self, whole: bool, park: Park) -> Any:
+    def stored(self, whole: bool, park: Park) -> "PreTrainedModel":
         """`--model` in float, in the checkpoint's dtype. Weights that need no converting stay mapped from its files."""
         model = self.load(None, whole, device_map={"": "cpu"})
         four_bit.dequantise(model, park)
         return model
 
-    def in_float(self, park: Park) -> tuple[Any, Adapters | None]:
+    def in_float(self, park: Park) -> tuple["PreTrainedModel", Adapters | None]:
         """The trained adapters, on the best weights that the checkpoint has: a float one's were never quantised."""
         trained = trained_tensors(self.model)
         adapters = self._add_to(model := self.stored(self._trains_the_whole, park))

@@ -2,12 +2,15 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor, nn
 
 from fusewright.quant.batches import run
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedModel
 
 
 @dataclass(frozen=True)
@@ -24,7 +27,7 @@ class Targets:
     """What should be adapted, and PEFT cannot."""
 
 
-def _unreached(model: Any, linears: dict[str, nn.Linear]) -> list[str]:
+def _unreached(model: "PreTrainedModel", linears: dict[str, nn.Linear]) -> list[str]:
     """By text: a vision tower, its projector, and layers that attend to an image."""
     if not (model.config.sub_configs or getattr(model.config, "cross_attention_layers", None)):
         return []
@@ -54,7 +57,7 @@ def _takes_rows(layer: nn.Module, name: str, names: list[str]) -> bool:
 
 
 @torch.no_grad()
-def find_targets(model: Any, tokens: list[int]) -> Targets:
+def find_targets(model: "PreTrainedModel", tokens: list[int]) -> Targets:
     modules = dict(model.eval().named_modules())
     linears = {name: module for name, module in modules.items() if isinstance(module, nn.Linear)}
     excluded = _unreached(model, linears) + [name for name, layer in linears.items() if _is_router(layer)]
@@ -77,7 +80,7 @@ def find_targets(model: Any, tokens: list[int]) -> Targets:
     return Targets(excluded, stacks, dict.fromkeys(able.values(), tokens), missed)
 
 
-def named(model: Any, listed: str, targets: Targets) -> tuple[list[str], list[str]]:
+def named(model: "PreTrainedModel", listed: str, targets: Targets) -> tuple[list[str], list[str]]:
     """The modules and the stacks of experts for `--lora-targets`. PEFT would pass over a name that matches nothing."""
     from transformers.pytorch_utils import Conv1D
 

@@ -1,6 +1,9 @@
 """The byte tokenizer, and the chat template of a tokenizer that has none."""
 
-from typing import Any
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
 
 BYTES = "bytes"
 CHAT_TEMPLATE = (
@@ -20,7 +23,7 @@ def _byte_symbols() -> list[str]:
     return [chr(byte if chr(byte).isprintable() and byte != 32 else next(spare)) for byte in range(256)]
 
 
-def byte_tokenizer() -> Any:
+def byte_tokenizer() -> "PreTrainedTokenizerBase":
     """Token n is byte n. The three special tokens follow."""
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
     from transformers import PreTrainedTokenizerFast
@@ -39,7 +42,7 @@ def byte_tokenizer() -> Any:
     )
 
 
-def ensure_chat_template(tokenizer: Any) -> bool:
+def ensure_chat_template(tokenizer: "PreTrainedTokenizerBase") -> bool:
     """Whether the default one had to be given."""
     if tokenizer.chat_template:
         return False

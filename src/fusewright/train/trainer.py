@@ -58,7 +58,7 @@ def rate_share(done: int, steps: int, warmup: float | None = None) -> float:
     return _FINAL_SHARE + (1 - _FINAL_SHARE) * (1 + math.cos(math.pi * fallen)) / 2
 
 
-def _arguments(recipe: Recipe, steps: int, device: torch.device) -> Any:
+def _arguments(recipe: Recipe, steps: int, device: torch.device) -> TrainingArguments:
     class OneDevice(TrainingArguments):
         """Left alone, Trainer takes the first GPU, and spreads over the others with DataParallel."""
 
@@ -93,7 +93,7 @@ def _replicated(module: nn.Module, find_unused: bool) -> nn.Module:
     return DistributedDataParallel(module, find_unused_parameters=find_unused, **options)
 
 
-class _Handle(nn.Sequential):
+class _CachedModuleWalks(nn.Sequential):
     """Each step, Trainer would go through every module three times. In a small step the GPU waits for that."""
 
     @cached_property
@@ -103,7 +103,7 @@ class _Handle(nn.Sequential):
     def parameters(self, recurse: bool = True) -> Iterator[nn.Parameter]:
         return iter(self._trained)
 
-    def train(self, mode: bool = True) -> Any:
+    def train(self, mode: bool = True) -> "_CachedModuleWalks":
         return self if self[0].training == mode else super().train(mode)
 
 
@@ -123,7 +123,7 @@ class RecipeTrainer(Trainer):
             monitor.reporter = self._report
         self.model_accepts_loss_kwargs = True  # so that Trainer does not divide by the number of passes too
         # Accelerate leaves a wrapped model alone. It would do neither DDP nor FSDP2 on a CPU.
-        self.model_wrapped: nn.Module = _Handle(objective.train())
+        self.model_wrapped: nn.Module = _CachedModuleWalks(objective.train())
         if self.ranks.count > 1 and not recipe.fsdp:
             self.model_wrapped = _replicated(objective, find_unused=not recipe.preset)
 
@@ -143,7 +143,9 @@ class RecipeTrainer(Trainer):
     def get_train_dataloader(self) -> Batches:
         return self.batches
 
-    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> tuple[list, Tensor]:
+    def get_batch_samples(
+        self, epoch_iterator: Iterator[dict[str, Any]], num_batches: int, device: torch.device
+    ) -> tuple[list, Tensor]:
         """A step's passes, and the count of its labels on all ranks."""
         passes = [next(epoch_iterator) for _ in range(num_batches)]
         labels = torch.full((), sum(batch["labels"] for batch in passes), device=device)

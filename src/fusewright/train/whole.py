@@ -3,15 +3,18 @@
 import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
 from torch import nn
 
 from fusewright.quant.checkpoint.load import locate
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedConfig, PreTrainedModel
 
-def whole_config(name: str, model: Any) -> Any:
+
+def whole_config(name: str, model: "PreTrainedModel") -> "PreTrainedConfig | None":
     """None if `model` is all that the checkpoint `name` holds."""
     from transformers import MODEL_FOR_MULTIMODAL_LM_MAPPING, AutoConfig, AutoModelForMultimodalLM
 
@@ -23,12 +26,12 @@ def whole_config(name: str, model: Any) -> Any:
     return config
 
 
-def _own_stack(model: Any) -> nn.Module:
+def _own_stack(model: "PreTrainedModel") -> nn.Module:
     """All but the head."""
     return next(child for child in model.children() if model.get_input_embeddings() in child.modules())
 
 
-def _text_stack(whole: nn.Module, model: Any) -> nn.Module:
+def _text_stack(whole: nn.Module, model: "PreTrainedModel") -> nn.Module:
     wanted = {name for name in _own_stack(model).state_dict() if ".weight." not in name}  # those are 4-bit scales
     for module in whole.modules():
         if module.state_dict().keys() == wanted:
@@ -36,7 +39,7 @@ def _text_stack(whole: nn.Module, model: Any) -> nn.Module:
     raise ValueError(f"{type(whole).__name__} has no place for the weights of {type(model).__name__}, once trained")
 
 
-def put_back(model: Any, whole: Any) -> Any:
+def put_back(model: "PreTrainedModel", whole: "PreTrainedModel") -> "PreTrainedModel":
     """`whole`, with the tensors of `model` in place of its text model's."""
     if type(whole) is type(model):  # the checkpoint has a tower's config, but not its weights
         return model
@@ -52,7 +55,7 @@ def put_back(model: Any, whole: Any) -> Any:
 
 
 @contextmanager
-def text_model_of(whole: Any) -> Iterator[Any]:
+def text_model_of(whole: "PreTrainedModel") -> Iterator["PreTrainedModel"]:
     """What `AutoModelForCausalLM` would have loaded. It is made of the modules of `whole`, which gets its changes."""
     from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoModelForCausalLM
 
@@ -69,7 +72,7 @@ def text_model_of(whole: Any) -> Iterator[Any]:
     _follow_head(whole, model)
 
 
-def _follow_head(whole: Any, model: Any) -> None:
+def _follow_head(whole: "PreTrainedModel", model: "PreTrainedModel") -> None:
     """An adapter may have grown it, or untied it from the embedding."""
     text = whole.config.get_text_config()
     text.vocab_size = model.config.get_text_config().vocab_size
