@@ -1,6 +1,8 @@
 """The `fusewright` command."""
 
+import inspect
 import os
+import re
 import sys
 from typing import Annotated, Any
 
@@ -46,7 +48,8 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 for command in (demo, train, quantize, generate, serve, perplexity, bench, doctor, build):
-    app.command(cls=_Command)(command)
+    # Typer would keep the docstring's line breaks, whatever the terminal's width.
+    app.command(cls=_Command, help=re.sub(r"(?<!\n)\n(?!\n)", " ", inspect.getdoc(command) or ""))(command)
 
 
 def _show_version(is_asked: bool) -> None:

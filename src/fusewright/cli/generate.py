@@ -98,11 +98,28 @@ def _converse(
 
 def generate(
     model: models.ModelArgument,
-    prompt: Annotated[str | None, typer.Option(help="The text to answer or continue. Without one, it chats.")] = None,
-    prompts: Annotated[
-        Path | None, typer.Option(help="A file with a prompt in each line or record. It prints JSON Lines.")
+    prompt: Annotated[
+        str | None,
+        typer.Option(
+            help="The text to answer or continue. Without one, it chats, a line for each turn, until Ctrl-D. The "
+            "oldest turns go once the model has no room for them."
+        ),
     ] = None,
-    column: models.ColumnOption = None,
+    prompts: Annotated[
+        Path | None,
+        typer.Option(
+            help="A file with a prompt in each line or record. It prints a line of JSON for each, in order, with "
+            "where, prompt and answer. Answers in the file are left out of the prompts, and an empty record is "
+            "skipped with a notice."
+        ),
+    ] = None,
+    column: Annotated[
+        str | None,
+        typer.Option(
+            help="The fields to join into each prompt, as a,b. By default it takes prompt, question, instruction with "
+            "input and the like, after any system."
+        ),
+    ] = None,
     batch: Annotated[int, typer.Option(min=1, help="Prompts of the file to answer at a time.")] = 16,
     max_new_tokens: Annotated[int, typer.Option(min=1)] = 256,
     temperature: Annotated[
@@ -118,7 +135,13 @@ def generate(
     dtype: models.DtypeOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Answer a prompt, a file of them, or a chat, with a float or quantised model. A GPU replays a CUDA graph."""
+    """Answer a prompt, a file of them, or a chat, with a float or quantised model.
+
+    On a GPU it records one decoding step as a CUDA graph over a cache of fixed size, checks the replay against
+    transformers' own loop, and replays it for each token. A model that fails that check, whose step waits on the host
+    (BLOOM and Falcon in transformers 5.17), that keeps recurrent state, or whose rotary frequencies would change on the
+    way, decodes without a graph, and the command says so.
+    """
     from fusewright.quant.generation.stream import stream
 
     if prompt is not None and prompts:

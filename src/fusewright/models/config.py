@@ -17,7 +17,31 @@ _NOT_NEGATIVE = "qk_rope_head_dim num_local_experts n_shared_experts first_k_den
 
 
 class KdaHybridConfig(PreTrainedConfig):
-    """docs/model.md explains each field. The defaults are the `0.5b` preset, and are part of the stored format."""
+    """The defaults are the dense `0.5b` preset, and are part of the stored format.
+
+    Fields that `KimiLinearConfig` has too mean the same. These are the others, and those with a special value:
+
+    Args:
+        layer_types: "linear_attention" or "full_attention" for each layer, with at least one of the second. By default
+            every fourth layer and the last are full.
+        hidden_act: "situ", or Kimi Linear's "silu".
+        residual_block_layers: the layers in a block of the attention residuals. None is Kimi Linear's plain sum.
+        linear_lower_bound: the bound of KDA's log decay. None is Kimi Linear's softplus gate.
+        linear_output_gate: "full_rank", or Kimi Linear's "low_rank".
+        q_lora_rank: MLA's query bottleneck. None, as in Kimi Linear, leaves it out.
+        attention_output_gate: MLA's output gate, which Kimi Linear lacks.
+        num_local_experts: 0 makes every layer dense.
+        first_k_dense_replace: the dense layers before the experts begin.
+        moe_latent_size: the routed experts' width. None is Kimi Linear's full width.
+        expert_bias_rate: the step of `balance_experts`.
+
+    With Kimi Linear's values, the `state_dict` differs from that of transformers' `kimi_linear` only in the KDA layers:
+
+        forget_gate.f_a_proj, forget_gate.f_b_proj  ->  f_proj.0, f_proj.1
+        forget_gate.A_log, forget_gate.dt_bias      ->  A_log, flattened, and dt_bias
+        g_a_proj, g_b_proj                          ->  g_proj.0, g_proj.1
+        conv1d                                      ->  its thirds: q_conv1d, k_conv1d, v_conv1d
+    """
 
     model_type = "fusewright_kda_hybrid"
     keys_to_ignore_at_inference = ["past_key_values", "cache"]  # noqa: RUF012

@@ -60,7 +60,11 @@ class _Pretrained(PreTrainedModel):
                 init.copy_(tensor, values)
 
     def balance_experts(self) -> None:
-        """Evens the experts' loads a little. Call it on every rank after each optimizer step."""
+        """Evens the experts' loads a little. Call it on every rank after each optimizer step.
+
+        Each router counts its experts' tokens in training. This sums the counts over all ranks, and moves each expert's
+        bias by `expert_bias_rate`: up if it had fewer tokens than the mean, and down if more.
+        """
         if self.config.num_local_experts:
             balance([module for module in self.modules() if isinstance(module, Router)], self.config.expert_bias_rate)
 
@@ -98,6 +102,9 @@ class KdaHybridModel(_Pretrained):
         **kwargs: Any,
     ) -> BaseModelOutputWithPast:
         """`position_ids`, `cu_seq_lens_q` or `seq_idx` mark packed documents. Positions have no other effect.
+
+        Neither attention, the convolutions nor the state crosses between documents. Packed rows take padding only at
+        their ends, and no cache. Otherwise `attention_mask` is `[batch, tokens]`, with padding on either side.
 
         With `sequence_group`, the arguments are this rank's share of each row.
         """
