@@ -96,6 +96,13 @@ def test_pefts_adapter_of_a_whole_vision_model_is_continued(more):
     torch.testing.assert_close(load_whole("run").state_dict(), wanted.state_dict())
 
 
+def test_an_adapter_of_the_tower_alone_is_not_trained_on_text():
+    flags = save_vision_model()
+    with_lora(load_whole("vision"), target_modules=["qkv"]).save_pretrained("theirs")
+    with pytest.raises(ValueError, match="only layers that text never reaches"):
+        train("--model", "theirs", *flags, "--out", "run")
+
+
 @pytest.mark.parametrize(
     ("kind", "tied", "rows"), [("qwen3_5", False, 259), ("qwen3_5", True, 259), ("mllama", False, 320)]
 )
@@ -107,8 +114,14 @@ def test_our_adapter_of_a_vision_models_text_part_serves_as_its_merged_model(kin
     assert found.config.get_text_config().vocab_size == merged.config.get_text_config().vocab_size
 
     options = "--prompt Jam? --max-new-tokens 4 --temperature 0 --device cpu".split()
-    answers = [invoke("generate", name, *options, notices=False) for name in ("run/adapter", "run", "vision")]
-    assert answers[0] == answers[1] != answers[2]
+    answers = [invoke("generate", name, *options, notices=False) for name in ("run/adapter", "run")]
+    assert answers[0] == answers[1]
+    if rows > END:
+        assert answers[0] != invoke("generate", "vision", *options, notices=False)
+    else:
+        assert answers[0].strip()
+        with pytest.raises(ValueError, match="holds token 261, but the model has 259"):
+            invoke("generate", "vision", *options)
 
     invoke("quantize", "run/adapter", *SCORING, "--out", "out", "--windows", 2, "--eval-windows", 0)
     quantised, ids = fw.load_quantized("out"), text().clamp(max=200)

@@ -25,7 +25,7 @@ from fusewright.hf.patch import patch
 from fusewright.quant.batches import check_length, longest_input
 
 if TYPE_CHECKING:
-    from transformers import PreTrainedTokenizerBase
+    from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 
 class _Rows(list[torch.Tensor]):
@@ -46,6 +46,14 @@ def _timed_streamer(tokenizer: "PreTrainedTokenizerBase", times: list[float]) ->
             super().put(value)
 
     return Streamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+
+
+def _stream(model: "PreTrainedModel", ids: torch.Tensor, streamer: object, **options: Any) -> torch.Tensor:
+    from fusewright.quant.generation.stream import stream
+
+    if (highest := int(ids.max())) >= (rows := len(model.get_input_embeddings().weight)):
+        raise ValueError(f"the prompt holds token {highest}, but the model has {rows}; its tokenizer does not fit it")
+    return stream(model, ids, streamer, **options)
 
 
 def _answer(run: Callable[..., Any], tokenizer: "PreTrainedTokenizerBase", ids: list[int], console: Console) -> str:
@@ -142,8 +150,6 @@ def generate(
     (BLOOM and Falcon in transformers 5.17), that keeps recurrent state, or whose rotary frequencies would change on the
     way, decodes without a graph, and the command says so.
     """
-    from fusewright.quant.generation.stream import stream
-
     if prompt is not None and prompts:
         raise typer.BadParameter("pass only one of --prompt and --prompts")
     console, chosen = make_console(stderr=True), choose_device(device)
@@ -166,7 +172,7 @@ def generate(
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # a model may write what the terminal's encoding lacks
     torch.manual_seed(torch.seed() if seed is None else seed)
-    run = partial(stream, loaded, notify=cache(console.print), **options)
+    run = partial(_stream, loaded, notify=cache(console.print), **options)
     if prompts:
         _answer_all(run, tokenizer, _batches(asked, batch, (longest_input(loaded) or math.inf) - max_new_tokens))
     elif ids:

@@ -88,7 +88,12 @@ class Subject:
                 tokens -= {tokenizer.bos_token_id, tokenizer.eos_token_id}  # around plain text, as in pretraining
             # All the new rows, so that the adapter does not depend on how its user fills them.
             trained = sorted(token for token in {*tokens, *range(rows, size)} if token < size)
-            additions["targets"] = asdict(find_targets(self.model, trained))
+            additions["targets"] = asdict(targets := find_targets(self.model, trained))
+            if adapter and all(any(f".{name}." in key for name in targets.excluded) for key in adapter.shapes):
+                raise ValueError(
+                    f"{adapter.path} adapts only layers that text never reaches, so it would learn nothing; "
+                    "train a new adapter on its base"
+                )
         return additions
 
     def _add_to(self, model: "PreTrainedModel") -> Adapters | None:
