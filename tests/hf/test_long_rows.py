@@ -1,7 +1,9 @@
 """Tiles of tokens and offloading, against transformers' own code."""
 
 import copy
+import functools
 import gc
+import sys
 import weakref
 from unittest import mock
 
@@ -13,7 +15,7 @@ from fusewright.hf.activations import KEPT, OFFLOADED
 from fusewright.hf.packing import masks
 from fusewright.runtime import offload
 from tests.support.blocks import layers_of, layout, paths, same_step, with_lora
-from tests.support.models import assert_same_step, ran, step, tiny, twins
+from tests.support.models import assert_same_step, make_batch, ran, step, tiny, twins
 
 pytestmark = pytest.mark.usefixtures("unread_logits")
 GPU = torch.cuda.is_available()
@@ -251,3 +253,45 @@ def test_long_rows_with_default_settings_keep_their_bits(device):
     loss = model(**batches[0]).loss
     # The last layer's input, the final norm's input and result, and the head's gradient. Five more have left.
     assert loss.requires_grad and torch.cuda.memory_allocated() - before < 4.5 * 36003 * 1024 * 2
+
+
+@pytest.fixture
+def one_rank(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo0" if sys.platform == "darwin" else "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    yield torch.distributed.group.WORLD
+    torch.distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("model_type", "options"),
+    [
+        ("llama", {}),
+        ("llama", {"loss": False}),
+        ("llama", {"loss": False, "rope": False, "norms": False}),
+        ("mamba", {"loss": False}),  # its wrapper drops the keyword
+    ],
+    ids=str,
+)
+def test_split_rows_are_refused_without_attention(model_type, options, one_rank):
+    stock, batch = tiny(model_type), make_batch()
+    fw.patch(model := copy.deepcopy(stock), attention=False, **options)
+    for part in (model, model.base_model):
+        with pytest.raises(fw.PatchError, match="patched with attention=False"):
+            part(batch["input_ids"], sequence_group=one_rank)
+    assert_same_step(step(model, batch | {"sequence_group": None}), step(stock, batch))
+
+
+def test_a_compiled_model_refuses_them_too(one_rank):
+    fw.patch(model := tiny("llama", num_hidden_layers=1), attention=False, loss=False)
+    with pytest.raises(fw.PatchError, match="patched with attention=False"):
+        torch.compile(model, backend="eager")(**make_batch(), sequence_group=one_rank)
+    torch.compiler.reset()
+
+
+def test_the_head_refuses_them_if_other_code_runs_the_stack(one_rank):
+    model = tiny("llama", num_hidden_layers=1)
+    model.model.forward = functools.partial(model.model.forward)
+    assert "model" in fw.patch(model).skipped
+    with pytest.raises(fw.PatchError, match="stack of layers is not patched"):
+        model(**make_batch(), sequence_group=one_rank)

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
+import torch
 from torch import distributed, nn
 
 from fusewright.runtime.errors import PatchError
@@ -36,8 +37,19 @@ def check_rows_were_split() -> None:
     """For a head, so that a model whose stack is not patched does not ignore the keyword."""
     has_split, local.has_split = local.has_split, False
     if not has_split and has_ranks() and outer_arguments().get(GROUP) is not None:
+        raise PatchError(f"{GROUP} is given, but this model's stack of layers is not patched; patch's report says why")
+
+
+def refuse_split_rows(kwargs: dict[str, Any]) -> None:
+    """For any module that was patched with `attention=False`, since its stack and its head may both be stock.
+
+    Compiled code cannot look up the call stack. There, only a module that is handed the keyword sees it.
+    """
+    is_given = kwargs.get(GROUP) is not None
+    if is_given or (not torch.compiler.is_compiling() and has_ranks() and outer_arguments().get(GROUP) is not None):
         raise PatchError(
-            f"{GROUP} is given, but this model's stack of layers is not patched; patch with attention=True"
+            f"{GROUP} is given, but this model was patched with attention=False, so each rank would attend to its own "
+            "tokens alone. Call unpatch, then patch with attention=True"
         )
 
 

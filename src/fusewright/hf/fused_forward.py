@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from fusewright.hf import hub, parallel, sharded
+from fusewright.hf import callers, hub, parallel, sharded
 from fusewright.hf.heads import HeadRecipe
 from fusewright.hf.logits_readers import Readers
 from fusewright.hf.recipe import (
@@ -80,6 +80,7 @@ class FusedForward:
         self.is_head = isinstance(recipe, HeadRecipe)
         self.kinds = kinds
         """Those of `patch`'s options that were on."""
+        self._needs_whole_rows = "attention" not in kinds
         self.shadowed = False
         """Whether the slot held the stock forward as an instance attribute, which `remove` puts back."""
         self.hub_kernel: Callable[..., Any] | None = None
@@ -108,6 +109,8 @@ class FusedForward:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.module
+        if self._needs_whole_rows and self.recipe is not None:
+            callers.refuse_split_rows(kwargs)
         if torch.compiler.is_compiling():
             return (stock_forward if self.recipe is None else self.recipe.trace)(module, *args, **kwargs)
         self.recognise_again()
