@@ -17,7 +17,7 @@ from transformers.models.llama import modeling_llama
 
 import fusewright as fw
 from fusewright.hf import probe
-from fusewright.hf.fused_forward import installed, load_pickled
+from fusewright.hf.fused_forward import installed, load_pickled, patches_in
 from tests.support.models import assert_same_step, make_batch, step, tiny, twins, watch_logits
 
 
@@ -62,6 +62,26 @@ def test_report_and_switches():
     assert str(fw.patch(nn.Linear(2, 2))) == "fusewright patched 0 modules and skipped 0"
     with pytest.raises(TypeError, match="model is a str"):
         fw.patch("gpt2")
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [{"precision": "bf16"}, {"precision": "fp8"}, {"activations": "offload"}, {"activations": "keep"}],
+    ids=str,
+)
+@pytest.mark.parametrize("pickled", [False, True])
+def test_a_switch_keeps_the_options_that_were_off(switch, pickled):
+    fw.patch(model := tiny(num_hidden_layers=1), loss=False, mlps=False, graphs=False)
+    model = pickle.loads(pickle.dumps(model)) if pickled else model
+    assert not {"lm_head", "model.layers.0.mlp"} & set(fw.patch(model, **switch).patched)
+    assert fused_losses(model) == 0
+    assert not any("graphs" in fused.kinds for fused in patches_in(model).values())
+    assert {"lm_head", "model.layers.0.mlp"} & set(fw.patch(model, loss=True, **switch).patched) == {"lm_head"}
+    assert "model.layers.0.mlp" in fw.patch(model).patched
+
+
+def test_a_switch_patches_a_new_model_whole():
+    assert fw.patch(tiny(num_hidden_layers=1), precision="bf16") == fw.patch(tiny(num_hidden_layers=1))
 
 
 def test_strict_raises_and_changes_nothing():

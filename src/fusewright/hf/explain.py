@@ -11,7 +11,7 @@ from torch import nn
 
 from fusewright.hf import hub, probe
 from fusewright.hf.block.projections import weights_of
-from fusewright.hf.fused_forward import installed
+from fusewright.hf.fused_forward import installed, kinds_in
 from fusewright.hf.patch import survey
 from fusewright.hf.precision import Fp8Recipe, left_out
 from fusewright.hf.recipe import OWN_CODE
@@ -94,7 +94,7 @@ def _explain_model(model: nn.Module) -> ModelExplanation:
         remarks.append("fusewright's own modules always call its ops. Pass one with its arguments to see the backend.")
     if not patches:
         return ModelExplanation({}, {}, (*remarks, "No module of this model is patched. Call fusewright.patch(model)."))
-    report, plan = survey(model, next(iter(patches.values())).kinds)
+    report, plan = survey(model, kinds_in(model))
     ran = {}
     absorbed = {
         f"{path}.{name}".lstrip(".")

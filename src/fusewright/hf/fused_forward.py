@@ -41,6 +41,15 @@ def installed(module: nn.Module) -> "FusedForward | None":
     return fused if isinstance(fused, FusedForward) else None
 
 
+def patches_in(model: nn.Module) -> "dict[nn.Module, FusedForward]":
+    return {module: fused for module in model.modules() if (fused := installed(module))}
+
+
+def kinds_in(model: nn.Module) -> frozenset[str]:
+    """The options of `patch` that were on for each of the model's patched modules."""
+    return KINDS.intersection(*(fused.kinds for fused in patches_in(model).values()))
+
+
 def _pass_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     old = parent._modules.get(name)
     fused = None if old is None else installed(old)

@@ -7,12 +7,12 @@ from torch import nn
 from fusewright.hf import activations as offloading
 from fusewright.hf import compiled_loss, parallel, sharded, trl_head
 from fusewright.hf.experts import ExpertsRecipe
-from fusewright.hf.fused_forward import FusedForward, installed
+from fusewright.hf.fused_forward import FusedForward, installed, kinds_in, patches_in
 from fusewright.hf.heads import HeadRecipe, find_heads
 from fusewright.hf.precision import Fp8Recipe, to_mark
 from fusewright.hf.prologue import PrologueRecipe
 from fusewright.hf.recipe import FP8, Recipe, free_slot, is_linear
-from fusewright.hf.recognise import Recogniser
+from fusewright.hf.recognise import KINDS, Recogniser
 from fusewright.hf.report import PatchReport
 from fusewright.ops.common import check_choice
 from fusewright.runtime.errors import PatchError
@@ -50,7 +50,7 @@ def survey(model: nn.Module, kinds: frozenset[str]) -> tuple[PatchReport, dict[s
 
 
 def _stacks(model: nn.Module, plan: dict[str, tuple[nn.Module, Recipe, str]]) -> list[nn.Module]:
-    recipes = {module: fused.recipe for module in model.modules() if (fused := installed(module))}
+    recipes = {module: fused.recipe for module, fused in patches_in(model).items()}
     recipes |= {module: recipe for module, recipe, _ in plan.values()}
     return [one for one in model.modules() if type(recipes.get(one)) is PrologueRecipe or hasattr(one, "_can_offload")]
 
@@ -66,15 +66,15 @@ def patch(
     model: nn.Module,
     *,
     strict: bool = False,
-    norms: bool = True,
-    mlps: bool = True,
-    rope: bool = True,
-    attention: bool = True,
-    experts: bool = True,
-    embeddings: bool = True,
-    delta: bool = True,
-    loss: bool = True,
-    graphs: bool = True,
+    norms: bool | None = None,
+    mlps: bool | None = None,
+    rope: bool | None = None,
+    attention: bool | None = None,
+    experts: bool | None = None,
+    embeddings: bool | None = None,
+    delta: bool | None = None,
+    loss: bool | None = None,
+    graphs: bool | None = None,
     precision: Literal["bf16", "fp8"] | None = None,
     activations: Literal["keep", "offload"] | None = None,
 ) -> PatchReport:
@@ -86,7 +86,8 @@ def patch(
         model: any module, on any device: a transformers model, or a wrapper around one such as PEFT's or DDP's.
         strict: raise `PatchError`, and change nothing, if a module that looks fusable has to be skipped.
         norms, mlps, rope, attention, experts, embeddings, delta, loss: False leaves that kind of module out. `delta` is
-            KDA and gated-delta layers.
+            KDA and gated-delta layers. These and `graphs` are on by default, but a call that gives `precision` or
+            `activations` leaves off those that an earlier call switched off.
         graphs: False never replays a small step's layers from CUDA graphs.
         precision: "fp8" trains with the layers' large products in FP8, and "bf16" returns to the model's own dtype.
             By default it stays as it is.
@@ -96,7 +97,9 @@ def patch(
     check_model(model)
     options = {"norms": norms, "mlps": mlps, "rope": rope, "delta": delta, "loss": loss}
     options |= {"attention": attention, "experts": experts, "embeddings": embeddings, "graphs": graphs}
-    kinds = frozenset(kind for kind, wanted in options.items() if wanted)
+    check_choice("activations", activations, offloading.CHOICES)
+    defaults = KINDS if precision is None and activations is None else kinds_in(model)
+    kinds = frozenset(kind for kind, wanted in options.items() if (kind in defaults if wanted is None else wanted))
     marked = to_mark(model, precision)
     report, plan = survey(model, kinds)
     for path, module in marked.items():
@@ -104,7 +107,6 @@ def patch(
             report.patched[path], plan[path] = str(Fp8Recipe()), (module, Fp8Recipe(), slot)
         elif is_linear(module) and not installed(module):
             report.skipped[path] = _REPLACED
-    check_choice("activations", activations, offloading.CHOICES)
     if activations == "offload":
         offloading.check(stacks := _stacks(model, plan))
     if strict and report.skipped:
@@ -121,7 +123,7 @@ def patch(
     elif activations == "keep":
         for module in model.modules():
             offloading.switch_off(module)
-    if loss:
+    if "loss" in kinds:
         trl_head.follow()
     return report
 
