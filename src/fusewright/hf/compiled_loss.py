@@ -26,7 +26,7 @@ class _Bypass:
 
 def _home(function: Any) -> str:
     """Where its code lives. `functools.wraps` would copy `__module__`, and Dynamo's marks too."""
-    return getattr(function, "__globals__", {}).get("__name__", "")  # type: ignore[no-any-return]
+    return getattr(function, "__globals__", {}).get("__name__", "")
 
 
 def bypass(model: nn.Module) -> None:

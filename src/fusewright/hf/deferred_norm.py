@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fusewright.hf import probe, rebind
@@ -32,7 +33,7 @@ class DeferredNorm(Placeholder):
         self,
         x: Tensor,
         weight: Tensor,
-        settings: tuple[Any, ...],
+        settings: tuple[float, float, bool, torch.dtype],
         finish: Callable[[], Tensor],
         parent: "DeferredNorm | None" = None,
     ) -> None:
@@ -42,7 +43,7 @@ class DeferredNorm(Placeholder):
         """eps, offset, whether the cast comes before the weight, and the result's dtype."""
 
     @property
-    def shape(self) -> Any:
+    def shape(self) -> torch.Size:
         return self.x.shape
 
     def size(self, *dim: int) -> Any:
@@ -76,9 +77,8 @@ class _Marking(nn.Module):
 
 def find(module: nn.Module, rotary_names: tuple[str, ...]) -> tuple[str, ...]:
     """The two children whose results are the q and k of the module's first rotary call, or nothing."""
-    children = dict(module.named_children())
-    linears = {name: widths for name, child in children.items() if (widths := probe.linear_widths(child))}
-    norms = {name for name, child in children.items() if [p.dim() for p in child.parameters()] == [1]}
+    linears = probe.linear_children(module)
+    norms = {name for name, child in module.named_children() if [p.dim() for p in child.parameters()] == [1]}
     if len(norms) < 2 or not linears:
         return ()
     found: list[Any] = []

@@ -4,7 +4,7 @@ The count only chooses whether to gather the counted rows. So if the loss gets o
 """
 
 import threading
-from typing import Any
+from types import CodeType
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ from fusewright.runtime.dispatch import is_watched
 
 
 class _Local(threading.local):
-    fetched: tuple[tuple[Any, ...], Tensor, Any] | None = None
+    fetched: tuple[tuple[int, CodeType], Tensor, torch.cuda.Event] | None = None
     """The calling frame, the labels on the host, and the event after their copy."""
 
 

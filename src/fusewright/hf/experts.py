@@ -36,7 +36,7 @@ def is_stack(module: nn.Module) -> bool:
 
 def eager_forward(module: nn.Module) -> Callable[..., Any]:
     """The class's own loop over its experts, under the decorator that chooses a grouped product instead."""
-    return inspect.unwrap(type(module).forward)  # type: ignore[no-any-return]
+    return inspect.unwrap(type(module).forward)
 
 
 @dataclass(frozen=True)
@@ -136,10 +136,8 @@ def recognise(module: nn.Module) -> ExpertsRecipe | None:
     if others := sorted({name for name, _ in (*module.named_parameters(), *module.named_buffers())} - set(names)):
         raise Declined(f"its experts also have {others[0]}")
     copy, arguments = _narrow(module, names), probe.parameter_names(eager_forward(module))[0][1:4]
-    recipe, parameters = (
-        ExpertsRecipe(_gating(copy), names, bool(module.is_transposed), arguments),
-        [*copy._parameters.values()],
-    )
+    recipe = ExpertsRecipe(_gating(copy), names, bool(module.is_transposed), arguments)
+    parameters = [*copy._parameters.values()]
     experts, hidden = len(parameters[0]), parameters[0].shape[1 if recipe.transposed else 2]
     indices, weights = torch.rand(5, experts).argsort(1)[:, :2], torch.rand(5, 2, dtype=torch.float32)[:, :experts]
     with torch.no_grad(), use_backend("torch"):

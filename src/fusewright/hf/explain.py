@@ -15,6 +15,7 @@ from fusewright.hf.fused_forward import installed, kinds_in
 from fusewright.hf.patch import survey
 from fusewright.hf.precision import Fp8Recipe, left_out
 from fusewright.hf.recipe import OWN_CODE
+from fusewright.hf.recognise import is_ours
 from fusewright.hf.report import without_numbers
 from fusewright.runtime import dispatch
 from fusewright.runtime.decisions import Record
@@ -71,7 +72,7 @@ def _names(paths: Iterable[str], shared: int) -> str:
 
 
 def _weights(module: nn.Module) -> str | None:
-    linears = {name: child for name, child in module.named_children() if probe.linear_widths(child)}
+    linears = {name: module.get_submodule(name) for name in probe.linear_children(module)}
     if all(type(child) is nn.Linear and type(child.weight) is nn.Parameter for child in linears.values()):
         return None
     kinds = defaultdict(list)
@@ -90,7 +91,7 @@ def _explain_model(model: nn.Module) -> ModelExplanation:
     modules = dict(model.named_modules())
     patches = {path: fused for path, module in modules.items() if (fused := installed(module))}
     remarks = []
-    if any(type(module).__module__.startswith(("fusewright.nn", "fusewright.models")) for module in modules.values()):
+    if any(map(is_ours, modules.values())):
         remarks.append("fusewright's own modules always call its ops. Pass one with its arguments to see the backend.")
     if not patches:
         return ModelExplanation({}, {}, (*remarks, "No module of this model is patched. Call fusewright.patch(model)."))

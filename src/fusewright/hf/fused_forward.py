@@ -3,7 +3,8 @@
 import copy
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from types import MethodType
 from typing import Any
@@ -15,6 +16,7 @@ from fusewright.hf import callers, hub, parallel, sharded
 from fusewright.hf.heads import HeadRecipe
 from fusewright.hf.logits_readers import Readers
 from fusewright.hf.recipe import (
+    FP8,
     HANDLE,
     OWN_CODE,
     PATCHED,
@@ -50,7 +52,23 @@ def kinds_in(model: nn.Module) -> frozenset[str]:
     return KINDS.intersection(*(fused.kinds for fused in patches_in(model).values()))
 
 
-def _pass_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
+@contextmanager
+def switched_off(model: nn.Module) -> Iterator[None]:
+    """For now, every patched module runs its own code, and none is marked for FP8."""
+    patches = patches_in(model).values()
+    for fused in patches:  # while the marks, which probing reads, are in place
+        fused.recognise_again()
+    with ExitStack() as undo:
+        for fused in patches:
+            undo.callback(setattr, fused, "recipe", fused.recipe)
+            fused.recipe = None
+        for module in model.modules():
+            if module.__dict__.pop(FP8, None):
+                undo.callback(module.__dict__.__setitem__, FP8, True)
+        yield
+
+
+def _patch_new_head(parent: nn.Module, name: str, new: nn.Module | None) -> None:
     old = parent._modules.get(name)
     fused = None if old is None else installed(old)
     if fused and fused.is_head and fused.recipe and new is not None and is_linear(new):
@@ -61,7 +79,7 @@ def _pass_on(parent: nn.Module, name: str, new: nn.Module | None) -> None:
 @cache
 def _follow_heads() -> None:
     """A linear layer that takes a patched head's place, as in `resize_token_embeddings`, is patched in its turn."""
-    nn.modules.module.register_module_module_registration_hook(_pass_on)
+    nn.modules.module.register_module_module_registration_hook(_patch_new_head)
 
 
 @cache
@@ -103,7 +121,7 @@ class FusedForward:
         """What was last read from a block's children."""
         self._watch = recipe and SettingsWatch(module, recipe.probed)
         if hub.is_eligible(module):
-            hub.spare(installed)
+            hub.protect_patches(installed)
 
     @property
     def module(self) -> nn.Module:
@@ -219,9 +237,9 @@ def load_pickled(version: int, *fields: Any) -> FusedForward:
     """Stored pickles name this function, and the `forward` and `replicate` of its result, so all three must stay."""
     if version != PICKLE_VERSION:
         raise FusewrightError(f"this model was pickled in patch format {version}; upgrade fusewright to load it")
-    module, is_head, shadowed, switched_off = fields
+    module, is_head, shadowed, kinds_off = fields
     # A pickle holds no recipe, since the model's code may differ where it is loaded.
-    fused = FusedForward(module, Waiting(), KINDS.difference(switched_off))
+    fused = FusedForward(module, Waiting(), KINDS.difference(kinds_off))
     fused.is_head, fused.shadowed = is_head, shadowed
     if is_head:
         _follow_heads()

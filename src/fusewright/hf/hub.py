@@ -38,14 +38,14 @@ def kernel_in(module: nn.Module, forward: Any) -> Callable[..., Any] | None:
     return forward.__func__ if not is_stock and (known or (source is not None and source not in loaded)) else None
 
 
-def spare(patch_of: Callable[[nn.Module], Any]) -> None:
+def protect_patches(patch_of: Callable[[nn.Module], Any]) -> None:
     """From now on the library leaves a patched module's `forward` alone, and its choice is kept for `unpatch`.
 
     It has no such switch for an instance, and any model that contains the module may call it. So its step for one
     module is wrapped. Modules that are not patched pass through.
     """
     names = _library()
-    if (stock := names.get(_STEP)) is None or hasattr(stock, "spares_patches"):
+    if (stock := names.get(_STEP)) is None or hasattr(stock, "protects_patches"):
         return
 
     @wraps(stock)
@@ -61,5 +61,5 @@ def spare(patch_of: Callable[[nn.Module], Any]) -> None:
         finally:
             state["forward"] = ours
 
-    vars(step)["spares_patches"] = True
+    vars(step)["protects_patches"] = True
     names[_STEP] = step

@@ -78,14 +78,14 @@ class LazyLogits(Tensor):
     _parent: "LazyLogits | None"
     _step: Step
     _node: Any
-    """The `grad_fn` it was born with, or `_ZERO3` if it gets that from ZeRO-3 afterwards."""
+    """The `grad_fn` it was made with, or `_ZERO3` if it gets that from ZeRO-3 afterwards."""
     _dense: Tensor | None
 
     @staticmethod
     def of(source: LogitsSource) -> "LazyLogits":
         shape = (*source.hidden.shape[:-1], source.classes)
         step = Step(lambda x: x, lambda f: f, torch.empty(shape, dtype=source.hidden.dtype, device="meta"))
-        return _born(_Head.apply(source, step, *source.tensors()))
+        return _registered(_Head.apply(source, step, *source.tensors()))
 
     @classmethod
     @torch._disable_dynamo
@@ -105,12 +105,12 @@ class LazyLogits(Tensor):
             if first is not None and first._may_stay_lazy():
                 if name == "detach" and not torch.is_grad_enabled() and _is_zero3_marking():
                     marked = _wrap(first._source, first, logits_steps.copied(first._step.layout))
-                    return _born(marked, _ZERO3)
+                    return _registered(marked, _ZERO3)
                 if func is F.cross_entropy or func is cross_entropy:
                     if (loss := first._fused_loss(func, *args[1:], **kwargs)) is not None:
                         return loss
                 elif step := logits_steps.record(func, first._step.layout, first.device, args[1:], kwargs):
-                    return first if step.layout is first._step.layout else _born(_Next.apply(step, first))
+                    return first if step.layout is first._step.layout else _registered(_Next.apply(step, first))
             if first is not None:
                 hooked = first._source.watched
                 first._source.note_reader(
@@ -183,7 +183,7 @@ class LazyLogits(Tensor):
         )
 
     def _values(self) -> Tensor:
-        """The values it was born with, without a graph."""
+        """The values it was made with, without a graph."""
         if self._parent is None:
             return self._source.logits()
         with torch.no_grad():
@@ -259,7 +259,7 @@ def _wrap(source: LogitsSource, parent: LazyLogits | None, step: Step) -> LazyLo
     return lazy
 
 
-def _born(lazy: LazyLogits, node: Any = None) -> LazyLogits:
+def _registered(lazy: LazyLogits, node: Any = None) -> LazyLogits:
     with torch._C.DisableTorchFunctionSubclass():
         lazy._node = node or lazy.grad_fn
     lazy._source.family.append(weakref.ref(lazy))

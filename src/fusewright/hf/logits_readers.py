@@ -7,7 +7,6 @@ unread.
 import threading
 from functools import partial
 from types import FrameType
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,7 +61,7 @@ class Watch:
 
 
 class _Local(threading.local):
-    watch: Any = None
+    watch: Watch | None = None
 
 
 _local = _Local()

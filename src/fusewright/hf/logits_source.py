@@ -45,9 +45,8 @@ class LogitsSource:
             weakref.finalize(self, self._watch.dropped).atexit = False
         dtype = autocast_dtype(hidden) or hidden.dtype
         self.hidden = hidden.to(dtype)
-        notes_gradient = (
-            not transient and whole is None and weight.requires_grad and torch.is_grad_enabled()
-        )  # to a tied embedding
+        # A tied embedding adds its rows to a gradient that is noted as dense.
+        notes_gradient = not transient and whole is None and weight.requires_grad and torch.is_grad_enabled()
         self.weight: Tensor = (noting_dense_gradient(weight) if notes_gradient else weight).to(dtype, copy=transient)
         self.bias = None if bias is None else bias.to(dtype, copy=transient)
         self.snapshot: tuple[Tensor, Tensor | None] | None = None
@@ -62,10 +61,8 @@ class LogitsSource:
 
         shared = not transient and any(p is not None and p.dtype is dtype for p in (weight, bias))
         # Views, because `model.to()` swaps a parameter's memory, and because a hook must not outlive this step.
-        self.hidden, self.weight = (
-            self.hidden.view_as(hidden),
-            self.weight if notes_gradient else self.weight.view_as(weight),
-        )
+        self.hidden = self.hidden.view_as(hidden)
+        self.weight = self.weight if notes_gradient else self.weight.view_as(weight)
         self.bias = None if self.bias is None else self.bias.view_as(self.bias)
         self._versions = self._current_versions()
         # Fused optimizers and writes through `.data` leave the version alone. One column has an element of every row.

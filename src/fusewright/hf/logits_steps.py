@@ -47,7 +47,7 @@ def copied(layout: Tensor) -> Step:
     return Step(lambda x: x, lambda f: f, _dense_like(layout))
 
 
-def _scale(layout: Tensor, apply: Any, factor: float) -> Step | None:
+def _scale(layout: Tensor, apply: Callable[[Tensor], Tensor], factor: float) -> Step | None:
     if factor == 0 or not math.isfinite(factor):
         return None
     return Step(apply, lambda f: f._replace(outer=f.outer * factor), _dense_like(layout), lambda grad, _: grad * factor)
@@ -57,7 +57,7 @@ def _tanh(f: Folded) -> Folded | None:
     return None if f.capped else f._replace(outer=1.0, inner=f.outer, capped=True)
 
 
-def _reshape(layout: Tensor, apply: Any) -> Step | None:
+def _reshape(layout: Tensor, apply: Callable[[Tensor], Tensor]) -> Step | None:
     result = apply(layout)
     if result.dtype is not layout.dtype or result.dim() == 0 or result.shape[-1] != layout.shape[-1]:
         return None
@@ -68,7 +68,7 @@ def _reshape(layout: Tensor, apply: Any) -> Step | None:
     return Step(apply, fold, result, lambda grad, _: grad.reshape(layout.shape))
 
 
-def _index(layout: Tensor, apply: Any, index: Any) -> Step | None:
+def _index(layout: Tensor, apply: Callable[[Tensor], Tensor], index: Any) -> Step | None:
     parts = list(index) if type(index) is tuple else [index]
     bounds = [
         bound for part in parts for bound in ((part.start, part.stop, part.step) if type(part) is slice else [part])
@@ -88,7 +88,7 @@ def _index(layout: Tensor, apply: Any, index: Any) -> Step | None:
             return f
         return f._replace(weight=f.weight[classes], bias=None if f.bias is None else f.bias[classes])
 
-    def pull(grad: Tensor, before: Any) -> Tensor:
+    def pull(grad: Tensor, before: Callable[[], Tensor]) -> Tensor:
         whole = grad.new_zeros(layout.shape)
         whole[index] = grad
         return whole
@@ -120,7 +120,7 @@ def record(
     """The step for `func(logits, *args, **kwargs)`, or None if that needs the values."""
 
     def apply(x: Tensor) -> Tensor:
-        return func(x, *args, **kwargs)  # type: ignore[no-any-return]
+        return func(x, *args, **kwargs)
 
     if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
         return None

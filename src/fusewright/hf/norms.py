@@ -128,7 +128,7 @@ class NormRecipe(Recipe):
 def _on_its_own(record: decisions.Record | None, norm: Callable[[], Tensor]) -> Tensor:
     if record is not None:
         record.pop(_INSIDE, None)
-    return decisions.recorded(record, norm)  # type: ignore[no-any-return]
+    return decisions.recorded(record, norm)
 
 
 def _one_row(x: Tensor | None) -> Tensor | None:

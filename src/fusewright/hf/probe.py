@@ -96,6 +96,11 @@ def linear_widths(module: nn.Module) -> tuple[int, int] | None:
     return (sizes[0], sizes[1]) if isinstance(sizes[0], int) and isinstance(sizes[1], int) else None
 
 
+def linear_children(module: nn.Module) -> dict[str, tuple[int, int]]:
+    """The `linear_widths` of each child that has them, by its name."""
+    return {name: widths for name, child in module.named_children() if (widths := linear_widths(child))}
+
+
 class Call(NamedTuple):
     name: str
     given: Tensor

@@ -51,12 +51,12 @@ class PrologueRecipe(Recipe):
             if (result := split_rows.run(self.packing, forward, module, dict(given))) is not None:
                 return result
             kwargs.pop(GROUP, None)
-            with self._sparing_masks(module, marks.tokens_of(given)):
+            with self._describing_long_masks(module, marks.tokens_of(given)):
                 if self.packing.has_delta_layers and forward is self.packing.forward:
                     forward = partial(end_to_end.run, self.packing, call, forward)
                 return self.packing.call(self.packing.forward, module, args, kwargs, plain=forward)
 
-    def _sparing_masks(self, module: nn.Module, x: Tensor | None) -> AbstractContextManager[None]:
+    def _describing_long_masks(self, module: nn.Module, x: Tensor | None) -> AbstractContextManager[None]:
         """Long rows get no mask of tokens by tokens, if the stack is known to do without one."""
         if x is None or x.shape[1] < masks.LONG or not may_wait(x) or is_watched():
             return nullcontext()
@@ -82,7 +82,7 @@ def _is_one_document_a_row(positions: Any) -> bool:
     return bool((rows[:, 1:] - rows[:, :-1] == 1).all())
 
 
-def _with(function: Any, changes: dict[str, Callable[[Any], Any]]) -> Any:
+def _with_globals(function: Any, changes: dict[str, Callable[[Any], Any]]) -> Any:
     """`function`, seeing changed globals. If other code later replaces one of them, it sees that code."""
     names = unwrap(function).__globals__
 
@@ -104,7 +104,7 @@ def _quick_find(find: Any) -> Any:
 @cache
 def _quick_mask(mask: Any) -> Any:
     with suppress(Declined, KeyError, AttributeError, TypeError):  # another release's or library's masks
-        return _with(mask, {_PREPARE: lambda prepare: _with(prepare, {_FIND: _quick_find})})
+        return _with_globals(mask, {_PREPARE: lambda prepare: _with_globals(prepare, {_FIND: _quick_find})})
     return mask
 
 

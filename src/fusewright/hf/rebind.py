@@ -68,4 +68,4 @@ def rebind(function: Any, names: dict[str, Any], *, traceable: bool = False) -> 
         namespace = {key: value for key, value in inner.__globals__.items() if key != "__name__"}
         return _copy(inner, namespace | names, inner.__closure__)
 
-    return under_decorators(function, with_names)  # type: ignore[no-any-return]
+    return under_decorators(function, with_names)

@@ -64,6 +64,10 @@ class Recipe(ABC):
         return stock_forward(module, *args, **kwargs)
 
 
+Verdict = Recipe | str | None
+"""A recipe, the reason for declining, or None for a module that is nothing fusewright fuses."""
+
+
 def stock_forward(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
     return type(module).forward(module, *args, **kwargs)
 
@@ -155,7 +159,7 @@ def recipe_of(module: Any) -> Recipe | None:
     if fused is module or not hasattr(fused, "recognise_again") or has_hooks(module):
         return None
     fused.recognise_again()  # now, or a checkpoint's second run would choose differently
-    return fused.recipe  # type: ignore[no-any-return]
+    return fused.recipe
 
 
 def free_slot(module: nn.Module) -> str | None:

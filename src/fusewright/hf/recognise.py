@@ -23,7 +23,7 @@ from fusewright.hf import (
 from fusewright.hf.attention import takeover
 from fusewright.hf.block import layer as blocks
 from fusewright.hf.delta import backbone, gate, layer
-from fusewright.hf.recipe import FP8, Declined, Recipe, Waiting, is_linear
+from fusewright.hf.recipe import FP8, Declined, Recipe, Verdict, Waiting, is_linear
 
 KINDS = frozenset({"norms", "mlps", "rope", "attention", "experts", "embeddings", "delta", "loss", "graphs"})
 _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
@@ -39,6 +39,11 @@ _BY_BEHAVIOUR: tuple[tuple[str, Callable[[nn.Module], Recipe | None]], ...] = (
 )
 
 
+def is_ours(module: nn.Module) -> bool:
+    """Such a module calls the fused ops without a patch."""
+    return type(module).__module__.startswith(("fusewright.nn", "fusewright.models"))
+
+
 def _lacks_weights(module: nn.Module) -> bool:
     """Linear layers and embeddings state their sizes. Other modules' weights tell a probe theirs."""
     states_sizes = probe.linear_widths(module) or isinstance(module, nn.Embedding)
@@ -50,11 +55,10 @@ class Recogniser:
 
     def __init__(self, kinds: frozenset[str] = KINDS) -> None:
         self._kinds = kinds
-        self._verdicts: dict[Hashable, Recipe | str | None] = {}
+        self._verdicts: dict[Hashable, Verdict] = {}
 
-    def __call__(self, module: nn.Module, is_head: bool) -> Recipe | str | None:
-        """A recipe, the reason for declining, or None for a module that is nothing fusewright fuses."""
-        if type(module).__module__.startswith(("fusewright.nn", "fusewright.models")):
+    def __call__(self, module: nn.Module, is_head: bool) -> Verdict:
+        if is_ours(module):
             return None
         if is_head:
             return self._ask(heads.recognise, module, id(module)) if "loss" in self._kinds else None
@@ -79,13 +83,13 @@ class Recogniser:
             return None
         return self._ask(partial(blocks.recognise, partial(self, is_head=False)), module, id(module))
 
-    def _delta_layer(self, module: nn.Module) -> Recipe | str | None:
+    def _delta_layer(self, module: nn.Module) -> Verdict:
         verdict = self._ask(layer.recognise, module, id(type(module)))
         if isinstance(verdict, layer.DeltaRecipe):
             return self._ask(verdict.confirm, module, id(module))
         return verdict
 
-    def _stack(self, module: nn.Module) -> Recipe | str | None:
+    def _stack(self, module: nn.Module) -> Verdict:
         inner = backbone.stacked(module) if "delta" in self._kinds else ()
         delta = [
             path for path, child in inner if isinstance(self._ask(layer.recognise, child, id(type(child))), Recipe)
@@ -94,9 +98,7 @@ class Recogniser:
             return None
         return self._ask(partial(prologue.recognise, "loss" in self._kinds, delta), module, id(module))
 
-    def _ask(
-        self, recognise: Callable[[nn.Module], Recipe | None], module: nn.Module, key: Hashable
-    ) -> Recipe | str | None:
+    def _ask(self, recognise: Callable[[nn.Module], Recipe | None], module: nn.Module, key: Hashable) -> Verdict:
         key = (recognise, key)
         if key not in self._verdicts:
             try:

@@ -117,7 +117,7 @@ class FusedRotary:
         key = (dtype, cos.dtype, sin.dtype, autocast_dtype(cos))
         return self.dtypes.get(key) or self.dtypes.learn(key, run_stock)
 
-    def _with_norms(self, q: Any, k: Any, *tables: Any) -> tuple[Tensor, Tensor] | None:
+    def _with_norms(self, q: object, k: object, *tables: Any) -> tuple[Tensor, Tensor] | None:
         if type(q) is not DeferredNorm or type(k) is not DeferredNorm or q.settings != k.settings:
             return None
         if not (q.is_pending() and k.is_pending()) or self.default_axis != 1 or self.formulas.get(1) != _FORMULAS[0]:

@@ -10,6 +10,7 @@ import sys
 import warnings
 from collections.abc import Sequence
 from functools import cache
+from types import FrameType
 from typing import Any
 
 import torch
@@ -122,7 +123,7 @@ class _Head:
         return recorded(fused.record, self._run, args)
 
 
-def _patched_head(frame: Any) -> Any:
+def _patched_head(frame: FrameType) -> Any:
     """The patch on the head of the model that TRL is running. The weight, maybe a gathered copy, does not say."""
     while frame.f_back and frame.f_globals.get("__name__", "").startswith("torch."):
         frame = frame.f_back
@@ -183,7 +184,7 @@ def _adapter() -> _Head | str:
 
 
 @cache
-def _tell(reason: str) -> None:
+def _warn_once(reason: str) -> None:
     warnings.warn(
         f"TRL's trainers apply the model's head themselves, and fusewright cannot fuse that here: {reason}. "
         "The rest of the patch holds. TRL 1.20 and 1.21 are known to work",
@@ -195,7 +196,7 @@ def follow() -> None:
     """Once TRL's trainers are imported, gives them the fused head for patched models. It imports nothing."""
     if _MODULE in sys.modules and not isinstance(getattr(sys.modules[_MODULE], _NAME, None), _Head):
         if isinstance(reason := _adapter(), str):
-            _tell(reason)
+            _warn_once(reason)
 
 
 def patch_trl(*, strict: bool = False) -> PatchReport:

@@ -10,11 +10,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from fusewright.hf import probe
-from fusewright.hf.fused_forward import installed
+from fusewright.hf.fused_forward import patches_in, switched_off
 from fusewright.hf.heads import find_heads
 from fusewright.hf.patch import check_model, patch, unpatch
 from fusewright.hf.precision import has_rounded
-from fusewright.hf.recipe import FP8
 from fusewright.runtime.device import autocast_dtype
 
 _TOLERANCES = {torch.bfloat16: 0.1, torch.float16: 0.02}
@@ -54,26 +53,13 @@ class Verification:
 
 
 @contextmanager
-def _patched(model: nn.Module, wanted: bool) -> Iterator[None]:
-    """Switches an existing patch off for a while, or applies one for a while to a model without."""
-    present = [fused for module in model.modules() if (fused := installed(module))]
-    for fused in present:
-        fused.recognise_again()
-    recipes = [fused.recipe for fused in present]
-    marked = [module for module in model.modules() if not wanted and module.__dict__.pop(FP8, None)]
-    try:
-        if wanted and not present:
+def _patched(model: nn.Module) -> Iterator[None]:
+    """A model without a patch gets one for now."""
+    with ExitStack() as undo:
+        if not patches_in(model):
+            undo.callback(unpatch, model)
             patch(model)
-        for fused in present if not wanted else ():
-            fused.recipe = None
         yield
-    finally:
-        for module in marked:
-            module.__dict__[FP8] = True
-        for fused, recipe in zip(present, recipes, strict=True):
-            fused.recipe = recipe
-        if not present:
-            unpatch(model)
 
 
 @contextmanager
@@ -112,7 +98,7 @@ def _objective(outputs: Any, mask: Any) -> Tensor:
     """The model's loss or, without one, the mean squared distance of its outputs from fixed random targets."""
     loss = outputs.get("loss") if isinstance(outputs, Mapping) else getattr(outputs, "loss", None)
     if loss is not None:
-        return loss.mean()  # type: ignore[no-any-return]
+        return loss.mean()
     generator, distances = torch.Generator().manual_seed(0), []
     for y in tree_leaves(outputs):
         if isinstance(y, Tensor) and y.is_floating_point() and y.requires_grad and y.numel():
@@ -189,9 +175,9 @@ def verify(model: nn.Module, batch: Mapping[str, Any] | Tensor, *, tolerance: fl
         return _objective(model(*args, **batch), batch.get("attention_mask"))
 
     with _without_adapter_dropout(model):
-        with _patched(model, False), _tolerances(model) as tolerances:
+        with switched_off(model), _tolerances(model) as tolerances:
             stock_loss, stock = _step(model, loss_of, trained)
-        with _patched(model, True):
+        with _patched(model):
             patched_loss, patched = _step(model, loss_of, trained)
             tolerances |= {_FP8_TOLERANCE} if has_rounded(model) else set()
 

@@ -1,1 +1,1 @@
-"""SmoothQuant: from a float model to int8 layers, their checkpoint, and generation."""
+"""From a float model to 8-bit or 4-bit layers, their checkpoint, and generation."""

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import nn
 
-from fusewright.hf.fused_forward import installed
+from fusewright.hf.fused_forward import switched_off
 from fusewright.hf.patch import check_model
 from fusewright.hf.recipe import FP8, is_plain
 from fusewright.nn.int8 import QuantizedLinear
@@ -42,9 +42,8 @@ def _check_float_model(model: Any) -> None:
         raise TypeError(f"model is a {type(model).__name__}; pass a transformers model itself, with no wrapper")
     if getattr(model.config, "is_encoder_decoder", False):
         raise ValueError("the model is an encoder-decoder; quantize takes models that run on input_ids alone")
-    if getattr(model.config, "quantization_config", None) or any(
-        isinstance(m, QuantizedLinear) for m in model.modules()
-    ):
+    has_quantized = any(isinstance(module, QuantizedLinear) for module in model.modules())
+    if has_quantized or getattr(model.config, "quantization_config", None):
         raise ValueError("the model is quantised already; start from its float checkpoint")
     for path, parameter in model.named_parameters():
         if parameter.is_meta:
@@ -56,10 +55,9 @@ def _check_float_model(model: Any) -> None:
             )
 
 
-def _scheme(name: Any, alpha: Any, level: Any, per_channel: bool | None) -> Scheme:
-    if alpha not in ("auto", None) and (
-        type(alpha) is bool or not isinstance(alpha, int | float) or not 0 <= alpha <= 1
-    ):
+def _scheme(name: Name, alpha: float | str | None, level: Level | None, per_channel: bool | None) -> Scheme:
+    is_share = isinstance(alpha, int | float) and type(alpha) is not bool and 0 <= alpha <= 1
+    if not is_share and alpha not in ("auto", None):
         raise ValueError(f"alpha is {alpha!r}; it must be a number from 0 to 1, 'auto', or None for no smoothing")
     check_choice("level", level, tuple(LEVELS))
     check_choice("scheme", name, NAMES)
@@ -88,10 +86,7 @@ def _as_stock(model: nn.Module) -> Iterator[None]:
         for module in model.modules():
             stack.callback(setattr, module, "training", module.training)
             module.training = False
-            if fused := installed(module):
-                fused.recognise_again()
-                stack.callback(setattr, fused, "recipe", fused.recipe)
-                fused.recipe = None
+        stack.enter_context(switched_off(model))
         for kind in {parameter.device.type for parameter in model.parameters()}:
             stack.enter_context(torch.autocast(kind, enabled=False))
         with torch.inference_mode(False), torch.no_grad():
@@ -171,9 +166,8 @@ def quantize(
         if scheme == "w4a16" if compensate is None else compensate:
             walk = Walk(model, paths, longest[:, :_TRACED_TOKENS])
             advance = _counter(progress, "Rounding", len(walk.layers))
-            conversion.rounded = Rounder(folding, plan, observed, conversion.weight_scales).run(
-                walk, sequences, advance
-            )
+            rounder = Rounder(folding, plan, observed, conversion.weight_scales)
+            conversion.rounded = rounder.run(walk, sequences, advance)
     float_bytes = _bytes(model, paths)
     with uninterrupted(), torch.inference_mode(False), torch.no_grad():
         conversion.apply(model)

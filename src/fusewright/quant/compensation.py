@@ -17,9 +17,8 @@ _DAMPING, _FEW = 0.01, 0.5
 def _factor(second: Tensor, tokens: Tensor) -> Tensor:
     """R. The fewer the tokens, the less their correlations are trusted. A dead channel is rounded to the nearest."""
     diagonal = second.diagonal(dim1=1, dim2=2).clone()
-    floor = torch.where(
-        (typical := diagonal.median(1, keepdim=True).values) > 0, typical, diagonal.mean(1, keepdim=True)
-    )
+    typical = diagonal.median(1, keepdim=True).values
+    floor = torch.where(typical > 0, typical, diagonal.mean(1, keepdim=True))
     damping = (diagonal + torch.where(floor > 0, floor, 1)) * (
         _DAMPING + _FEW * second.shape[1] / tokens.clamp(min=1)[:, None]
     )
@@ -28,7 +27,7 @@ def _factor(second: Tensor, tokens: Tensor) -> Tensor:
         damped.diagonal(dim1=1, dim2=2).add_(damping.flip(1), alpha=growth)
         lower, failures = torch.linalg.cholesky_ex(damped)
         if not failures.any():
-            return lower.flip(1, 2)  # type: ignore[no-any-return]
+            return lower.flip(1, 2)
     raise ValueError("a layer's inputs are too large to calibrate on; check the model's weights")
 
 

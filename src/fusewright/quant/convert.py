@@ -81,11 +81,8 @@ class Conversion:
         for (height, width), blocks, scales in zip(
             layer.shapes, _matrices(layer, self._folding), self._scales[layer], strict=True
         ):
-            linears.append(
-                linear := formats.new_layer(
-                    self._scheme.format_for(layer.width), width, height, like.device, like.dtype
-                )
-            )
+            linear = formats.new_layer(self._scheme.format_for(layer.width), width, height, like.device, like.dtype)
+            linears.append(linear)
             if ready:
                 for target, source in zip((linear.weight, linear.weight_scale), ready.pop(0), strict=True):
                     target.copy_(source)

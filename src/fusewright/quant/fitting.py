@@ -9,7 +9,7 @@ calibration token and need no memory, where a fit to sampled rows does far worse
 """
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,7 +30,7 @@ class Statistics(NamedTuple):
     height: int
 
 
-def _terms(reader: Statistics) -> tuple[Any, ...]:
+def _terms(reader: Statistics) -> tuple[Tensor, ...]:
     """Apple's GPUs lack float64. Relative to its row's largest entry, an eighth power stays in float32's range."""
     channels, moments, columns, weight, height = reader
     moments, columns, weight = (x.to(channels.device, torch.float32) for x in (moments, columns, weight))

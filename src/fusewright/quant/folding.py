@@ -95,7 +95,7 @@ class Folding:
         """What its output channels are multiplied by."""
         return None if layer.gating else self._factors.get(layer.weight, {}).get(int(layer.transposed))
 
-    def rows(self, layer: Layer, index: Any) -> Tensor:
+    def rows(self, layer: Layer, index: slice | Tensor) -> Tensor:
         """Some rows of the layer's `[out, in]` weight, in float32."""
         block = layer.rows(layer.weight.data)[index].float() * self.input_factors(layer)
         outputs = self.output_factors(layer)

@@ -5,6 +5,7 @@ that of the layers which are rounded so far.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -66,7 +67,7 @@ class Rounder:
         folding: Folding,
         scheme: Scheme,
         observed: Mapping[Layer, Observed],
-        scales: Mapping[Layer, Sequence[Any]],
+        scales: Mapping[Layer, Sequence[Tensor | None]],
     ) -> None:
         """`scales` has those of each matrix, or None where they are yet to be searched."""
         self._folding, self._scheme, self._observed, self._scales = folding, scheme, observed, scales
@@ -83,7 +84,7 @@ class Rounder:
         )
         return ((rows * factors).to(args[0].dtype).view(args[0].shape),)
 
-    def _hooks(self, layers: Sequence[Layer], see: Callable[..., Any] | None) -> Any:
+    def _hooks(self, layers: Sequence[Layer], see: Callable[..., Any] | None) -> AbstractContextManager[None]:
         by_module = {layer.module: layer for layer in layers}
 
         def before(module: nn.Module, args: Any, kwargs: Any) -> Any:
@@ -119,7 +120,7 @@ class Rounder:
                 first.clear()
         return found
 
-    def _solve(self, layer: Layer, part: int, rows: slice, weight: Tensor, *statistics: Any) -> Rounded:
+    def _solve(self, layer: Layer, part: int, rows: slice, weight: Tensor, *statistics: Tensor) -> Rounded:
         format, scales = self._scheme.format_for(layer.width), self._scales[layer][part]
         scales = None if scales is None else scales[rows].view(*weight.shape[:2], 1)
         return _rounded(format, *compensated(format, weight, scales, *statistics))

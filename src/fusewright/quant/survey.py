@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from types import MethodType
@@ -39,7 +39,7 @@ class Layer:
     @property
     def weight(self) -> nn.Parameter:
         """The one that reads the layer's input."""
-        return self.module.gate_up_proj if self.gating else self.module.weight  # type: ignore[no-any-return]
+        return self.module.gate_up_proj if self.gating else self.module.weight
 
     def rows(self, weight: Tensor) -> Tensor:
         """A view of it as `[out, in]`."""
@@ -102,7 +102,9 @@ def is_bare(module: nn.Module) -> bool:
 
 
 @contextmanager
-def hooked(modules: Any, before: Callable[..., Any] | None, after: Callable[..., Any] | None = None) -> Iterator[None]:
+def hooked(
+    modules: Iterable[nn.Module], before: Callable[..., Any] | None, after: Callable[..., Any] | None = None
+) -> Iterator[None]:
     """`before(module, args, kwargs)` and `after(module, args, kwargs, output)` run around each module."""
     with ExitStack() as stack:
         for module in modules:

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fusewright.hf import watchers
 from fusewright.hf.attention.eager import Definition
 from fusewright.hf.attention.long_mask import LongMask
 from fusewright.hf.attention.masks import Runs, runs_of, without_blind_queries
-from fusewright.hf.block import watchers
 from fusewright.hf.placeholder import computed
 from fusewright.hf.recipe import UNUSUAL, is_plain
 from fusewright.hf.sharded import engine_of

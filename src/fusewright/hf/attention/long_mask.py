@@ -1,7 +1,7 @@
 """What attention gets in place of a mask of tokens by tokens, where a row is long or is split over ranks."""
 
 from functools import partial
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.nn.functional as F
@@ -41,7 +41,7 @@ def _built(plan: AttentionPlan, dtype: torch.dtype) -> Tensor:
     return seen if dtype is torch.bool else torch.where(seen, seen.new_zeros((), dtype=dtype), torch.finfo(dtype).min)
 
 
-def cannot_build(why: str = "other code than the model's attention reads it") -> Any:
+def cannot_build(why: str = "other code than the model's attention reads it") -> NoReturn:
     raise PatchError(f"no mask can be built for a row that is split over ranks, and {why}")
 
 

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from fusewright.hf import rebind
+from fusewright.hf.attention import unpadded
 from fusewright.hf.attention.eager import Definition, definition_of
 from fusewright.hf.attention.functions import (
     as_defined,
@@ -23,7 +24,6 @@ from fusewright.hf.attention.functions import (
     over_long_rows,
     with_whole_mask,
 )
-from fusewright.hf.block import unpadded
 from fusewright.hf.recipe import Declined, Recipe, stock_forward
 from fusewright.runtime.decisions import note
 
@@ -76,7 +76,7 @@ class _TracedInterface(_Interface):
         function = self._stock.get_interface(name, default)
         if self._definition is not None and getattr(function, "__module__", None) == _SDPA:
             return partial(as_defined, self._definition, function)
-        return function  # type: ignore[no-any-return]
+        return function
 
 
 @cache

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from fusewright.hf.block import watchers
+from fusewright.hf import watchers
 from fusewright.hf.block.description import AttentionForm, Block, Half
 from fusewright.hf.block.projections import MLP, projections_of, settled
 from fusewright.hf.mlps import MlpRecipe

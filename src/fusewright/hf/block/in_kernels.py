@@ -6,10 +6,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from fusewright.hf.attention.unpadded import FlatCache
 from fusewright.hf.block import assembly, memo, small_steps, stack
 from fusewright.hf.block.assembly import Setting, setting_of
 from fusewright.hf.block.description import HALF, RECOMPUTES, TABLES, WHOLE, Block, Half, LayerCall
-from fusewright.hf.block.unpadded import FlatCache
 from fusewright.hf.recipe import patch_of
 from fusewright.ops.block import node
 from fusewright.ops.block.batch import Batch

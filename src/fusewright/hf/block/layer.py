@@ -13,6 +13,7 @@ from fusewright.hf.attention import takeover
 from fusewright.hf.attention.functions import wants_weights
 from fusewright.hf.attention.long_mask import LongMask
 from fusewright.hf.attention.masks import is_whole
+from fusewright.hf.attention.unpadded import FlatCache, FlatMask
 from fusewright.hf.block import recognition, stack, uncompiled
 from fusewright.hf.block.description import (
     BY_MODULES,
@@ -27,10 +28,10 @@ from fusewright.hf.block.description import (
     LayerCall,
 )
 from fusewright.hf.block.projections import refusal
-from fusewright.hf.block.unpadded import FlatCache, FlatMask
 from fusewright.hf.recipe import (
     UNUSUAL,
     Recipe,
+    Verdict,
     asks_for_fp8,
     has_hooks,
     is_plain,
@@ -52,7 +53,7 @@ _UNREAD = frozenset(
 """Arguments that pass through a block to SDPA, which ignores them."""
 
 
-def _described(block: Block, config: Any, x: Any, given: dict[str, Any]) -> str | None:
+def _difference(block: Block, config: Any, x: Any, given: dict[str, Any]) -> str | None:
     """Why the call is unlike those that were probed."""
     for name, value in given.items():
         if not (value is None or name in _UNREAD or name in (MASK, TABLES, *CACHES)):
@@ -93,14 +94,14 @@ class _Plan(NamedTuple):
 
 
 def _plan(block: Block, layer: Any, x: Any, given: dict[str, Any], caches: bool) -> _Plan:
-    if reason := _described(block, layer._modules[block.attention.inner].config, x, given):
+    if reason := _difference(block, layer._modules[block.attention.inner].config, x, given):
         return _Plan(given, reason)
     mask, reason = given.get(MASK), refusal(x, layer.training)
     wanted = len(x), reason is None, bool(block.form.sinks)
     batch, why = (stack.causal_batch(x), "") if mask is None else stack.batch_of(mask, *wanted)
     if reason or batch is None:
         return _Plan(given, None, batch, why, reason or why)
-    setting = _with_triton().setting_of(block, x, given.get(TABLES), batch, caches, asks_for_fp8(layer))
+    setting = _in_kernels().setting_of(block, x, given.get(TABLES), batch, caches, asks_for_fp8(layer))
     return _Plan(given, None, batch, why, setting)
 
 
@@ -143,13 +144,15 @@ def _checkpointed(checkpoint: Callable[..., Any] | None, function: Callable[...,
 
 
 @cache
-def _with_triton() -> Any:
+def _in_kernels() -> Any:
     from fusewright.hf.block import in_kernels
 
     return in_kernels
 
 
-def _unpadded(code: Callable[..., Any], layer: nn.Module, call: LayerCall, batch: Batch, checkpoint: Any) -> Tensor:
+def _unpadded(
+    code: Callable[..., Any], layer: nn.Module, call: LayerCall, batch: Batch, checkpoint: Callable[..., Any] | None
+) -> Tensor:
     x, given, cache_name = call
     changes: dict[str, Any] = {MASK: FlatMask(batch, given[MASK]), TABLES: tuple(map(batch.flat, given[TABLES]))}
     if cache_name is not None:
@@ -165,7 +168,7 @@ def _has_row_tables(call: LayerCall) -> bool:
 @dataclass(frozen=True)
 class BlockRecipe(Recipe):
     block: Block
-    forwards: dict[Any, Callable[..., Any]] = field(default_factory=dict, compare=False)
+    forwards: dict[Callable[..., Any], Callable[..., Any]] = field(default_factory=dict, compare=False)
 
     def __str__(self) -> str:
         return "a block: padding is left out, and on a GPU the layer is one autograd node"
@@ -175,9 +178,8 @@ class BlockRecipe(Recipe):
         return "", self.block.attention.inner
 
     def absorbed(self, record: Record) -> list[str]:
-        halves = [self.block.attention] * (HALF in record or WHOLE in record) + [self.block.feed_forward] * (
-            WHOLE in record
-        )
+        both = self.block.attention, self.block.feed_forward
+        halves = both if WHOLE in record else both[:1] if HALF in record else ()
         return [name for half in halves for name in (half.before, half.inner, half.after) if name]
 
     def run(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
@@ -188,13 +190,13 @@ class BlockRecipe(Recipe):
         return self.forwards[stock](module, *args, **kwargs)
 
     def _run(self, code: Callable[..., Any], layer: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        checkpoint = stack.take_owed()
+        checkpoint = stack.take_checkpoint()
         if isinstance(planned := _planned(self.block, layer, args, kwargs), str):
             _note_modules(layer, planned)
             return _checkpointed(checkpoint, partial(code, layer, **kwargs), *args)
         call, (_, _, batch, why, found) = planned
         if not isinstance(found, str):
-            if not isinstance(found := _with_triton().run(self.block, layer, call, batch, found, checkpoint), str):
+            if not isinstance(found := _in_kernels().run(self.block, layer, call, batch, found, checkpoint), str):
                 _note_padding(batch, why)
                 return found
         _note_modules(layer, found)
@@ -206,8 +208,8 @@ class BlockRecipe(Recipe):
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         """In training, a block is faster than any graph that the compiler makes of the layer."""
-        is_owed = type(getattr(module, CHECKPOINT, None)) is stack.Owed  # its stack was not traced
-        if is_owed or (uncompiled.stays_out(self.block, module, args) and may_break_graph()):
+        is_delegated = type(getattr(module, CHECKPOINT, None)) is stack.DelegatedCheckpoint  # its stack was not traced
+        if is_delegated or (uncompiled.stays_out(self.block, module, args) and may_break_graph()):
             return uncompiled.run(self, module, *args, **kwargs)
         return stock_forward(module, *args, **kwargs)
 
@@ -239,7 +241,7 @@ class NoBlock(Recipe):
         return stock_forward(module, *args, **kwargs)
 
 
-def recognise(recipe_for: Callable[[nn.Module], Any], module: nn.Module) -> Recipe | None:
+def recognise(recipe_for: Callable[[nn.Module], Verdict], module: nn.Module) -> Recipe | None:
     """It never declines: the children are fused, or reported, in their own right."""
     found = recognition.recognise(recipe_for, module)
-    return BlockRecipe(found) if isinstance(found, Block) else found and NoBlock(found)  # type: ignore[return-value]
+    return BlockRecipe(found) if isinstance(found, Block) else NoBlock(found) if found else None

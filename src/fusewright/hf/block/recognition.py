@@ -20,7 +20,7 @@ from fusewright.hf.attention.takeover import INTERFACE
 from fusewright.hf.block.description import CACHES, MASK, TABLES, AttentionForm, Block, Half, Rotary
 from fusewright.hf.mlps import MlpRecipe
 from fusewright.hf.norms import NormRecipe
-from fusewright.hf.recipe import Declined
+from fusewright.hf.recipe import Declined, Verdict
 from fusewright.hf.rotary import FusedRotary, RotaryAttentionRecipe
 from fusewright.ops.attention.options import AttentionOptions
 from fusewright.ops.rope import reference
@@ -61,7 +61,7 @@ class _AttentionRun:
         training: bool, scale: float,
     ) -> None:  # fmt: skip
         self.definition = definition
-        self.widths = {name: found for name, child in module.named_children() if (found := probe.linear_widths(child))}
+        self.widths = probe.linear_children(module)
         self.results = {name: probe.random_leaf(_ROWS, _TOKENS, w[1], scale=scale) for name, w in self.widths.items()}
         self.inputs: dict[str, Tensor] = {}
         self.x, self.trace = probe.random_leaf(_ROWS, _TOKENS, width), probe.Trace()
@@ -86,10 +86,8 @@ class _AttentionRun:
         return k, v
 
     def _attend(self, module: Any, q: Tensor, k: Tensor, v: Tensor, mask: Any, **options: Any) -> tuple[Tensor, None]:
-        found, (softcap, sinks) = (
-            self.definition,
-            self.definition.options(module, options) if self.definition else [None] * 2,
-        )
+        found = self.definition
+        softcap, sinks = found.options(module, options) if found else (None, None)
         known = {*_MASK_HAS_THEM, *("softcap", "s_aux") * bool(found)} - (found.others if found else set())
         if others := [name for name, value in options.items() if value is not None and name not in known]:
             raise Declined(f"its attention has {others[0]}")
@@ -199,12 +197,12 @@ class _LayerRun:
         return probe.same_function(self.result, x, [self.x])
 
 
-def _treats_tokens_alone(module: nn.Module, recipe: Any) -> bool:
+def _treats_tokens_alone(module: nn.Module, recipe: Verdict) -> bool:
     return isinstance(recipe, MlpRecipe) or any(map(experts.is_stack, module.children()))
 
 
 def _confirmed(module: nn.Module, recipes: dict[str, Any], attention: str, feed_forward: str) -> Block:
-    width = next(filter(None, map(probe.linear_widths, module.get_submodule(attention).children())))[0]
+    width = next(iter(probe.linear_children(module.get_submodule(attention)).values()))[0]
     form = _attention_form(module.get_submodule(attention), recipes[attention], width)
     try:
         runs = [_LayerRun(module, [attention], width, *trial) for trial in _TRIALS]
@@ -223,7 +221,7 @@ def _confirmed(module: nn.Module, recipes: dict[str, Any], attention: str, feed_
 
 def recognise(recipe_for: Callable[[nn.Module], Any], module: nn.Module) -> Block | str | None:
     """A reason for a decoder layer that is no block, and None for any other module."""
-    if TABLES not in probe.parameter_names(type(module).forward)[0] or any(map(probe.linear_widths, module.children())):
+    if TABLES not in probe.parameter_names(type(module).forward)[0] or probe.linear_children(module):
         return None
     children = dict(module.named_children())
     recipes = {name: recipe_for(child) for name, child in children.items()}

@@ -1,4 +1,4 @@
-"""What a stack of layers knows for its blocks: whose results are read, and who owes a checkpoint."""
+"""What a stack of layers knows for its blocks: whose results are read, and which take over their checkpoint."""
 
 import threading
 import weakref
@@ -13,11 +13,10 @@ from torch.utils._python_dispatch import _disable_current_modes
 from torch.utils.checkpoint import checkpoint
 from torch.utils.weak import WeakIdKeyDictionary
 
-from fusewright.hf import activations, callers
+from fusewright.hf import activations, callers, watchers
 from fusewright.hf.activations import CHECKPOINT
 from fusewright.hf.attention.long_mask import LongMask
 from fusewright.hf.attention.masks import as_booleans
-from fusewright.hf.block import watchers
 from fusewright.hf.block.description import MASK
 from fusewright.hf.logits_readers import Watch
 from fusewright.hf.recipe import OFFLOAD, has_hooks, patch_of
@@ -32,7 +31,7 @@ _SCORERS = (_STOCK, "trl.")
 _OUTPUTS = ("output_hidden_states", "output_attentions", "output_router_logits")
 
 
-class Owed(NamedTuple):
+class DelegatedCheckpoint(NamedTuple):
     """Takes the place of a layer's checkpoint function while its stack runs, and hands that to the layer's block.
 
     The block recomputes in its own backward pass, or calls the function if its kernels do not take the call.
@@ -43,16 +42,16 @@ class Owed(NamedTuple):
     def __call__(self, function: Callable[..., Any], *args: Any) -> Any:
         if is_inside_a_checkpoint():
             return self.checkpoint(function, *args)
-        _local.owed = self.checkpoint
+        _local.delegated = self.checkpoint
         try:
             return function(*args)
         finally:
-            _local.owed = None
+            _local.delegated = None
 
 
-def take_owed() -> Callable[..., Any] | None:
-    owed, _local.owed = _local.owed, None
-    return owed if torch.is_grad_enabled() else None
+def take_checkpoint() -> Callable[..., Any] | None:
+    delegated, _local.delegated = _local.delegated, None
+    return delegated if torch.is_grad_enabled() else None
 
 
 def _unwrapped(layer: Any) -> Any:
@@ -73,7 +72,7 @@ def _is_bare(layer: Any) -> bool:
     return getattr(layer.__dict__.get("forward"), "__self__", layer) is patch_of(layer) and not has_hooks(layer)
 
 
-def _can_owe(layer: Any) -> bool:
+def _can_delegate(layer: Any) -> bool:
     state = layer.__dict__
     function, is_ours = state.get(CHECKPOINT), getattr(state.get("forward"), "__self__", None) is patch_of(layer)
     if not (state.get("gradient_checkpointing") and is_ours and layer._compiled_call_impl is None):
@@ -151,7 +150,7 @@ class Call:
 
 class _Local(threading.local):
     call: Call | None = None
-    owed: Callable[..., Any] | None = None
+    delegated: Callable[..., Any] | None = None
 
 
 _local = _Local()
@@ -164,21 +163,21 @@ def running(stack: nn.Module, given: dict[str, Any]) -> Iterator[Call]:
     lists = [child for child in stack._modules.values() if isinstance(child, nn.ModuleList)]
     listed = [layer for one in lists for layer in one._modules.values() if layer is not None]
     layers = list(map(_block_of, listed))
-    owing: list[tuple[dict[str, Any], Any]] = []
+    delegating: list[tuple[dict[str, Any], Any]] = []
     outer = _local.call
     call = _local.call = Call(stack, given, bool(layers) and all(layers), all(map(_is_bare, listed)))
     try:
         for layer in layers:
-            if layer is not None and layer.training and _can_owe(layer):
-                owing.append((layer.__dict__, function := layer.__dict__[CHECKPOINT]))
-                layer.__dict__[CHECKPOINT] = Owed(function)
+            if layer is not None and layer.training and _can_delegate(layer):
+                delegating.append((layer.__dict__, function := layer.__dict__[CHECKPOINT]))
+                layer.__dict__[CHECKPOINT] = DelegatedCheckpoint(function)
         with activations.offloading(map(_unwrapped, listed)) if OFFLOAD in stack.__dict__ else nullcontext():
             yield call
         if call.watch:
             call.watch.hand_to_head()
     finally:
         _local.call = outer
-        for state, function in owing:
+        for state, function in delegating:
             state[CHECKPOINT] = function
 
 
@@ -198,7 +197,7 @@ def shared(key: Hashable, make: Callable[..., Any], *args: Any) -> Any:
 
 def causal_batch(x: Tensor) -> Batch:
     known, key = _local.call.known if _local.call else {}, (len(x), x.shape[1], x.device)
-    return known.get(key) or known.setdefault(key, Batch(*key))  # type: ignore[no-any-return]
+    return known.get(key) or known.setdefault(key, Batch(*key))
 
 
 def _batch(mask: Tensor | LongMask, rows: int, for_kernels: bool, has_sinks: bool) -> tuple[Batch | None, str]:
@@ -239,4 +238,4 @@ def batch_of(mask: Tensor | LongMask, rows: int, for_kernels: bool, has_sinks: b
     if (name := tuple(key)) not in known or not (known[name][0]() is call if call else lasts):
         with _disable_current_modes():  # selective checkpointing matches a pass's operators with its second run's
             known[name] = weakref.ref(call) if call else lambda: None, _batch(mask, rows, for_kernels, has_sinks)
-    return known[name][1]  # type: ignore[no-any-return]
+    return known[name][1]

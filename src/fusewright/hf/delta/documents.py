@@ -56,9 +56,8 @@ def _from_starts(later: Tensor, rows: int) -> Documents | None:
         return Documents(rows, tokens, starts=F.pad(later, (1, 0)))
     marks = F.pad(F.pad(later, (1, 0), value=True).flatten(), (0, 1), value=True)
     bounds = marks.nonzero()[:, 0]  # waits for the device, since the count of documents is a shape
-    if (
-        bounds.shape[0] > rows + 32 + rows * tokens // 32
-    ):  # as when padding repeats position 0. Each would cost a chunk.
+    # Very many, as when padding repeats position 0. Each would cost a chunk.
+    if bounds.shape[0] > rows + 32 + rows * tokens // 32:
         return Documents(rows, tokens, starts=F.pad(later, (1, 0)))
     return Documents(rows, tokens, bounds.int()) if bounds.shape[0] > rows + 1 else None
 

@@ -130,7 +130,7 @@ def _match(module: nn.Module, a_log: str, dt_bias: str, linears: dict[str, tuple
 def recognise(module: nn.Module) -> GateRecipe | None:
     """Nothing is declined: any other gate is computed by its own code, and its layer is still fused."""
     sizes = {name: p.numel() for name, p in module._parameters.items() if p is not None}
-    linears = {name: widths for name, child in module.named_children() if (widths := probe.linear_widths(child))}
+    linears = probe.linear_children(module)
     if len(sizes) != 2 or not 0 < len(linears) == len(module._modules):
         return None
     a_log, dt_bias = sorted(sizes, key=sizes.__getitem__)

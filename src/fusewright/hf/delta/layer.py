@@ -30,9 +30,9 @@ class _Spread(nn.Module):
         return x[..., self.sources] * self.factors
 
 
-def _light(name: str, child: nn.Module) -> nn.Module:
+def _without_matrices(name: str, child: nn.Module) -> nn.Module:
     widths = probe.linear_widths(child)
-    return _Spread(*widths) if widths else probe.stand_in(child, _light)
+    return _Spread(*widths) if widths else probe.stand_in(child, _without_matrices)
 
 
 @dataclass(frozen=True, eq=False)
@@ -74,11 +74,14 @@ class DeltaRecipe(Recipe):
     def confirm(self, module: nn.Module) -> "DeltaRecipe":
         """Declines an instance unless two packed documents give what each gives alone. That shows that the fused
         functions take its calls, that they learn of the documents, and that nothing else in it mixes tokens."""
-        widths = [widths[0] for child in module.children() if (widths := probe.linear_widths(child))]
+        widths = [inputs for inputs, _ in probe.linear_children(module).values()]
         if not widths:
             raise Declined("it has no linear layer to tell the width of its input")
         # Several projections read the input, and one the heads.
-        copy, x = probe.stand_in(module, _light).eval(), torch.randn(1, 7, max(widths, key=widths.count)).float()
+        copy, x = (
+            probe.stand_in(module, _without_matrices).eval(),
+            torch.randn(1, 7, max(widths, key=widths.count)).float(),
+        )
 
         def output(x: Tensor, **kwargs: Any) -> Any:
             result = self.run(copy, x, **kwargs)

@@ -48,10 +48,8 @@ def read(given: dict[str, Any], rows: int, tokens: int) -> Marks | None:
     by_keyword = any([given.get(name) is not None for name in (*documents.BOUNDS_KEYWORDS, documents.INDEX_KEYWORD)])
     if tokens < 2 or not (by_keyword or given.get(POSITIONS) is not None):
         return None
-    caches, has_own_mask = (
-        [given[name] for name in CACHES if given.get(name) is not None],
-        is_whole_mask(given.get(MASK)),
-    )
+    caches = [given[name] for name in CACHES if given.get(name) is not None]
+    has_own_mask = is_whole_mask(given.get(MASK))
     continues = any([holds_tokens(cache) for cache in caches])
     if by_keyword:
         found = documents.from_keywords(given, rows, tokens)

@@ -43,7 +43,7 @@ class _Local(threading.local):
         """While a stack runs on a packed batch."""
         self.split: Split | None = None
         """While one runs on a share of its rows."""
-        self.spares = False
+        self.takes_long_mask = False
         """Whether the stack that is running is known to take a `LongMask`."""
 
 
@@ -98,7 +98,9 @@ def _whole(packed: Packed | None, name: str, make: Callable[..., Any], *args: An
     return apart(make(*args, **{**kwargs, "allow_is_causal_skip": False}), index, config)
 
 
-def _described(split: Split, packed: Packed | None, name: str, given: dict[str, Any], dtype: Any) -> LongMask | str:
+def _described(
+    split: Split, packed: Packed | None, name: str, given: dict[str, Any], dtype: torch.dtype | None
+) -> LongMask | str:
     """What the maker's mask would say, or why that is more than documents, padding and a window.
 
     `dtype` is that of the mask, should it be needed after all, and None for split rows.
@@ -134,7 +136,7 @@ def made_apart(name: str, make: Callable[..., Any], *args: Any, **kwargs: Any) -
     if split is not None:
         found = "the model makes it in an unusual way" if args else _described(split, packed, name, kwargs, None)
         return cannot_build(found) if isinstance(found, str) else found
-    if local.spares and not args and (x := kwargs["inputs_embeds"]).shape[1] >= LONG:
+    if local.takes_long_mask and not args and (x := kwargs["inputs_embeds"]).shape[1] >= LONG:
         dtype = torch.bool if takes_sdpa_masks(kwargs["config"]) else x.dtype
         if not isinstance(found := _described(Split.of(None, x), packed, name, kwargs, dtype), str):
             return None if found.plan._pattern.causal and dtype is torch.bool else found
@@ -144,9 +146,9 @@ def made_apart(name: str, make: Callable[..., Any], *args: Any, **kwargs: Any) -
 @contextmanager
 def describing(split: Split | None) -> Iterator[None]:
     """Every mask of split rows, or without a split those of long rows that allow it."""
-    outer = local.split, local.spares
-    local.split, local.spares = split, True
+    outer = local.split, local.takes_long_mask
+    local.split, local.takes_long_mask = split, True
     try:
         yield
     finally:
-        local.split, local.spares = outer
+        local.split, local.takes_long_mask = outer

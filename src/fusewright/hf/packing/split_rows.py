@@ -27,8 +27,10 @@ _ENGINES = "its layers, with attention across ranks in the engine's own code"
 @trace_constant
 def has_engine() -> bool:
     """Whether PyTorch's context parallelism is on, or DeepSpeed has put its function in the place of an attention."""
-    if is_context_parallel() or ULYSSES not in sys.modules:
-        return is_context_parallel()
+    if is_context_parallel():
+        return True
+    if ULYSSES not in sys.modules:
+        return False
     from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
     return any(getattr(function, "__module__", None) == ULYSSES for function in ALL_ATTENTION_FUNCTIONS.values())
@@ -90,7 +92,7 @@ def run(packing: Packing, forward: Forward, stack: nn.Module, given: dict[str, A
     reason = packing.objection_to_splitting(stack) if forward is packing.forward else "its class has changed"
     if marks.is_whole_mask(given.get(MASK)) and asked.get("pixel_values") is not None:
         reason = "the model makes a mask of its own for images"
-    if reason and (is_named or trial.PAST in reason):
+    if reason and (is_named or trial.OTHER_MIXING in reason):
         raise PatchError(f"{type(stack).__name__} cannot split a row over ranks: {reason}")
     if reason:
         return _by_the_engine(packing, forward, stack, given, reason)

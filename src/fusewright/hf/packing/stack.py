@@ -34,7 +34,9 @@ class Packing:
     has_delta_layers: bool
     objections: dict[Form, str | None] = field(default_factory=dict)
 
-    def call(self, forward: Forward, module: nn.Module, args: Any, kwargs: dict[str, Any], plain: Forward) -> Any:
+    def call(
+        self, forward: Forward, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], plain: Forward
+    ) -> Any:
         """`forward` for a packed batch, which it refuses if the stack would mix its documents. Otherwise `plain`."""
         given = {**dict(zip(self.names, args, strict=False)), **kwargs}
         x: Any = marks.tokens_of(given)
@@ -108,10 +110,7 @@ class Packing:
         implementation = getattr(getattr(module, "config", None), "_attn_implementation", None) or ""
         if implementation not in ("sdpa", "fusewright", "eager"):
             return f"its attention is {implementation}; load it with attn_implementation='sdpa'"
-        form = Form(2, 0, trial.UNMARKED, "", implementation, False, False)
-        if form not in self.objections:
-            self.objections[form] = recorded(None, trial.objection, self._share_on_trial, module, form)
-        return self.objections[form]
+        return self.objection(module, Form(2, 0, trial.UNMARKED, "", implementation, False, False))
 
     def _share_on_trial(self, module: nn.Module, **given: Any) -> Any:
         packed = masks.Packed(given.pop(trial.UNMARKED), given[POSITIONS])
@@ -138,14 +137,15 @@ class Packing:
 
     def objection(self, module: nn.Module, form: Form) -> str | None:
         if form not in self.objections:
-            self.objections[form] = recorded(None, trial.objection, self._on_trial, module, form)
+            run = self._share_on_trial if form.marks == trial.UNMARKED else self._on_trial
+            self.objections[form] = recorded(None, trial.objection, run, module, form)
         return self.objections[form]
 
 
 @trace_constant
 def _traced_objection(identity: int, *form: Any) -> str | None:
     module = PATCHED[identity]
-    return patch_of(module).recipe.packing.objection(module, Form(*form))  # type: ignore[no-any-return]
+    return patch_of(module).recipe.packing.objection(module, Form(*form))
 
 
 def as_the_user_gave(given: dict[str, Any], x: Tensor) -> dict[str, Any]:

@@ -33,7 +33,7 @@ UNMARKED = "fusewright_numbers"
 """For `Form.marks`: only the described mask and the delta rules learn of the documents, and the positions run on."""
 _WRAPPED = "_fsdp_wrapped_module _checkpoint_wrapped_module _orig_mod base_layer original_module token_adapter".split()
 """The children through which FSDP, checkpointing, the compiler and PEFT reach the model's own modules."""
-PAST = ", by another way than attention or a delta rule"
+OTHER_MIXING = ", by another way than attention or a delta rule"
 _OWN_REFUSAL = "keep packed sequences apart without"
 """In transformers' error for a layer that needs a kernel library. The real call then has that library, or raises."""
 
@@ -54,7 +54,7 @@ class Form(NamedTuple):
     caches: bool
 
 
-def _hollow(shape: torch.Size) -> Tensor:
+def _random_weight(shape: torch.Size) -> Tensor:
     """Random values. Those of a large tensor share memory along its diagonals."""
     if len(shape) < 2:
         return 1 + torch.randn(shape).float() / 4
@@ -94,7 +94,9 @@ class _Builder:
     def _buffer(self, tensor: Tensor) -> Tensor:
         if tensor.is_meta:
             return (
-                _hollow(tensor.shape) if tensor.is_floating_point() else torch.zeros(tensor.shape, dtype=tensor.dtype)
+                _random_weight(tensor.shape)
+                if tensor.is_floating_point()
+                else torch.zeros(tensor.shape, dtype=tensor.dtype)
             )
         return tensor.detach().to("cpu", torch.float32 if tensor.is_floating_point() else tensor.dtype, copy=True)
 
@@ -111,7 +113,7 @@ class _Builder:
         vars(twin).update({name: self._setting(value) for name, value in probe.settings(twin).items()})
         for name, tensor in module._parameters.items():
             keeps = tensor is not None and not tensor.is_floating_point()
-            value: Any = None if tensor is None else self._buffer(tensor) if keeps else _hollow(tensor.shape)
+            value: Any = None if tensor is None else self._buffer(tensor) if keeps else _random_weight(tensor.shape)
             twin._parameters[name] = value
         twin._buffers.update({name: None if t is None else self._buffer(t) for name, t in module._buffers.items()})
         twin._modules.update({name: None if m is None else self(m) for name, m in module._modules.items()})
@@ -188,9 +190,8 @@ def _compare(run: Callable[..., Any], module: nn.Module, form: Form) -> str | No
     if ends[1] is None or not ends[1].isfinite().all() or not ends[1].any():
         return "a trial on a small stand-in gave nothing to compare"
     if not probe.close(ends[0], ends[1], 1e-3):
-        return f"in {_first_to_differ(*results)}, a document depends on those before it" + PAST * (
-            form.marks == UNMARKED
-        )
+        how = OTHER_MIXING if form.marks == UNMARKED else ""
+        return f"in {_first_to_differ(*results)}, a document depends on those before it{how}"
     if unmarked and "flash" in form.implementation:
         return f"{without_numbers(unmarked[0])} is not told of them, which flash attention needs"
     return None

@@ -2,15 +2,16 @@
 
 from typing import Any
 
+from torch import nn
 from transformers.cache_utils import Cache, DynamicCache, DynamicLayer, DynamicSlidingWindowLayer
 
 from fusewright.quant.batches import accepted
-from fusewright.quant.cache.layer import BufferLayer
+from fusewright.quant.cache.layer import BufferLayer, Storage
 
 PLAIN_LAYERS = (DynamicLayer, DynamicSlidingWindowLayer)
 
 
-def cache_argument(model: Any, cache: Cache) -> dict[str, Cache]:
+def cache_argument(model: nn.Module, cache: Cache) -> dict[str, Cache]:
     """The keyword differs between versions of transformers."""
     if not (found := accepted(model, cache=cache) or accepted(model, past_key_values=cache)):
         raise ValueError(f"a {type(model).__name__} takes no cache of keys and values")
@@ -38,7 +39,7 @@ class Int8Cache(Cache):
         if not any(type(layer) in PLAIN_LAYERS for layer in layers):
             raise ValueError(f"a {config.model_type} model has no plain attention layer whose cache could be int8")
         self.static_scales = bool(static_scales)
-        storage: Any = "int8-static" if static_scales else "int8"
+        storage: Storage = "int8-static" if static_scales else "int8"
         super().__init__(
             layers=[
                 BufferLayer(storage, getattr(layer, "sliding_window", None)) if type(layer) in PLAIN_LAYERS else layer

@@ -79,7 +79,7 @@ class BufferLayer(CacheLayerMixin):
 
     def _new_tokens(self, *both: Any) -> list[Tensor]:
         if self.storage != "int8-static":
-            return computed(list(both))  # type: ignore[no-any-return]
+            return computed(list(both))
         if not all(type(x) is Static and x.is_pending() for x in both):
             raise ValueError(_NOT_STATIC)
         self._static_scales = [x.scale for x in both]

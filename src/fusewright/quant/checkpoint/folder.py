@@ -13,8 +13,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from fusewright.quant.checkpoint import layout, manifest
-from fusewright.quant.checkpoint.layout import CONFIG as CONFIG
-from fusewright.quant.checkpoint.layout import GENERATION_CONFIG as GENERATION_CONFIG
+from fusewright.quant.checkpoint.layout import CONFIG
 from fusewright.runtime.durable import flush, opened
 from fusewright.runtime.signals import uninterrupted
 

@@ -41,7 +41,7 @@ def _as_stored(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:
 
     stand_in = object.__new__(type(model))
     stand_in.__dict__.update(model.__dict__, _weight_conversions=None)
-    return revert_weight_conversion(stand_in, state)  # type: ignore[no-any-return]
+    return revert_weight_conversion(stand_in, state)
 
 
 def renamed(model: Any, state: dict[str, Tensor]) -> dict[str, Tensor]:

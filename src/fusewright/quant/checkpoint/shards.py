@@ -50,7 +50,8 @@ def shard_names(folder: Path) -> dict[str, list[str]]:
     if not (folder / INDEX).is_file():
         pickles = ", and fusewright does not unpickle .bin files" if any(folder.glob("pytorch_model*.bin")) else ""
         raise FileNotFoundError(f"{folder} has no {WEIGHTS} or {INDEX}{pickles}")
-    names, found = read_json(folder / INDEX).get("weight_map"), {}  # type: ignore[var-annotated]
+    names = read_json(folder / INDEX).get("weight_map")
+    found: dict[str, list[str]] = {}
     if not isinstance(names, dict) or not all(isinstance(n, str) and Path(n).name == n for n in names.values()):
         raise ValueError(f"{folder / INDEX} needs a weight_map that names a file of that folder for each tensor")
     for key, name in names.items():
@@ -86,7 +87,7 @@ class Tensors:
         tensor = file.get_tensor(key)
         if shapes and tensor.shape not in shapes:
             raise ValueError(f"{path}: {key} has shape {tuple(tensor.shape)}, but {CONFIG} makes it {shapes[0]}")
-        return tensor  # type: ignore[no-any-return]
+        return tensor
 
 
 def write_file(path: Path, tensors: dict[str, Tensor], **metadata: str) -> None:

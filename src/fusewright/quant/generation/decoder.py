@@ -70,7 +70,7 @@ class _Stepper:
     def _logits(self, ids: Tensor, **options: Any) -> Tensor:
         model = self._model
         options = accepted(model, use_cache=True, logits_to_keep=1, **options) | cache_argument(model, self._cache)
-        return model(input_ids=ids, **options).logits[:, -1]  # type: ignore[no-any-return]
+        return model(input_ids=ids, **options).logits[:, -1]
 
     def _step(self) -> Tensor:
         positions = self._span[None, :1] if len(self._token) == 1 else self._span[:1] - self._padding

@@ -29,10 +29,8 @@ def _loop(
     """transformers has prepared the processors. The host reads each token while the GPU works on the next."""
     (rows, start), end = ids.shape, generation_config.max_length
     arrived = torch.cuda.Event() if ids.is_cuda else None
-    host, ended = (
-        torch.zeros(2, rows, dtype=torch.int64, device="cpu", pin_memory=ids.is_cuda),
-        torch.zeros(rows, device="cpu") > 0,
-    )
+    host = torch.zeros(2, rows, dtype=torch.int64, device="cpu", pin_memory=ids.is_cuda)
+    ended = torch.zeros(rows, dtype=torch.bool, device="cpu")
     logits, ids = decoder.prefill(ids, mask), torch.cat([ids, ids.new_zeros(rows, end - start)], 1)
     for position in range(start, end):
         scores = logits_processor(ids[:, :position], logits.to(torch.float32, copy=True))
@@ -95,4 +93,4 @@ def stream(
                 options["custom_generate"] = partial(_loop, decoder, streamer, mask)
                 options |= _stop_strings(model, options.pop("tokenizer", None))
         result = model.generate(ids, streamer=streamer, max_new_tokens=max_new_tokens, **options)
-    return result[0, length:]  # type: ignore[no-any-return]
+    return result[0, length:]

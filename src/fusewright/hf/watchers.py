@@ -34,10 +34,10 @@ def _is_known(home: str) -> bool:
     return home.startswith(_KNOWN + _KNOWN_IN_PEFT)
 
 
-def is_watched(modules: list[Any], spared: Any = None) -> bool:
-    """Whether a hook or foreign code reads any of these, or any module in them but `spared`. The list is used up."""
+def is_watched(modules: list[Any], skipped: nn.Module | None = None) -> bool:
+    """Whether a hook or foreign code reads any of these, or any module in them but `skipped`. The list is used up."""
     while modules:
-        if (module := modules.pop()) is None or module is spared:
+        if (module := modules.pop()) is None or module is skipped:
             continue
         state = module.__dict__
         hooks = state["_forward_hooks"] or state["_forward_pre_hooks"] or state["_backward_hooks"]
