@@ -1,7 +1,8 @@
 """Takes lazy logits past `torch.compile` around a model's `loss_function`, where that is transformers' own.
 
 Such a function does little but hand the logits to `cross_entropy`. Each use of them would end the compiler's graph, so
-it could only add guards, or with `fullgraph=True` fail.
+it could only add guards, or with `fullgraph=True` fail. Any other function that is compiled with `fullgraph=True`
+cannot take them, and must be given `logits + 0`.
 """
 
 from functools import update_wrapper

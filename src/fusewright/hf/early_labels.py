@@ -1,6 +1,7 @@
 """Copies a call's labels to the host before its layers run, so that the loss need not wait for those to count them.
 
-The count only chooses whether to gather the counted rows. So if the loss gets other labels, it costs time alone.
+The count only chooses whether to gather the counted rows, which pays when over 3% are ignored. So if the loss gets
+other labels, it costs time alone. The stack makes the copy, so it needs both `attention=True` and `loss=True`.
 """
 
 import threading

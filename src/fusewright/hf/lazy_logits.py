@@ -6,6 +6,11 @@ A patched head returns `LazyLogits`. Casts, views, slices, scalar scaling and ta
 
 Each lazy tensor has a real autograd node. The fused loss's gradient goes around those nodes, unless a hook or a custom
 `autograd.Function` is waiting for it there.
+
+A hook on the logits, or a checkpoint that takes them as its input, makes them be computed. Two things differ from real
+logits. A hook on their `grad_fn` does not see the fused loss's gradient, so put it on the tensor. A hook on a view may
+run once for each part of the gradient, if the view was used before the hook was added or also feeds a custom
+`autograd.Function`; put one that clips on a `clone()`.
 """
 
 import sys

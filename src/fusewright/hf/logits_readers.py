@@ -1,7 +1,7 @@
 """Learns whether a caller reads the logits of a labelled call. If it does, its loss may score the padding too.
 
 That shows only after the layers have run. So padding is left out once an earlier call's lazy logits have been dropped
-unread.
+unread. Training, evaluation and calls without gradients are counted apart.
 """
 
 import threading

@@ -1,4 +1,10 @@
-"""Recognises RMSNorm and LayerNorm, in all their forms, by what a module computes."""
+"""Recognises RMSNorm and LayerNorm, in all their forms, by what a module computes.
+
+An RMSNorm may have either cast order, `1 + weight` or no weight, and a SiLU or sigmoid gate before or after. On a GPU,
+a small norm goes to PyTorch's own kernel where one exists: `nn.LayerNorm`, and any RMSNorm without offset or gate. That
+kernel rounds once, whatever the model's cast order. On a CPU, `nn.LayerNorm` and `nn.RMSNorm` stay as they are.
+`use_backend` overrides both rules.
+"""
 
 import itertools
 from collections.abc import Callable, Iterator

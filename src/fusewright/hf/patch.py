@@ -80,10 +80,23 @@ def patch(
 ) -> PatchReport:
     """Makes this one model use fused ops, wherever a module is found to compute what one of them does.
 
-    Parameters and `state_dict` stay as they are. Patching again changes only what is new, and `unpatch` undoes it all.
+    It sets `forward` on module instances. Classes, parameters, `state_dict` and the random state stay as they are.
+    Patching again changes only what is new, and `unpatch` undoes it all.
+
+    A module is probed again when a setting of its own, such as a norm's epsilon, changes. One that is added later needs
+    another call, except a linear layer that replaces a patched head, as in `resize_token_embeddings`.
+
+    Gradient checkpointing may be switched on before or after. Hooks decide what is fused, so adding or removing one
+    inside a layer between a forward pass and its backward pass can raise PyTorch's `CheckpointError`. In a CUDA graph
+    of your own, read lazy logits inside the capture or not at all.
+
+    Three changes last for the process, and pass unpatched modules through: hooks on the registration of modules and
+    parameters, to follow a replaced head and let go of replaced weights; a wrapper on the step in which the `kernels`
+    library sets a module's `forward`; and one on TRL's head.
 
     Args:
-        model: any module, on any device: a transformers model, or a wrapper around one such as PEFT's or DDP's.
+        model: any module, on any device, the meta device too: a transformers model, or a wrapper around one such as
+            PEFT's or DDP's.
         strict: raise `PatchError`, and change nothing, if a module that looks fusable has to be skipped.
         norms, mlps, rope, attention, experts, embeddings, delta, loss: False leaves that kind of module out. `delta` is
             KDA and gated-delta layers. These and `graphs` are on by default, but a call that gives `precision` or
@@ -129,7 +142,10 @@ def patch(
 
 
 def unpatch(model: nn.Module) -> None:
-    """Undoes `patch` exactly. It does nothing to a model that is not patched."""
+    """Undoes `patch` exactly. It does nothing to a model that is not patched.
+
+    A shallow copy shares its children with the original, so it reaches those of both.
+    """
     check_model(model)
     for module in model.modules():
         compiled_loss.restore(module)

@@ -2,6 +2,7 @@
 
 The GPU has nothing to do meanwhile. transformers' own search takes ten launches and a wait, and most batches hold no
 packed documents, which one copy shows. Positions that the stack makes itself need not even that.
+`attention=False` leaves the stack's `forward` alone, unless it has delta-rule layers.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,13 @@
-"""Asks each recogniser about a module."""
+"""Asks each recogniser about a module.
+
+A recogniser builds a small CPU stand-in with the module's settings and random weights. It compares outputs and
+gradients with each formula at input scales from 1e-6 to 1e4, in training and in evaluation, and reads the trace of the
+operators. A clamp, a dropout, a multiplier or an epsilon in another place is declined with its reason. A fused module
+returns the dtype that the stock one would. float64, tensor subclasses and extra arguments go to its own code.
+
+A probe needs only the weights' shapes, which ZeRO-3 and FSDP keep. A module whose weights are empty, with no record of
+their shapes, is recognised in its first call.
+"""
 
 from collections.abc import Callable, Hashable
 from contextvars import Context

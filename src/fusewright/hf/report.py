@@ -24,7 +24,11 @@ def module_table(entries_by_status: dict[str, dict[str, str]]) -> str:
 
 @dataclass(frozen=True, repr=False)
 class PatchReport:
-    """Prints as a table, with the layers of a stack on one row."""
+    """Prints as a table, with the layers of a stack on one row.
+
+    A module with nothing to fuse, such as an ungated MLP, is in neither dict. Where only one of an attention module's
+    rotation and attention is fused, its entry in `patched` says why.
+    """
 
     patched: dict[str, str]
     """Module path: the fused op that now runs there."""

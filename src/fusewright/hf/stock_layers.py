@@ -1,4 +1,10 @@
-"""PyTorch's own GroupNorm and Embedding, swapped only at the sizes where ours measured faster on an H100."""
+"""PyTorch's own GroupNorm and Embedding, swapped only at the sizes where ours measured faster on an H100.
+
+Where the embedding is also the lazy head, its tokens' rows are added to the head's gradient in place, which gains in
+small batches too. That needs a plain `nn.Embedding`, which Gemma's and BART's are not, of 2**25 elements on a GPU, with
+four rows or more for each token, and neither sharding nor a dispatch mode. The parameter's gradient and its hooks stay
+dense; only a hook on the lookup's `grad_fn` sees a sparse one.
+"""
 
 from typing import Any
 

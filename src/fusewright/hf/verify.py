@@ -36,6 +36,7 @@ class Verification:
 
     @property
     def ok(self) -> bool:
+        """Whether every gradient is within `tolerance`, and the loss within a tenth of it."""
         gradients_agree = all(difference <= self.tolerance for difference in self.gradient_differences.values())
         return gradients_agree and self.loss_difference <= self.tolerance / 10
 
@@ -150,7 +151,11 @@ def _labels(ids: Tensor, mask: Any) -> Tensor:
 def verify(model: nn.Module, batch: Mapping[str, Any] | Tensor, *, tolerance: float | None = None) -> Verification:
     """Runs one forward and backward pass with the patch and one without, and compares the loss and every gradient.
 
-    The model may be patched or not, and is left as it was. The stock pass needs the stock model's memory.
+    Both start from the same random state, with LoRA's dropout off. A model that reseeds itself, as Reformer does, needs
+    `model.eval()`. The stock pass needs the stock model's memory, so use a small batch, and verify before sharding.
+
+    The model may be patched or not, and is left as it was. The frequencies of `rope_type="dynamic"` are the exception:
+    they follow the batch's length, as in any call.
 
     Args:
         batch: the model's keyword arguments, token ids, or its one floating-point input. A language model without

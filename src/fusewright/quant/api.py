@@ -124,19 +124,30 @@ def quantize(
 ) -> QuantizeReport:
     """Converts a transformers model to 8-bit or 4-bit weights, in place, for inference.
 
-    If it raises, the model is unchanged. A Ctrl-C during the last step, the conversion, takes effect after it.
+    It works on whichever devices the model is, a layer at a time, so memory stays near one copy. If it raises, the
+    model is unchanged. A Ctrl-C during the last step, the conversion, takes effect after it.
+
+    These stay float: embeddings, the output head, routers, layers that text does not reach, layers with hooks, layers
+    whose weight other code reads, and experts that are not plain SwiGLU or GeGLU. The report gives the reasons.
+
+    The model ends in evaluation mode, patched, and without a gradient. `copy.deepcopy`, `.to()`, hooks and
+    `torch.compile` work. A pickled or unpatched one is right, but lacks the fused steps. It refers to itself, so
+    `gc.collect()` frees it after `del`. On a CPU, "fp8" and "w4a16" are slower than floats.
 
     Args:
         batches: `[sequences, tokens]` ids of typical text, or a tokenizer's results. Padding is left out: by the
             `attention_mask`, or else by `config.pad_token_id` at either end.
         scheme: "w8a8" has int8 weights and activations, and "fp8" has both in FP8. "w4a16" has 4-bit weights in groups
-            of 128, or of 64 or 32 where that does not divide a layer's input.
+            of 128, or of 64 or 32 where that does not divide a layer's input. Our native kernels take only 128.
         compensate: later columns make up for each one's rounding, as in GPTQ. It takes several times as long, and is
             the default for 4 bits only: with 8, it gained nothing on SmolLM2.
         alpha: from 0 to 1, how much of the activations' range moves into the weights. "auto" searches it for each
-            group of layers, and also tries fitting each channel's scale. None does not smooth.
+            group of layers, and also tries fitting each channel's scale. For that it holds 256 input rows of every
+            layer in CPU memory. None does not smooth.
         level: for "w8a8", activations get a scale for each token ("O1"), each call ("O2"), or a calibrated one ("O3").
-            The default is O1's activations with a scale for each output channel of the weights.
+            The default is O1's activations with a scale for each output channel of the weights. Keep it unless a server
+            needs another: the levels lost far more on the small models measured. Under "O2", a token's result depends
+            on its batch.
         per_channel: whether weights have those scales. With a `level` they have one in all, unless this is True.
         ignore: modules to keep float, such as "down_proj", "layers.0" or "layers.*.mlp".
         progress: called with the stage's name, the steps done, and their total.

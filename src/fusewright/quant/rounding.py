@@ -2,6 +2,9 @@
 
 Besides the rounded weights, on the host, it holds one layer's statistics and one result for each calibration token:
 that of the layers which are rounded so far.
+
+No rotation is folded into the weights. On SmolLM2 a random one lowered perplexity by 1% in 4 bits and by 0.1% in int8.
+It also unties the head from the embeddings, which adds more bytes than that gain is worth.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence

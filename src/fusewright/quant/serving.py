@@ -1,4 +1,9 @@
-"""The last step of `quantize` and `load_quantized`."""
+"""The last step of `quantize` and `load_quantized`.
+
+The layers that read one norm then share one product. In `w8a8`, norms and SwiGLU emit int8; under O2, whose scale needs
+a second pass, SiLU runs inside the gate's product instead. In `w4a16`, one token's norm and SwiGLU run inside the
+product. Experts run grouped on a GPU, with their inputs in floats, and one after another on a CPU.
+"""
 
 from functools import partial
 from typing import Any

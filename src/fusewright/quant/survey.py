@@ -1,4 +1,9 @@
-"""One traced forward pass says which layers can be quantised, and which modules' outputs can be scaled into them."""
+"""One traced forward pass says which layers can be quantised, and which modules' outputs can be scaled into them.
+
+There is no table of models. A source is smoothed if its channels reach nothing but weights that can take the factor
+back. That finds norms of the `1 + w` kind, fused QKV, parallel blocks, up to down, values to the output projection, and
+a router with its experts. A norm that also feeds the residual stream, as in post-norm blocks, is left alone.
+"""
 
 import math
 from collections import Counter, defaultdict

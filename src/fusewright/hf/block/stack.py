@@ -112,7 +112,11 @@ class Call:
 
     @cached_property
     def scored(self) -> Tensor | str:
-        """The `[rows, length]` positions whose results the loss reads, or why any may be read."""
+        """The `[rows, length]` positions whose results the loss reads, or why any may be read.
+
+        The labels must be those of a language model's own `forward`, or of TRL's. The layers and the head may have no
+        hook, no replaced `forward`, and no module from outside PyTorch, transformers, bitsandbytes and PEFT's LoRA.
+        """
         (labels, shifted), mask, stack = self._labels, self._mask, self._stack
         if not isinstance(mask, Tensor) or mask.dim() != 2:
             return "the mask is not a 2-D attention_mask"

@@ -1,6 +1,9 @@
 """Leaves out the padding of a stack with delta-rule layers: its rows become the packed documents of one row.
 
 Blocks do that for themselves. A delta rule needs to know where each row begins, and packing tells it.
+
+That takes a call without a cache, up to 16,384 real tokens, a tenth of padding or more, and attention without an
+indexer. No padding may be scored: on the left, that needs a first token without a label.
 """
 
 from typing import Any

@@ -22,12 +22,14 @@ class Int8Cache(Cache):
     """A transformers cache that holds keys and values as int8, for a float model or an int8 one. It has no gradient.
 
     Pass it as `model.generate(..., past_key_values=Int8Cache(model.config))`. Each head of each token has its own
-    scale. Layers that keep other state, such as a recurrent one, keep it as they do in `DynamicCache`.
+    scale. Layers that keep other state, such as a recurrent one, keep it as they do in `DynamicCache`. Newer versions
+    of transformers call that argument `cache`, and warn about the older name.
 
     Args:
         config: the model's.
         static_scales: use the scales that `quantize(level="O3")` calibrated, one for a layer's keys and one for its
-            values. Queries, the rotary step and attention's result are then int8 too.
+            values. Queries, the rotary step and attention's result are then int8 too. Models that normalise their keys,
+            such as Qwen3, cannot use it.
     """
 
     def __init__(self, config: Any, *, static_scales: bool = False) -> None:

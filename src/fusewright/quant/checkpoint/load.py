@@ -102,7 +102,13 @@ def load_quantized(
 ) -> Any:
     """Loads a compressed-tensors checkpoint in W8A8, FP8 or W4A16, ours or another tool's, as a model on our kernels.
 
-    It builds no float weight for a quantised layer, unpickles nothing, and runs no code from the checkpoint.
+    It builds no float weight for a quantised layer, unpickles nothing, and runs no code from the checkpoint. It
+    fetches no kernel from the hub.
+
+    Scales must be symmetric. It takes int8 or FP8 weights with a scale for each channel or tensor and activations as in
+    `quantize`'s levels, or 4-bit weights alone in groups of a multiple of 8. FP8 activations get a scale for each
+    token, whatever the checkpoint says. Anything else, and any truncated or missing file, gets an error that names it.
+    A `kv_cache_scheme` is skipped with a warning.
 
     Args:
         path: a folder, or a model's name on the Hugging Face hub.

@@ -237,7 +237,7 @@ def save_pretrained(
 
     Args:
         max_shard_size: also the memory that saving takes.
-        tokenizer: saved in the same step.
+        tokenizer: saved in the same step, in place of the one that an earlier save wrote.
         processor_from: the float checkpoint's folder or hub name. Its processor's files are copied in the same step.
         int8_experts: stores experts quantised, in any scheme, and not as floats. Stock transformers may not load them.
     """
