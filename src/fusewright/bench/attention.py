@@ -10,11 +10,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from fusewright.bench import ops, timing
+from fusewright.bench.turns import Result, ShowStatus, take_turns
 from fusewright.bench.workloads import packed_lengths
 from fusewright.ops.attention.api import attention
 from fusewright.ops.attention.cases import attention_case
 from fusewright.ops.attention.plan import prepare_attention
-from fusewright.ops.case import Draw
+from fusewright.ops.case import Case, Draw
 from fusewright.runtime.dispatch import explain, use_backend
 from fusewright.testing import oracle
 
@@ -85,7 +86,7 @@ def _in_triton(function: Attend, /, **inputs: Tensor) -> Tensor:
         return function(**inputs)
 
 
-def _case(row: Row) -> Any:
+def _case(row: Row) -> Case:
     options = dict(row.options)
     if options.pop("packed", False):
         options["cu_seqlens"] = tuple(accumulate(packed_lengths(400, row.tokens), initial=0))
@@ -116,17 +117,17 @@ def steps_of(row: Row, draw: Draw) -> tuple[str | None, dict[str, timing.Timed]]
     return backend, steps
 
 
-def race(device: torch.device, dtype: torch.dtype, announce: Callable[[str], object]) -> Iterator[dict[str, Any]]:
+def _turn(steps: dict[str, timing.Timed], device: torch.device, name: str) -> Result:
+    return {"wall_ms": timing.wall_ms(steps[name], device, budget=0.1)}
+
+
+def race(device: torch.device, dtype: torch.dtype, show_status: ShowStatus) -> Iterator[dict[str, Any]]:
     for row in ROWS:
-        announce(f"attention {row.label}")
+        show_status(f"attention {row.label}")
         draw, group = Draw(device, dtype), row.heads // row.key_heads
         # One group of one row, since the oracle holds the whole matrix.
         oracle.check(_case(row._replace(batch=1, heads=group, key_heads=1)), draw, oracle=torch.float32)
         with torch.autograd.set_multithreading_enabled(False):
             backend, steps = steps_of(row, draw)
-            turns = [[timing.wall_ms(step, device, 0.1) for step in steps.values()] for _ in range(_TURNS)]
-        results = {
-            name: {"wall_ms": sorted(times)[_TURNS // 2], "turns_ms": times}
-            for name, *times in zip(steps, *turns, strict=True)
-        }
+            results = take_turns(dict.fromkeys(steps, _TURNS), partial(_turn, steps, device))
         yield {"op": "attention", "case": row.label, "bound": "attention", "backend": backend, "results": results}

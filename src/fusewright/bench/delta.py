@@ -1,6 +1,5 @@
 """Races one case of the delta rule on a GPU."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -8,12 +7,11 @@ import torch
 from torch import Tensor
 
 from fusewright.bench import timing
-from fusewright.bench.inference import backend_of
 from fusewright.bench.ops import make_step
 from fusewright.bench.peers import PEERS
+from fusewright.bench.turns import OUR_BACKENDS, Result, time_steps
 from fusewright.ops.case import Case, Draw
 from fusewright.runtime.dispatch import explain, use_backend
-from fusewright.runtime.memory import peak_memory
 from fusewright.testing import oracle
 
 
@@ -46,7 +44,7 @@ def _contestant(name: str, case: Case, inputs: dict[str, Any]) -> Callable[..., 
     """PyTorch's entry is the torch backend, since the recurrence would need a state for every token."""
     if name == "pytorch":
         return use_backend("torch")(case.function)
-    if name in ("fusewright", "triton"):
+    if name in OUR_BACKENDS:
         return case.function
     return PEERS[name][1](case, set(inputs)) if name in PEERS else None
 
@@ -65,30 +63,16 @@ def race(
         "bound": "delta",
         "limit_ms": 1000 * case.elements * dtype.itemsize / limits["bytes_per_second"],
         "errors": {},
-        "results": {},
     }
-    steps = {}
+
+    def prepare(name: str) -> tuple[timing.Timed, Result] | None:
+        if name in OUR_BACKENDS:
+            row["errors"][name] = _check(case, inputs, Draw(device, dtype, seed=1))
+        if (function := _contestant(name, case, inputs)) is None:
+            return None
+        step = make_step(case, function, inputs, draw)
+        return step, {"peak_mib": timing.peak_mib(step, device)}
+
+    names = [*contestants, *(["triton"] if choice.backend == "native" else [])]
     with torch.autograd.set_multithreading_enabled(False):
-        for name in [*contestants, *(["triton"] if choice.backend == "native" else [])]:
-            ours = name in ("fusewright", "triton")
-            with backend_of(name):
-                if ours:
-                    row["errors"][name] = _check(case, inputs, Draw(device, dtype, seed=1))
-                try:
-                    if function := _contestant(name, case, inputs):
-                        step = make_step(case, function, inputs, draw)
-                        peak = peak_memory(step, device)
-                        steps[name] = step
-                        row["results"][name] = {"peak_mib": None if peak is None else peak / 2**20, "turns_ms": []}
-                except Exception as error:
-                    if ours:
-                        raise
-                    row["results"][name] = {"failed": f"{type(error).__name__}: {error}"[:200]}
-        for turn in range(3):
-            for name, step in steps.items():
-                if turn == 0 or name != "pytorch":
-                    with backend_of(name):
-                        row["results"][name]["turns_ms"].append(timing.wall_ms(step, device, budget=0.1))
-    for name in steps:
-        row["results"][name]["wall_ms"] = statistics.median(row["results"][name]["turns_ms"])
-    return row
+        return row | {"results": time_steps({name: 1 if name == "pytorch" else 3 for name in names}, prepare, device)}

@@ -3,8 +3,8 @@
 import os
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -14,9 +14,9 @@ import torch
 from torch import Tensor
 
 from fusewright.bench import timing, workers
+from fusewright.bench.turns import Result, ShowStatus, backend_of
 from fusewright.bench.workloads import OURS, Workload, batches, build, tokenizer
 from fusewright.runtime.device import synchronize
-from fusewright.runtime.dispatch import use_backend
 from fusewright.runtime.memory import held_bytes
 from fusewright.runtime.toolchain import is_installed
 
@@ -45,7 +45,7 @@ def _peak_mib(device: torch.device) -> float | None:
     return (torch.cuda.max_memory_allocated(device) + pools) / 2**20
 
 
-def _in_a_loop(contestant: str, work: Workload, model: Any, device: torch.device) -> dict[str, Any]:
+def _in_a_loop(contestant: str, work: Workload, model: Any, device: torch.device) -> Result:
     def step(batch: dict[str, Tensor]) -> Tensor:
         with torch.autocast(device.type, torch.bfloat16, enabled=autocasts):
             loss: Tensor = model(**batch).loss
@@ -66,7 +66,7 @@ def _in_a_loop(contestant: str, work: Workload, model: Any, device: torch.device
     drawn = islice(batches(work, model.config.vocab_size), _LEAD + work.steps + _SETTLING * settles)
     data = [{name: value.to(device) for name, value in batch.items()} for batch in drawn]
     timed = data[_LEAD : _LEAD + work.steps]
-    found: dict[str, Any] = {"losses": [float(step(batch)) for batch in data[:_LEAD]]}
+    found: Result = {"losses": [float(step(batch)) for batch in data[:_LEAD]]}
     found["settling_s"] = seconds(data[_LEAD + work.steps :])
     found["new_shapes_ms"] = 1000 * seconds(timed) / work.steps
     if device.type == "cuda":
@@ -78,7 +78,7 @@ def _in_a_loop(contestant: str, work: Workload, model: Any, device: torch.device
     return found
 
 
-def _in_trl(work: Workload, model: Any, device: torch.device, scratch: Path) -> dict[str, Any]:
+def _in_trl(work: Workload, model: Any, device: torch.device, scratch: Path) -> Result:
     from datasets import Dataset
     from transformers import PrinterCallback, TrainerCallback
     from trl import SFTConfig, SFTTrainer  # type: ignore[attr-defined]
@@ -107,8 +107,8 @@ def _in_trl(work: Workload, model: Any, device: torch.device, scratch: Path) -> 
     return {"wall_ms": 1000 * (times[1] - times[0]) / work.steps, "losses": losses}
 
 
-def measure(scratch: Path, contestant: str, work: Workload, device: torch.device) -> dict[str, Any]:
-    with use_backend("triton") if contestant == "triton" else nullcontext():
+def measure(scratch: Path, contestant: str, work: Workload, device: torch.device) -> Result:
+    with backend_of(contestant):
         model = build(contestant, work, device, scratch)
         return _in_trl(work, model, device, scratch) if work.in_trl else _in_a_loop(contestant, work, model, device)
 
@@ -120,7 +120,7 @@ def missing(work: Workload) -> list[str]:
 
 
 def race(
-    works: Sequence[Workload], contestants: Sequence[str], device: torch.device, announce: Callable[[str], object]
+    works: Sequence[Workload], contestants: Sequence[str], device: torch.device, show_status: ShowStatus
 ) -> Iterator[dict[str, Any]]:
     entered = {"fusewright", *(name for work in works for name in work.rivals)} & {*contestants, *OURS}
     with ExitStack() as stack:
@@ -129,8 +129,8 @@ def race(
         for work in works:
             results = {}
             for name in filter(entered.__contains__, ("fusewright", *work.rivals)):
-                announce(f"{work.label}: {name}")
-                results[name] = workers.take_turn(pool[name], partial(measure, scratch), name, work, device)
+                show_status(f"{work.label}: {name}")
+                results[name] = workers.measure_in(pool[name], partial(measure, scratch), name, work, device)
             workers.check_losses(work.label, results, work.rivals[0], 5e-3 if work.in_fp8 else 2e-3)
             timed = islice(batches(work, 6), _LEAD, _LEAD + work.steps)
             tokens = sum(int((batch["input_ids"] > 0).sum()) for batch in timed) // work.steps

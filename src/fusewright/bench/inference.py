@@ -1,16 +1,14 @@
 """Races one case of an op that has no gradient."""
 
-import statistics
 from collections.abc import Sequence
-from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import torch
 
 from fusewright.bench import timing
+from fusewright.bench.turns import OUR_BACKENDS, Result, time_steps
 from fusewright.ops.case import Case, Draw
-from fusewright.runtime.dispatch import explain, use_backend
-from fusewright.runtime.memory import peak_memory
+from fusewright.runtime.dispatch import explain
 from fusewright.testing.oracle import check_inference
 
 
@@ -26,10 +24,6 @@ def _step(name: str, case: Case, inputs: dict[str, Any], draw: Draw) -> timing.T
     else:
         return None
     return lambda: function(**inputs, **case.options)
-
-
-def backend_of(name: str) -> AbstractContextManager[None]:
-    return use_backend("triton") if name == "triton" else nullcontext()
 
 
 def race(
@@ -48,34 +42,16 @@ def race(
         "bound": "int8_product" if product else "int8_memory",
         "limit_ms": None if product else 1000 * moved / limits["bytes_per_second"],
         "errors": {},
-        "results": {},
     }
+
+    def prepare(name: str) -> tuple[timing.Timed, Result] | None:
+        if name in OUR_BACKENDS:
+            row["errors"][name] = check_inference(case, draw, inputs=inputs)
+        if (step := _step(name, case, inputs, draw)) is None:
+            return None
+        step()
+        return step, {"peak_mib": timing.peak_mib(step, device), "kernel_ms": timing.kernel_ms(step, device)}
+
     replaced = ["triton"] if choice.reasons.get("triton") == "native has the higher priority" else []
-    steps = {}
-    for name in [*contestants, *replaced]:
-        ours = name in ("fusewright", "triton")
-        with backend_of(name):
-            if ours:
-                row["errors"][name] = check_inference(case, draw, inputs=inputs)
-            try:
-                if step := _step(name, case, inputs, draw):
-                    step()
-                    peak = peak_memory(step, device)
-                    steps[name] = step
-                    row["results"][name] = {
-                        "kernel_ms": sum(timing.kernel_times(step, device).values()) or None,
-                        "peak_mib": None if peak is None else peak / 2**20,
-                        "turns_ms": [],
-                    }
-            except Exception as error:
-                if ours:
-                    raise
-                row["results"][name] = {"failed": f"{type(error).__name__}: {error}"[:200]}
-    # Taking turns shares out a GPU's power limit, and a CPU's other work, among the contestants.
-    for _ in range(15 if device.type == "cpu" else 3):
-        for name, step in steps.items():
-            with backend_of(name):
-                row["results"][name]["turns_ms"].append(timing.wall_ms(step, device, budget=0.1))
-    for name in steps:
-        row["results"][name]["wall_ms"] = statistics.median(row["results"][name]["turns_ms"])
-    return row
+    counts = dict.fromkeys([*contestants, *replaced], 15 if device.type == "cpu" else 3)
+    return row | {"results": time_steps(counts, prepare, device)}

@@ -1,13 +1,14 @@
 """One long row under gradient checkpointing, with the layers' inputs offloaded and kept."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
+from fusewright.bench.turns import Result, ShowStatus
 from fusewright.bench.workers import check_losses, release
 from fusewright.bench.workloads import Workload, batches, build
 from fusewright.hf.patch import patch
@@ -32,7 +33,7 @@ ROWS = [
 ]
 
 
-def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
+def _measure(contestant: str, row: Row, device: torch.device) -> Result:
     """The last step's time, and the peak of all, with the optimizer's state in place from the start."""
     model, module = build("fusewright", row.work, device, Path()), torch.get_device_module(device)
     patch(model, activations="offload" if contestant == "fusewright" else "keep")
@@ -57,11 +58,11 @@ def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
     return {"wall_ms": 1000 * seconds, "peak_mib": module.max_memory_allocated(device) / 2**20, "losses": losses}
 
 
-def race(device: torch.device, announce: Callable[[str], object]) -> Iterator[dict[str, Any]]:
+def race(device: torch.device, show_status: ShowStatus) -> Iterator[dict[str, Any]]:
     for row in ROWS:
         results = {}
         for name in row.contestants:
-            announce(f"{row.work.label}: {name}")
+            show_status(f"{row.work.label}: {name}")
             results[name] = _measure(name, row, device)
             release(device)
         check_losses(row.work.label, results, "kept")

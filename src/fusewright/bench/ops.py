@@ -7,9 +7,9 @@ import torch
 
 from fusewright.bench import timing
 from fusewright.bench.peers import PEERS
+from fusewright.bench.turns import Result, failure
 from fusewright.ops.case import Case, Draw
 from fusewright.runtime.dispatch import explain
-from fusewright.runtime.memory import peak_memory
 from fusewright.testing import oracle
 
 
@@ -44,13 +44,13 @@ def make_step(case: Case, function: Callable[..., Any], inputs: dict[str, Any], 
     return lambda: function(**frozen, **case.options)
 
 
-def _measure(case: Case, step: timing.Timed, device: torch.device) -> dict[str, Any]:
-    peak = peak_memory(step, device)
+def _measure(case: Case, step: timing.Timed, device: torch.device) -> Result:
+    peak_mib = timing.peak_mib(step, device)
     return {
         "wall_ms": timing.wall_ms(step, device),
-        "kernel_ms": sum(timing.kernel_times(step, device).values()) or None,
+        "kernel_ms": timing.kernel_ms(step, device),
         "host_us": timing.host_us(step, device) if case.forward_only else None,
-        "peak_mib": None if peak is None else peak / 2**20,
+        "peak_mib": peak_mib,
     }
 
 
@@ -80,5 +80,5 @@ def race(
             except Exception as error:
                 if name == "fusewright":
                     raise
-                row["results"][name] = {"failed": f"{type(error).__name__}: {error}"[:200]}
+                row["results"][name] = failure(error)
     return row

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from fusewright.bench.timing import wall_ms
+from fusewright.bench.turns import ShowStatus, take_turns
 from fusewright.hf.patch import patch
 from fusewright.quant.api import quantize
 from fusewright.runtime.dispatch import use_backend
@@ -79,16 +80,14 @@ def _error(forward: Callable[[], Any], stock: Callable[[], Any], name: str) -> f
 
 
 @torch.no_grad()
-def race(
-    row: Row, device: torch.device, limits: dict[str, float], announce: Callable[[str], object]
-) -> Iterator[dict[str, Any]]:
+def race(row: Row, device: torch.device, limits: dict[str, float], show_status: ShowStatus) -> Iterator[dict[str, Any]]:
     stock = random_model(row.shape, device, training_dtype(device)).eval()
     stock.generation_config.eos_token_id = None
     generator = torch.Generator().manual_seed(0)
     ids = torch.randint(stock.config.vocab_size, (row.batch, row.tokens), generator=generator).to(device)
     models, prompt = {"pytorch": stock}, ids[:1, : row.prompt]
     for name, scheme in row.schemes:
-        announce(f"serve {row.shape}: quantising to {scheme}")
+        show_status(f"serve {row.shape}: quantising to {scheme}")
         models[name] = copy.deepcopy(stock)
         quantize(models[name], prompt, scheme=scheme, alpha=0.5 if scheme == "w8a8" else None, compensate=False)
     models["float"] = copy.deepcopy(stock, {id(parameter): parameter for parameter in stock.parameters()})
@@ -99,16 +98,14 @@ def race(
     if not all(error < _UNRELATED for error in errors.values()):
         raise AssertionError(f"{row.shape}: the logits are this far from their definitions: {errors}")
 
-    def take_turns(case: str, measure: Callable[[str], float]) -> dict[str, Any]:
-        announce(f"serve {case}")
-        rounds = [{name: measure(name) for name in models} for _ in range(row.rounds)]
-        turns = {name: [found[name] for found in rounds] for name in models}
-        results = {name: {"wall_ms": statistics.median(times), "turns_ms": times} for name, times in turns.items()}
+    def timed(case: str, milliseconds: Callable[[str], float]) -> dict[str, Any]:
+        show_status(f"serve {case}")
+        results = take_turns(dict.fromkeys(models, row.rounds), lambda name: {"wall_ms": milliseconds(name)})
         return {"op": "serve", "case": case, "bound": "serve", "results": results}
 
     case = f"{row.shape} prefill {row.batch}x{row.tokens}"
-    yield take_turns(case, lambda name: wall_ms(forwards[name], device)) | {"errors": errors}
+    yield timed(case, lambda name: wall_ms(forwards[name], device)) | {"errors": errors}
     case = f"{row.shape} decode, one token"
     limit_ms = 1000 * _read_bytes(models["fusewright"]) / limits["bytes_per_second"]
-    decode = take_turns(case, lambda name: _decode_ms(models[name], prompt, row.new_tokens, name == "pytorch"))
+    decode = timed(case, lambda name: _decode_ms(models[name], prompt, row.new_tokens, name == "pytorch"))
     yield decode | {"limit_ms": limit_ms}

@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
 
 from fusewright.runtime.device import synchronize
+from fusewright.runtime.memory import peak_memory
 
 Timed = Callable[[], object]
 
@@ -62,6 +63,15 @@ def kernel_times(run: Timed, device: torch.device, budget: float = 0.1) -> dict[
         if event.device_type() == torch.autograd.DeviceType.CUDA and "FillFunctor<signed char>" not in event.name():
             times[event.name()] = times.get(event.name(), 0.0) + event.duration_ns() / 1e6 / repeats
     return times
+
+
+def kernel_ms(run: Timed, device: torch.device) -> float | None:
+    return sum(kernel_times(run, device).values()) or None
+
+
+def peak_mib(run: Timed, device: torch.device) -> float | None:
+    peak = peak_memory(run, device)
+    return None if peak is None else peak / 2**20
 
 
 def busy_ms(run: Timed, device: torch.device) -> float:

@@ -1,10 +1,8 @@
 """Races whole training steps on full rows, without checkpointing."""
 
-import importlib.util
-import itertools
-import statistics
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 from functools import partial
 from types import SimpleNamespace
@@ -14,9 +12,10 @@ import torch
 
 from fusewright.bench import compile_gap
 from fusewright.bench.plain_hybrid import plain_loss
-from fusewright.bench.workers import check_losses, start, take_turn
+from fusewright.bench.turns import Result, ShowStatus, take_turns
+from fusewright.bench.workers import check_losses, measure_in, start
 from fusewright.hf.patch import patch
-from fusewright.runtime.toolchain import triton_version
+from fusewright.runtime.toolchain import is_installed, triton_version
 from fusewright.train.loop import train
 from fusewright.train.shapes import SHAPES, random_model, training_dtype
 
@@ -57,7 +56,7 @@ EXPERT_ROWS = [Row("Qwen3-30B-A3B (4 layers)", 8, 2048, 10, rivals=("pytorch", "
 HYBRID_ROWS = [Row(_HYBRID, 4, 4096, 10, rivals=("fla",))]
 CPU_ROWS = [Row("SmolLM2-135M", 2, 256, 7, rivals=("pytorch", "compile"))]
 
-_cold_cache: list[Any] = []
+_cold_cache: list[tempfile.TemporaryDirectory[str]] = []
 
 
 def _start(contestant: str) -> None:
@@ -111,12 +110,12 @@ def _batches(model: Any, row: Row, device: torch.device, steps: int) -> list[tor
     return list(torch.randint(model.config.vocab_size, (steps, row.batch, row.tokens), generator=generator).to(device))
 
 
-def _measure_gap(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
+def _measure_gap(contestant: str, row: Row, device: torch.device) -> Result:
     model = build(contestant, row.shape, device, row.lora)
     return compile_gap.measure(model, partial(_batches, model, row, device), row.pairs, _RATE)
 
 
-def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
+def _measure(contestant: str, row: Row, device: torch.device) -> Result:
     model = build(contestant, row.shape, device, row.lora)
     run = train(model, _batches(model, row, device, row.steps), _RATE)
     return {
@@ -127,18 +126,30 @@ def _measure(contestant: str, row: Row, device: torch.device) -> dict[str, Any]:
     }
 
 
-def _middle(turns: list[dict[str, Any]]) -> dict[str, Any]:
-    """The first turn, which shows the cold start, with the median of the turns' step times."""
-    if failures := [turn for turn in turns if "failed" in turn]:
-        return failures[0]
-    times = [turn["wall_ms"] for turn in turns]
-    return {**turns[0], "wall_ms": statistics.median(times), "turns_ms": times}
+def _race_row(
+    row: Row, workers: dict[str, ProcessPoolExecutor], needed: set[str], device: torch.device, show_status: ShowStatus
+) -> dict[str, Result]:
+    """It shuts down, and removes, each worker that has had its last turn and is not `needed` for a later row."""
+    gaps = {}
+
+    def measure(name: str) -> Result:
+        show_status(f"train {row.label}: {name}")
+        return measure_in(workers[name], _measure, name, row, device)
+
+    def after_last(name: str) -> None:
+        if name == "both" and row.pairs:
+            gaps[name] = {"compile_gap": measure_in(workers[name], _measure_gap, name, row, device)}
+        if name not in needed:
+            workers.pop(name).shutdown()  # an idle process holds a gigabyte of the GPU
+
+    counts = {name: row.rounds for name in workers if name in ("fusewright", *row.rivals)}
+    return {name: result | gaps.get(name, {}) for name, result in take_turns(counts, measure, after_last).items()}
 
 
 def race(
-    rows: Sequence[Row], contestants: Sequence[str], device: torch.device, announce: Callable[[str], object]
+    rows: Sequence[Row], contestants: Sequence[str], device: torch.device, show_status: ShowStatus
 ) -> Iterator[dict[str, Any]]:
-    rows = [row for row in rows if not row.lora or importlib.util.find_spec("peft")]
+    rows = [row for row in rows if not row.lora or is_installed("peft")]
     rows.sort(key=lambda row: row.lora is torch.float32)  # last, since Liger needs the whole card for it
     with ExitStack() as stack:
         contestants = [*contestants, *["both"] * ("compile" in contestants)]
@@ -146,16 +157,6 @@ def race(
         workers = start(stack, [name for name in contestants if name in entered], _start)
         for index, row in enumerate(rows):
             needed = {name for later in rows[index + 1 :] for name in ("fusewright", *later.rivals)}
-            turns: dict[str, list[dict[str, Any]]] = {n: [] for n in workers if n in ("fusewright", *row.rivals)}
-            for turn, name in itertools.product(range(row.rounds), turns):
-                announce(f"train {row.label}: {name}")
-                turns[name].append(take_turn(workers[name], _measure, name, row, device))
-                if turn < row.rounds - 1:
-                    continue
-                if name == "both" and row.pairs:
-                    turns[name][0]["compile_gap"] = take_turn(workers[name], _measure_gap, name, row, device)
-                if name not in needed:
-                    workers.pop(name).shutdown()  # an idle process holds a gigabyte of the GPU
-            results = {name: _middle(found) for name, found in turns.items()}
+            results = _race_row(row, workers, needed, device, show_status)
             check_losses(row.label, results, row.rivals[0])
             yield {"op": "train", "case": row.label, "bound": "step", "results": results}

@@ -6,9 +6,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from contextlib import ExitStack, suppress
-from typing import Any
 
 import torch
+
+from fusewright.bench.turns import Result, failure
 
 
 def start(stack: ExitStack, names: Iterable[str], prepare: Callable[[str], object]) -> dict[str, ProcessPoolExecutor]:
@@ -26,21 +27,21 @@ def release(device: torch.device) -> None:
         torch.get_device_module(device).empty_cache()
 
 
-def take_turn(
-    worker: ProcessPoolExecutor, measure: Callable[..., Any], contestant: str, row: Any, device: torch.device
-) -> Any:
+def measure_in(
+    worker: ProcessPoolExecutor, measure: Callable[..., Result], contestant: str, row: object, device: torch.device
+) -> Result:
     try:
         return worker.submit(measure, contestant, row, device).result()
     except Exception as error:
         if contestant == "fusewright" and not isinstance(error, torch.OutOfMemoryError):
             raise
-        return {"failed": f"{type(error).__name__}: {error}"[:200]}
+        return failure(error)
     finally:
         with suppress(BrokenProcessPool):
             worker.submit(release, device).result()
 
 
-def check_losses(label: str, results: dict[str, Any], rival: str, tolerance: float = 2e-3) -> None:
+def check_losses(label: str, results: dict[str, Result], rival: str, tolerance: float = 2e-3) -> None:
     ours, theirs = (results.get(name, {}).get("losses", []) for name in ("fusewright", rival))
     if not all(abs(a - b) <= tolerance * abs(b) for a, b in zip(ours, theirs, strict=False)):
         raise AssertionError(f"{label}: our losses {ours} differ from {rival}'s {theirs}")
