@@ -17,6 +17,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import fusewright as fw
 from fusewright.bench import results
+from fusewright.runtime.durable import write_file
 from fusewright.testing.environment import versions
 from fusewright.train.demo import DEFAULT_MODEL
 from fusewright.train.log import read_log
@@ -83,7 +84,8 @@ def plot(path, curves):
         axes.set(title=title, xlabel="step", ylabel="held-out loss")
         axes.spines[["top", "right"]].set_visible(False)
     axes.legend(frameon=False)
-    results.write_atomically(path, lambda temporary: figure.savefig(temporary, dpi=110))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_file(path, lambda temporary: figure.savefig(temporary, dpi=110))
 
 
 def main(text_file, runs, out):

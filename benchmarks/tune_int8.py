@@ -12,9 +12,10 @@ from unittest import mock
 import torch
 
 import fusewright as fw
-from fusewright.bench import results, timing
+from fusewright.bench import timing
 from fusewright.ops.int8 import tuning, tuning_table
 from fusewright.ops.int8.tiles import Native, Plan, Tile
+from fusewright.runtime.durable import write_file
 
 ANY = 1e18
 TOKENS = {8: 1, **{count: count for count in (16, 32, 64, 128, 256, 512, 1024, 2048)}, ANY: 8192}
@@ -88,7 +89,7 @@ def write_table() -> None:
             lines.append(f"    ({most_tokens}, {most_outputs}, {plan}),\n".replace("1e+18", "1e18"))
     path = Path(tuning_table.__file__)
     text = path.read_text("utf-8").partition("= [\n")[0] + "= [\n" + "".join(lines) + "]\n"
-    results.write_atomically(path, lambda temporary: temporary.write_text(text, "utf-8"))
+    write_file(path, lambda temporary: temporary.write_text(text, "utf-8"))
 
 
 if __name__ == "__main__":

@@ -12,6 +12,7 @@ import backend_table
 
 from fusewright.bench import results
 from fusewright.bench.tables import tables
+from fusewright.runtime.durable import write_file
 
 ROOT = Path(__file__).parents[1]
 PAGES = (
@@ -268,7 +269,7 @@ def main(check: bool) -> None:
         if new != old and check:
             sys.exit(f"{page.name} is out of date; run `make docs`")
         if new != old:
-            results.write_atomically(page, lambda temporary, text=new: temporary.write_text(text, "utf-8"))
+            write_file(page, lambda temporary, text=new: temporary.write_text(text, "utf-8"))
     print("the docs are up to date")
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from fusewright.bench import results
+from fusewright.runtime.durable import write_file
 from tests.support.processes import run_python
 
 
@@ -13,7 +14,7 @@ def test_failed_write_leaves_the_earlier_file_whole(tmp_path):
         raise OSError("disk full")
 
     with pytest.raises(OSError, match="disk full"):
-        results.write_atomically(path, fail_half_way)
+        write_file(path, fail_half_way)
     assert results.load(path) == {"format": 1, "rows": [1]} and list(tmp_path.iterdir()) == [path]
 
 

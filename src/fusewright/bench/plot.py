@@ -5,8 +5,9 @@ from typing import Any
 
 from matplotlib.figure import Figure
 
-from fusewright.bench.results import headline, write_atomically
+from fusewright.bench.results import headline
 from fusewright.bench.tables import NAMES, contestants_of
+from fusewright.runtime.durable import write_file
 
 _COLOURS = {
     "fusewright": "#d55e00",
@@ -50,4 +51,4 @@ def plot(path: Path, results: dict[str, Any]) -> None:
     axes.set_title(results["environment"]["device"])
     axes.spines[["top", "right"]].set_visible(False)
     figure.legend(loc="outside lower center", ncols=len(names), frameon=False)
-    write_atomically(path, lambda temporary: figure.savefig(temporary, dpi=110))
+    write_file(path, lambda temporary: figure.savefig(temporary, dpi=110))

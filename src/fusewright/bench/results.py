@@ -1,7 +1,6 @@
 """The results file. Format 1: {"format", "environment", "limits", "rows"}; docs/benchmarks.md gives the fields."""
 
 import json
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -10,15 +9,10 @@ from fusewright.runtime.durable import write_file
 FORMAT = 1
 
 
-def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
-    """`write_file`, in a folder that need not exist yet."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    write_file(path, write)
-
-
 def save(path: Path, results: dict[str, Any]) -> None:
     text = json.dumps({"format": FORMAT, **results}, indent=1) + "\n"
-    write_atomically(path, lambda temporary: temporary.write_text(text, encoding="utf-8"))
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_file(path, lambda draft: draft.write_text(text, encoding="utf-8"))
 
 
 def load(path: Path) -> dict[str, Any]:
