@@ -17,6 +17,8 @@ BUILT_IN = {
     attention.CUDA: "attention on a Hopper GPU gains faster kernels for heads of up to 128",
 }
 """With what building each one gains."""
+HOPPER_ONLY = (kda.CUDA, block.CUDA, attention.CUDA)
+"""These build for sm_80 and later, so that one list of GPUs serves every extension, but have kernels only for sm_90."""
 
 
 def known_extensions() -> list[Extension]:

@@ -12,9 +12,9 @@ import torch
 
 import fusewright
 from fusewright.extensions import Extension
-from fusewright.ops.extensions import BUILT_IN, known_extensions
+from fusewright.ops.extensions import BUILT_IN, HOPPER_ONLY, known_extensions
 from fusewright.runtime import settings, toolchain
-from fusewright.runtime.device import device_facts, visible_devices
+from fusewright.runtime.device import device_facts, is_hopper, visible_devices
 from fusewright.runtime.errors import ExtensionError
 from fusewright.testing.backends import explain_ops
 
@@ -56,6 +56,8 @@ def _toolchain() -> dict[str, str | None]:
 
 def _extension(extension: Extension) -> dict[str, str]:
     """Its `state`, and in `detail` its file or what to do about it. Nothing is built."""
+    if extension in HOPPER_ONLY and not (extension.is_available() and any(map(is_hopper, visible_devices()))):
+        return {"state": "unavailable", "detail": f"{extension.name} needs a Hopper GPU (sm_90)"}
     if not extension.is_available():
         return {"state": "unavailable", "detail": extension._absence()}
     try:
@@ -72,6 +74,7 @@ def _extension(extension: Extension) -> dict[str, str]:
 
 
 def diagnose() -> dict[str, Any]:
+    """What `fusewright doctor --json` prints. A device's `ops` include the internal ones that `patch` uses."""
     problems: list[str] = []
 
     def attempt(what: str, read: Callable[..., Any], *args: Any) -> Any:
