@@ -34,7 +34,7 @@ class _Scored(NamedTuple):
         return self.mask.sum(1).clamp(min=1)
 
 
-class _Aligning(WithOptions):
+class _AlignmentLoss(WithOptions):
     _function: Callable[..., Any]
     beta: float
     ignore_index: int
@@ -59,13 +59,15 @@ class _Aligning(WithOptions):
             raise ValueError(f"input has shape {tuple(input.shape)}; it must be {rule}")
         return _Scored(self._log_probs(input, weight, target, bias, **wanted), whole(target) != self.ignore_index)
 
-    def _reference(self, target: Tensor, log_probs: Any, input: Any, weight: Any, bias: Tensor | None) -> Any:
+    def _reference(
+        self, target: Tensor, log_probs: Tensor | None, input: Tensor | None, weight: Tensor | None, bias: Tensor | None
+    ) -> Tensor | None:
         if log_probs is None and input is not None and weight is not None:
             with torch.no_grad():
                 return self._log_probs(input, weight, target, bias).log_probs
         if input is not None or weight is not None or bias is not None:
             raise ValueError(_ONE_REFERENCE)
-        return whole(log_probs)
+        return whole(log_probs)  # type: ignore[no-any-return]
 
 
 def _reference_sums(scored: _Scored, log_probs: Tensor | None) -> Tensor:
@@ -98,7 +100,7 @@ def _pair_metrics(scored: _Scored, log_probs: Tensor, rewards: Tensor) -> dict[s
     return _reward_metrics(scored, log_probs, rewards, chosen) | {"rewards/accuracies": accuracy}
 
 
-class LinearDPOLoss(_Aligning, function=dpo_loss):
+class LinearDPOLoss(_AlignmentLoss, function=dpo_loss):
     """`fusewright.dpo_loss`, with its options and those of `linear_log_probs`."""
 
     def forward(
@@ -124,7 +126,7 @@ class LinearDPOLoss(_Aligning, function=dpo_loss):
             return LossOutput(loss, _pair_metrics(scored, own, self.beta * (own - ref)))
 
 
-class _WithoutReference(_Aligning):
+class _WithoutReference(_AlignmentLoss):
     _average: bool
 
     def _more_metrics(self, chosen: Tensor, rejected: Tensor) -> dict[str, Tensor]:
@@ -173,7 +175,7 @@ class LinearORPOLoss(_WithoutReference, function=orpo_loss):
         return {name: reduced(part, "mean", None) for name, part in parts.items()}
 
 
-class LinearKTOLoss(_Aligning, function=kto_loss):
+class LinearKTOLoss(_AlignmentLoss, function=kto_loss):
     """`fusewright.kto_loss`, with its options and those of `linear_log_probs`."""
 
     def forward(
@@ -201,7 +203,7 @@ class LinearKTOLoss(_Aligning, function=kto_loss):
             return LossOutput(loss, _reward_metrics(scored, own, rewards, desirable.bool()))
 
 
-class LinearGRPOLoss(_Aligning, function=grpo_loss):
+class LinearGRPOLoss(_AlignmentLoss, function=grpo_loss):
     """`fusewright.grpo_loss`, with its options and those of `linear_log_probs`."""
 
     def forward(

@@ -13,7 +13,7 @@ from fusewright.ops.common import check_choice, check_float
 from fusewright.ops.convolution.api import causal_conv1d
 from fusewright.ops.kda.api import chunk_kda, fused_recurrent_kda
 from fusewright.ops.kda.checks import MAX_KEY_SIZE, check_bound
-from fusewright.ops.split import Pieces, pieces_for
+from fusewright.ops.split import Group, Pieces, pieces_for
 
 
 def _is_writable(state: Tensor) -> bool:
@@ -151,7 +151,7 @@ class KimiDeltaAttention(nn.Module):
         *,
         cache: KDACache | None = None,
         cu_seqlens: Tensor | None = None,
-        group: Any = None,
+        group: Group = None,
     ) -> Tensor:
         """The output at a padded token is zero, and no other token sees it.
 

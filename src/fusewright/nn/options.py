@@ -1,7 +1,7 @@
 """Modules whose settings are a function's keyword options."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from torch import nn
@@ -27,7 +27,7 @@ class WithOptions(nn.Module):
             )
         self.__dict__.update(self._defaults | options)
 
-    def _chosen(self, names: Any) -> dict[str, Any]:
+    def _chosen(self, names: Iterable[str]) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
     def extra_repr(self) -> str:

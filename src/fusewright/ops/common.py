@@ -34,7 +34,7 @@ def add_product_(total: Tensor, a: Tensor, b: Tensor) -> Tensor:
     return total.addmm_(a, b) if total.dtype is a.dtype else total.add_(torch.mm(a, b))
 
 
-def check_float(name: str, tensor: Any, min_dims: int = 1) -> None:
+def check_float(name: str, tensor: object, min_dims: int = 1) -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; pass a torch.Tensor")
     if tensor.dtype not in FLOATS:
@@ -61,12 +61,12 @@ def check_companion(name: str, tensor: Tensor | None, shape: Sequence[int], othe
     check_device(name, tensor, other_name, other)
 
 
-def check_choice(name: str, value: Any, choices: tuple[Any, ...]) -> None:
+def check_choice(name: str, value: object, choices: tuple[object, ...]) -> None:
     if value not in choices:
         raise ValueError(f"{name} is {value!r}; use one of {', '.join(map(repr, choices))}")
 
 
-def check_numbers(**numbers: Any) -> None:
+def check_numbers(**numbers: object) -> None:
     """For options that are read as Python numbers."""
     for name, number in numbers.items():
         if isinstance(number, Tensor) and number.requires_grad:

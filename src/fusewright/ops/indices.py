@@ -1,7 +1,5 @@
 """Checks on tensors of indices, and on other values that only the device sees."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -19,7 +17,7 @@ def check_values(bad: Tensor, values: Tensor, name: str, rule: str, assertion: s
         raise ValueError(f"{name} holds {values.reshape(-1)[position].item()} (flat position {position}); {rule}")
 
 
-def check_integers(name: str, indices: Any, input: Tensor, extra_dims: int) -> None:
+def check_integers(name: str, indices: object, input: Tensor, extra_dims: int) -> None:
     """For one index, or with `extra_dims` a list of them, for each row of `input`."""
     if not isinstance(indices, Tensor):
         raise TypeError(f"{name} is a {type(indices).__name__}; pass a torch.Tensor")

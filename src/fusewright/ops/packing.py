@@ -3,7 +3,7 @@
 Tokens before the first boundary or after the last belong to no sequence. They are padding, and their outputs are zero.
 """
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,7 +16,9 @@ def end_to_end(x: Tensor) -> Tensor:
     return x if x.shape[0] == 1 else x.flatten(0, 1)[None]
 
 
-def count_sequences(cu_seqlens: Any, name: str, x: Tensor, check_values: bool = True, label: str = "cu_seqlens") -> int:
+def count_sequences(
+    cu_seqlens: Tensor | None, name: str, x: Tensor, check_values: bool = True, label: str = "cu_seqlens"
+) -> int:
     """For x of shape `[B, T, ...]`. A caller that turns `check_values` off owes the check of `check_bounds`."""
     if cu_seqlens is None:
         return x.shape[0]

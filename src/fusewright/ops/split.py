@@ -118,7 +118,11 @@ class Pieces(NamedTuple):
         return states.new_zeros((len(self.cu_seqlens) - 1, *states.shape[1:])).index_copy(0, self.first, states)
 
 
-def pieces_for(group: Any, x: Tensor, cu_seqlens: Tensor | None, wants_states: bool) -> Pieces:
+Group = dist.ProcessGroup | Pieces | None
+"""An op's `group` argument."""
+
+
+def pieces_for(group: Group, x: Tensor, cu_seqlens: Tensor | None, wants_states: bool) -> Pieces:
     """For an op's arguments. A model works out the `Pieces` once, and passes them as the group."""
     if wants_states:
         raise ValueError("with a group, the ranks pass the states; give no initial state or cache, and ask for none")

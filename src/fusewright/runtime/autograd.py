@@ -34,7 +34,7 @@ def keeps_graph() -> bool:
     return bool(torch._C._autograd._get_current_graph_task_keep_graph())
 
 
-def saved_tensor_hooks() -> Any:
+def saved_tensor_hooks() -> tuple[Callable[..., Any], Callable[..., Any]] | None:
     """The innermost hooks that are in force, such as activation checkpointing's, or None."""
     return torch._C._autograd._top_saved_tensors_default_hooks(True)
 

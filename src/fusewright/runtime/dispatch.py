@@ -51,7 +51,7 @@ def is_watched() -> bool:
     return under_transform() or torch._C._len_torch_dispatch_stack() > 0
 
 
-def accept_all(*args: Any) -> None:
+def accept_all(*args: object) -> None:
     return None
 
 

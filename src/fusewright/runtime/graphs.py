@@ -39,14 +39,14 @@ def unowned(tensor: Tensor) -> Tensor:
 
 
 @cache
-def _lasting(device: torch.device) -> tuple[Any, Any, Tensor]:
+def _recording_state(device: torch.device) -> tuple[torch.cuda.Stream, torch.cuda.MemPool, Tensor]:
     square = torch.ones(2, 64, 64, device=device, dtype=torch.float16)
     return torch.cuda.Stream(device, priority=-1), torch.cuda.MemPool(), square
 
 
-def record(run: Callable[[], _T], pool: Any, device: torch.device) -> tuple[Any, _T]:
+def record(run: Callable[[], _T], pool: Any, device: torch.device) -> tuple[torch.cuda.CUDAGraph, _T]:
     """The graph, and the result of `run`, which holds values only after `graph.replay()`. It allocates from `pool`."""
-    (stream, workspaces, (square, out)), graph = _lasting(device), torch.cuda.CUDAGraph()
+    (stream, workspaces, (square, out)), graph = _recording_state(device), torch.cuda.CUDAGraph()
     collects = gc.isenabled()
     stream.wait_stream(torch.cuda.current_stream())
     with torch.cuda.stream(stream):

@@ -14,7 +14,8 @@ import torch
 import triton
 import triton.language as tl
 from torch import Tensor
-from triton.compiler import ASTSource
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
 from triton.runtime import driver
 
 from fusewright.runtime import settings
@@ -48,6 +49,10 @@ def dense_like(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     if tensor.is_contiguous() and (dtype is None or dtype is tensor.dtype):
         return torch.empty_like(tensor)
     return torch.empty_like(tensor, dtype=dtype, memory_format=torch.contiguous_format)
+
+
+def contiguous(*tensors: Tensor | None) -> list[Any]:
+    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
 
 
 def as_rows(tensor: Tensor) -> tuple[Tensor, int]:
@@ -151,7 +156,7 @@ class Kernel:
                 loaded[key] = run, driver.active.get_current_stream, binary.function, binary.packed_metadata, binary
             launch(programs, *args)
 
-    def compile(self, target: Any, args: Sequence[Any], warps: int, constants: dict[str, Any]) -> Any:
+    def compile(self, target: GPUTarget, args: Sequence[Any], warps: int, constants: dict[str, Any]) -> CompiledKernel:
         """Builds the binary for such a launch on `target`, which need not be present."""
         signature, fixed, attributes = dict.fromkeys(self.function.arg_names, "constexpr"), dict(constants), {}
         for position, (name, value) in enumerate(zip(self._names, args, strict=True)):

@@ -68,7 +68,11 @@ _pools: WeakValueDictionary[tuple[torch.device, bool], _Pool] = WeakValueDiction
 
 class _Graph:
     def __init__(
-        self, function: Callable[[Tensors], Tensors], like: Tensors, device: torch.device, copied: Any = None
+        self,
+        function: Callable[[Tensors], Tensors],
+        like: Tensors,
+        device: torch.device,
+        copied: Collection[Hashable] | None = None,
     ) -> None:
         """It owns its results but for those that are `copied`, which by default are all."""
 
@@ -141,7 +145,7 @@ class Replays:
         self.last: Graphs | None = None
         self._lender: _Graph | None = None
         self._loan: Callable[[], Loan | None] = lambda: None
-        self._steady: Any = None
+        self._steady: tuple[Graphs, Hashable] | None = None
         """The graphs and the key of the last calls that might borrow."""
         self._streak, self._least_streak = 0, 2
 
@@ -191,7 +195,10 @@ class Replays:
 
 
 def _recorded(
-    function: Callable[[Tensors], Tensors], like: Tensors, device: torch.device, copied: Any = None
+    function: Callable[[Tensors], Tensors],
+    like: Tensors,
+    device: torch.device,
+    copied: Collection[Hashable] | None = None,
 ) -> _Graph | None:
     try:
         return _Graph(function, like, device, copied) if graphs.has_room(device) else None

@@ -44,6 +44,11 @@ def triton_refusal(first: Tensor, *others: Tensor | None) -> str | None:
     return _device_refusal(first.device, bf16, forced_backend() == "triton")
 
 
+def tensors_refusal(options: object, first: Tensor, *others: Tensor | None) -> str | None:
+    """A backend's refusal, for an op whose kernels take all of its options and shapes."""
+    return triton_refusal(first, *others)
+
+
 @trace_constant
 def _device_refusal(device: torch.device, bf16: bool, forced: bool) -> str | None:
     return _cached_device_refusal(device, bf16, forced)

@@ -1,23 +1,19 @@
 """The public gated activations: validation, then dispatch."""
 
-from typing import Any, Literal
+from typing import Literal
 
 from torch import Tensor
 
 from fusewright.ops.activation.reference import GluOptions
 from fusewright.ops.common import check_choice, check_companion, check_float
 from fusewright.runtime.dispatch import Backend, Op
-from fusewright.runtime.triton_support import triton_refusal
-
-
-def _triton_refusal(options: GluOptions, *tensors: Any) -> str | None:
-    return triton_refusal(*tensors)
+from fusewright.runtime.triton_support import tensors_refusal
 
 
 def _op(name: str) -> Op:
     return Op(
         name,
-        Backend("triton", 20, "fusewright.ops.activation.kernels:glu", _triton_refusal),
+        Backend("triton", 20, "fusewright.ops.activation.kernels:glu", tensors_refusal),
         Backend("torch", 0, "fusewright.ops.activation.reference:glu"),
     )
 

@@ -26,11 +26,11 @@ def masked_mean(values: Tensor, mask: Tensor) -> Tensor:
     return torch.where(mask, values, 0).sum() / mask.sum().clamp(min=1)
 
 
-def _count(loss_type: str, mask: Tensor, length: int | None, group: Any) -> Tensor | float:
+def _count(loss_type: str, mask: Tensor, length: int | None, group: dist.ProcessGroup | None) -> Tensor | float:
     if loss_type in ("grpo", "dr_grpo"):
         return mask.shape[0] * (length or 1)
     if loss_type == "dapo" and dist.is_available() and dist.is_initialized():
-        return all_reduce(mask.sum(), group or dist.group.WORLD) / dist.get_world_size(group)
+        return all_reduce(mask.sum(), group or dist.group.WORLD) / dist.get_world_size(group)  # type: ignore[arg-type]
     return mask.sum()
 
 
@@ -49,7 +49,7 @@ def grpo_loss(
     kl_bias_correction: bool = False,
     max_completion_length: int | None = None,
     denominator: Tensor | float | None = None,
-    group: Any = None,
+    group: dist.ProcessGroup | None = None,
     return_metrics: bool = False,
 ) -> Any:
     """For each token `-min(ρ·A, clip(ρ, 1 - ε_low, 1 + ε_high)·A) + β·(e^d - d - 1)`, summed and normalised.

@@ -1,7 +1,6 @@
 """`clamped_swiglu`: validation, dispatch, then the running statistics."""
 
 import math
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,7 +20,7 @@ def _converts_fp8(device: torch.device) -> bool:
     return read_facts(device).fp8 and read_facts(device).vendor == "nvidia"
 
 
-def _triton_refusal(options: ClampedOptions, x: Tensor, *numbers: Any) -> str | None:
+def _triton_refusal(options: ClampedOptions, x: Tensor, *numbers: Tensor | None) -> str | None:
     narrow = [dtype for dtype in (x.dtype, options.out_dtype) if dtype.itemsize == 1]
     if narrow and (torch.float8_e4m3fnuz in narrow or not _converts_fp8(x.device)):
         return "it takes float8_e4m3fn and float8_e5m2 on NVIDIA GPUs from sm_89, and no other FP8"
@@ -39,7 +38,7 @@ CLAMPED_SWIGLU = Op(
 )
 
 
-def _checked_number(name: str, number: Any, dtypes: tuple[torch.dtype, ...], x: Tensor) -> Any:
+def _checked_number(name: str, number: Tensor | None, dtypes: tuple[torch.dtype, ...], x: Tensor) -> Tensor | None:
     if number is None:
         return None
     if not isinstance(number, Tensor) or number.dtype not in dtypes or number.numel() != 1:

@@ -8,7 +8,7 @@ from torch import Tensor
 from fusewright.ops import packing
 from fusewright.ops.common import check_choice, check_companion, check_device, check_float
 from fusewright.ops.convolution.reference import ConvolutionOptions
-from fusewright.ops.split import Pieces, pieces_for
+from fusewright.ops.split import Group, Pieces, pieces_for
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
 
@@ -55,7 +55,7 @@ def causal_conv1d(
     initial_state: Tensor | None = None,
     output_final_state: bool = False,
     cu_seqlens: Tensor | None = None,
-    group: Any = None,
+    group: Group = None,
 ) -> tuple[Tensor, Any]:
     """Convolves each channel with its own last few tokens. Returns `(y, final_state)`, both in x's dtype.
 

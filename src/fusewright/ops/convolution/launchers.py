@@ -12,7 +12,7 @@ from fusewright.ops.convolution import kernels, tuning
 from fusewright.ops.convolution.reference import ConvolutionOptions
 from fusewright.runtime.autograd import Tensors, differentiable
 from fusewright.runtime.device import read_facts
-from fusewright.runtime.launch import Kernel, Launch, ceil_div, dense_like, next_power_of_2
+from fusewright.runtime.launch import Kernel, Launch, ceil_div, contiguous, dense_like, next_power_of_2
 
 
 @lru_cache(maxsize=256)
@@ -56,10 +56,6 @@ def _as_tokens(x: Tensor) -> tuple[Tensor, int, int]:
     return x, batch_stride - length * stride if batch > 1 else 0, stride
 
 
-def _dense(*tensors: Tensor | None) -> list[Any]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
-
-
 def _run_length(tile: tuning.Tile, x: Tensor, tokens: int, blocks: int) -> int:
     return tuning.run_length(tile, tokens, blocks, read_facts(x.device).multiprocessors)
 
@@ -87,7 +83,7 @@ def _forward(
         return outputs, []
 
     x, gap, stride = _as_tokens(x)
-    weight, bias, initial, bounds = _dense(weight, bias, initial, bounds)
+    weight, bias, initial, bounds = contiguous(weight, bias, initial, bounds)
     if length == 1 and bounds is None:
         launch, blocks = _state_plan(kernels.convolution_step, width, taps, options.silu)
         launch(batch * blocks, x, weight, bias, initial, y, final, gap + stride)
@@ -132,7 +128,7 @@ def _backward(
         return results
 
     (x, *x_strides), (dy, *dy_strides) = _as_tokens(saved[0]), _as_tokens(grads[0])
-    weight, bias, initial, bounds, dfinal = _dense(*saved[1:], grads[1] if options.final_state else None)
+    weight, bias, initial, bounds, dfinal = contiguous(*saved[1:], grads[1] if options.final_state else None)
     operands, strides = (x, weight, bias, initial, bounds, dy), (*x_strides, *dy_strides)
     tokens, sequences = batch * length, batch if bounds is None else bounds.shape[0] - 1
     summed = dweight is not None or dbias is not None

@@ -28,14 +28,14 @@ class CrossEntropyOutput(NamedTuple):
     """The share of counted tokens whose target has the highest logit; 0 or 1 for each token with reduction="none"."""
 
 
-def _triton_refusal(options: LossOptions, x: Tensor, target: Tensor, *others: Any) -> str | None:
+def _triton_refusal(options: LossOptions, x: Tensor, target: Tensor, *others: object) -> str | None:
     if target.is_floating_point():
         return "it takes class indices, not probabilities"
     return triton_refusal(x)
 
 
 def _linear_triton_refusal(
-    options: LossOptions, x: Tensor, target: Tensor, class_weight: Tensor | None, weight: Tensor, *others: Any
+    options: LossOptions, x: Tensor, target: Tensor, class_weight: Tensor | None, weight: Tensor, *others: object
 ) -> str | None:
     return _triton_refusal(options, x, target) or triton_refusal(weight)
 

@@ -1,7 +1,7 @@
 """`kl_div` and `jsd` of log-probabilities: validation, dispatch, then the reduction."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.triton_support import triton_refusal
 
 
-def _triton_refusal(options: DivergenceOptions, input: Tensor, target: Tensor, *others: Any) -> str | None:
+def _triton_refusal(options: DivergenceOptions, input: Tensor, target: Tensor, *others: object) -> str | None:
     if target.requires_grad and torch.is_grad_enabled():
         return "it has no gradient for target; detach it"
     return triton_refusal(input, target)

@@ -1,7 +1,5 @@
 """`embedding`: validation, then dispatch."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -32,7 +30,7 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
         padding_idx: as in PyTorch, that row is returned as it is, usually zeros, and gets no gradient.
     """
     if not isinstance(input, Tensor) or input.dtype not in (torch.int64, torch.int32):
-        found: Any = input.dtype if isinstance(input, Tensor) else f"a {type(input).__name__}"
+        found = input.dtype if isinstance(input, Tensor) else f"a {type(input).__name__}"
         raise TypeError(f"input is {found}; pass a tensor of int32 or int64 ids")
     check_float("weight", weight)
     check_device("weight", weight, "input", input)

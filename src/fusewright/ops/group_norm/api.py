@@ -1,23 +1,17 @@
 """`group_norm`: validation, then dispatch."""
 
 import math
-from typing import Any
 
 from torch import Tensor
 
 from fusewright.ops.common import check_companion, check_float
 from fusewright.ops.group_norm.reference import GroupOptions
 from fusewright.runtime.dispatch import Backend, Op
-from fusewright.runtime.triton_support import triton_refusal
-
-
-def _triton_refusal(options: GroupOptions, *tensors: Any) -> str | None:
-    return triton_refusal(*tensors)
-
+from fusewright.runtime.triton_support import tensors_refusal
 
 GROUP_NORM = Op(
     "group_norm",
-    Backend("triton", 20, "fusewright.ops.group_norm.kernels:group_norm", _triton_refusal),
+    Backend("triton", 20, "fusewright.ops.group_norm.kernels:group_norm", tensors_refusal),
     Backend("torch", 0, "fusewright.ops.group_norm.reference:group_norm"),
 )
 

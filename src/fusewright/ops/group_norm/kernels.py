@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fusewright.ops.group_norm.reference import GroupOptions
 from fusewright.runtime.autograd import Tensors, differentiable
-from fusewright.runtime.launch import Kernel, Launch, next_power_of_2
+from fusewright.runtime.launch import Kernel, Launch, contiguous, next_power_of_2
 
 _SMALL, _LARGE = (8192, 8), {"forward": (16384, 16), "backward": (32768, 16)}
 """A tile's elements and warps, measured on an H100. A large tile leaves fewer groups in flight to share L2."""
@@ -117,10 +117,6 @@ def _configure(kernel: Kernel, direction: str, options: GroupOptions, x: Tensor)
     return kernel.configure(warps, GROUPS=options.groups, CHANNELS=channels, ROWS=rows, COLS=columns)
 
 
-def _dense(vector: Tensor | None) -> Tensor | None:
-    return None if vector is None else vector.contiguous()
-
-
 def _forward(
     options: GroupOptions, x: Tensor, weight: Tensor | None, bias: Tensor | None, dry: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
@@ -128,7 +124,7 @@ def _forward(
     y, stats = x.new_empty(x.shape), x.new_empty(groups, 2, dtype=torch.float32)
     if not dry and x.numel():
         launch = _configure(group_norm_forward, "forward", options, x)
-        launch(groups, x.contiguous(), _dense(weight), _dense(bias), y, stats, x.shape[2], options.eps)
+        launch(groups, *contiguous(x, weight, bias), y, stats, x.shape[2], options.eps)
     return [y], [stats]
 
 
@@ -140,7 +136,7 @@ def _backward(
     sums = (stats.new_empty if x.numel() else stats.new_zeros)(*x.shape[:2], 2)
     if not dry and x.numel():
         launch = _configure(group_norm_backward, "backward", options, x)
-        launch(stats.shape[0], x.contiguous(), _dense(weight), stats, grads[0].contiguous(), dx, sums, x.shape[2])
+        launch(stats.shape[0], *contiguous(x, weight), stats, grads[0].contiguous(), dx, sums, x.shape[2])
     totals = sums.sum(0).unbind(1) if needs[1] or needs[2] else (stats, stats)
     return dx, *(
         total.to(vector.dtype, memory_format=torch.contiguous_format, copy=True) if needed else None

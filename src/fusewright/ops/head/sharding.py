@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from fusewright.runtime.device import may_wait
 
@@ -16,7 +17,7 @@ _DIFFERENT_TOKENS = (
 
 
 class Shard(NamedTuple):
-    group: Any
+    group: ProcessGroup
     rank: int
     ranks: int
     first: int
@@ -25,7 +26,7 @@ class Shard(NamedTuple):
     """Over all ranks."""
 
 
-def is_distributed(tensor: Any) -> bool:
+def is_distributed(tensor: Tensor | None) -> bool:
     if tensor is None or type(tensor) is Tensor or type(tensor) is torch.nn.Parameter:
         return False
     module = sys.modules.get("torch.distributed.tensor")  # slow to import, and without it there is no DTensor
@@ -50,7 +51,7 @@ def first_class(mesh: Any, classes: int, axis: int = 0) -> int:
     return int(mesh.get_local_rank(axis) * -(-classes // mesh.size(axis)))
 
 
-def all_reduce(tensor: Tensor, group: Any) -> Tensor:
+def all_reduce(tensor: Tensor, group: ProcessGroup) -> Tensor:
     from torch.distributed import _functional_collectives as collectives
 
     return collectives.wait_tensor(collectives.all_reduce(tensor.contiguous(), "sum", group))  # type: ignore[no-any-return]
@@ -60,7 +61,7 @@ class _Sum(torch.autograd.Function):
     """Every rank goes on to take the same loss, so each already has the whole gradient of the sum."""
 
     @staticmethod
-    def forward(ctx: Any, part: Tensor, group: Any) -> Tensor:
+    def forward(ctx: Any, part: Tensor, group: ProcessGroup) -> Tensor:
         return all_reduce(part, group)
 
     @staticmethod
@@ -70,7 +71,7 @@ class _Sum(torch.autograd.Function):
 
 class _SumGradient(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, group: Any) -> Tensor:
+    def forward(ctx: Any, x: Tensor, group: ProcessGroup) -> Tensor:
         ctx.group = group
         return x.view_as(x)
 

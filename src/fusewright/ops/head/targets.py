@@ -1,7 +1,7 @@
 """The one path that labels take into every loss: checks, and the factors of a reduction."""
 
 import math
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -14,7 +14,7 @@ _BAD_LABEL = "fusewright: a target is neither a class index nor ignore_index"
 _BAD_ID = "fusewright: an id is neither a class index nor -1"
 
 
-def check_target(target: Any, input: Tensor) -> None:
+def check_target(target: Tensor, input: Tensor) -> None:
     if not isinstance(target, Tensor):
         raise TypeError(f"target is a {type(target).__name__}; pass a torch.Tensor")
     if target.dtype not in INTEGERS and not target.is_floating_point():
@@ -29,7 +29,7 @@ def check_range(target: Tensor, counted: Tensor, classes: int, ignore_index: int
     check_values(bad, target, name, f"it must be {rule}", _BAD_LABEL)
 
 
-def checked_labels(name: str, labels: Any, input: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
+def checked_labels(name: str, labels: Tensor, input: Tensor, classes: int, ignore_index: int) -> tuple[Tensor, Tensor]:
     """A label for each row of `input`, flattened, and which of them count."""
     check_integers(name, labels, input, 0)
     labels = labels.reshape(-1).long()
@@ -38,7 +38,7 @@ def checked_labels(name: str, labels: Any, input: Tensor, classes: int, ignore_i
     return labels, counted
 
 
-def checked_counted(name: str, labels: Any, input: Tensor, classes: int, ignore_index: int) -> Tensor:
+def checked_counted(name: str, labels: Tensor, input: Tensor, classes: int, ignore_index: int) -> Tensor:
     """Which tokens count, flattened, by labels or by booleans."""
     if isinstance(labels, Tensor) and labels.dtype is torch.bool:
         check_integers(name, labels.to(torch.uint8), input, 0)
@@ -46,7 +46,7 @@ def checked_counted(name: str, labels: Any, input: Tensor, classes: int, ignore_
     return checked_labels(name, labels, input, classes, ignore_index)[1]
 
 
-def checked_ids(name: str, ids: Any, input: Tensor, classes: int, counted: Tensor) -> Tensor:
+def checked_ids(name: str, ids: Tensor, input: Tensor, classes: int, counted: Tensor) -> Tensor:
     """`[tokens, K]`. Those of an ignored token may be anything."""
     check_integers(name, ids, input, 1)
     ids = ids.reshape(counted.shape[0], ids.shape[-1]).long()
@@ -55,7 +55,7 @@ def checked_ids(name: str, ids: Any, input: Tensor, classes: int, counted: Tenso
     return ids
 
 
-def check_reduction(reduction: str, denominator: Any) -> None:
+def check_reduction(reduction: str, denominator: Tensor | float | None) -> None:
     check_choice("reduction", reduction, ("mean", "sum", "none"))
     if denominator is not None and reduction != "mean":
         raise ValueError(f"denominator is given with reduction={reduction!r}; it replaces the count of 'mean' only")

@@ -1,6 +1,6 @@
 """The public int8 products: validation, then dispatch."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from fusewright.ops.int8.scales import NARROW_FLOATS, Dynamic, Scale, check_scal
 from fusewright.runtime.device import autocast_dtype
 from fusewright.runtime.dispatch import Backend, Op, forced_backend
 from fusewright.runtime.inference import inference_only
-from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
+from fusewright.runtime.triton_support import opaque_refusal, tensors_refusal, triton_refusal
 
 _cpu_refusal = extension_refusal(extensions.CPU, "native")
 _cuda_refusal = extension_refusal(extensions.CUDA, "native")
@@ -21,11 +21,13 @@ _TOO_DEEP = f"its int32 sums hold at most {MAX_INT32_DEPTH} products"
 _INPUT_DTYPES = (*NARROW_FLOATS, torch.int8)
 
 
-def _triton_refusal(options: LinearOptions, x: Tensor, *others: Any) -> str | None:
+def _triton_refusal(options: LinearOptions, x: Tensor, *others: Tensor | None) -> str | None:
     return _TOO_DEEP if x.shape[-1] > MAX_INT32_DEPTH else triton_refusal(x, *others)
 
 
-def _native_refusal(options: LinearOptions, x: Tensor, x_scale: Any, weight: Tensor, *others: Any) -> str | None:
+def _native_refusal(
+    options: LinearOptions, x: Tensor, x_scale: Tensor | None, weight: Tensor, *others: Tensor | None
+) -> str | None:
     outputs, depth = weight.shape
     if depth > MAX_INT32_DEPTH:
         return _TOO_DEEP
@@ -52,12 +54,14 @@ LINEAR = Op(
 )
 TERNARY = Op(
     "int8_ternary_matmul",
-    Backend("triton", 20, "fusewright.ops.int8.kernels.ternary:ternary_matmul", lambda _, *both: triton_refusal(*both)),
+    Backend("triton", 20, "fusewright.ops.int8.kernels.ternary:ternary_matmul", tensors_refusal),
     Backend("torch", 0, "fusewright.ops.int8.reference:ternary_matmul"),
 )
 
 
-def _allocate_linear(options: LinearOptions, x: Tensor, x_scale: Any, weight: Tensor, *others: Any) -> list[Tensor]:
+def _allocate_linear(
+    options: LinearOptions, x: Tensor, x_scale: Tensor | None, weight: Tensor, *others: Tensor | None
+) -> list[Tensor]:
     return [x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=options.out_dtype)]
 
 

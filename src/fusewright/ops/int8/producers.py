@@ -16,25 +16,23 @@ from fusewright.ops.norm.api import check_norm, check_offset
 from fusewright.ops.rope.api import shape_problem
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.inference import inference_only
-from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
+from fusewright.runtime.triton_support import opaque_refusal, tensors_refusal, triton_refusal
 
 PerToken = Scale | Literal["token"]
 _cpu_refusal = extension_refusal(extensions.CPU, "native")
 
 
-def _native_refusal(options: RowOptions, x: Tensor, *others: Any) -> str | None:
+def _native_refusal(options: RowOptions, x: Tensor, *others: Tensor | None) -> str | None:
     return _cpu_refusal(x) or opaque_refusal(x, *others)
-
-
-def _triton_refusal(options: Any, *tensors: Any) -> str | None:
-    return triton_refusal(*tensors)
 
 
 def _rope_triton_refusal(options: RopeOptions, x: Tensor, *others: Tensor) -> str | None:
     return "it takes head sizes up to 8192" if x.shape[-1] > 8192 else triton_refusal(x, *others)
 
 
-def _allocate_rows(options: RowOptions, x: Tensor, up: Any, weight: Any, bias: Any, scale: Any) -> list[Tensor]:
+def _allocate_rows(
+    options: RowOptions, x: Tensor, up: Tensor | None, weight: Tensor | None, bias: Tensor | None, scale: Tensor | None
+) -> list[Tensor]:
     width = x.shape[-1] // 2 if options.kind == "swiglu" and up is None else x.shape[-1]
     values = x.new_empty((*x.shape[:-1], width), dtype=torch.int8)
     count = 1 if options.per_tensor else math.prod(x.shape[:-1])
@@ -47,7 +45,7 @@ def _row_op(name: str) -> Op:
         Backend(
             "native", 30, "fusewright.ops.int8.native:rows", _native_refusal, exists=lambda _, x, *others: x.is_cpu
         ),
-        Backend("triton", 20, "fusewright.ops.int8.kernels.rows:rows", _triton_refusal),
+        Backend("triton", 20, "fusewright.ops.int8.kernels.rows:rows", tensors_refusal),
         Backend("torch", 0, "fusewright.ops.int8.reference:rows"),
     )
 

@@ -1,7 +1,7 @@
 """Argument checks that the int8 ops share. A checked scale is a vector: one element, or one for each row."""
 
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Literal
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ Dynamic = Literal["token", "tensor"]
 NARROW_FLOATS = (torch.bfloat16, torch.float32, torch.float16)
 
 
-def check_tensor(name: str, tensor: Any, dtypes: Sequence[torch.dtype], remedy: str = "") -> None:
+def check_tensor(name: str, tensor: object, dtypes: Sequence[torch.dtype], remedy: str = "") -> None:
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} is a {type(tensor).__name__}; pass a torch.Tensor")
     if tensor.dtype not in dtypes:
@@ -23,7 +23,7 @@ def check_tensor(name: str, tensor: Any, dtypes: Sequence[torch.dtype], remedy: 
         raise ValueError(f"{name} has shape (); give it at least 1 dimension")
 
 
-def check_scale(name: str, scale: Any, rows: Sequence[int], other_name: str, other: Tensor) -> Tensor:
+def check_scale(name: str, scale: Scale, rows: Sequence[int], other_name: str, other: Tensor) -> Tensor:
     """`rows` is the shape that gives each row its own scale. A trailing 1 may follow it."""
     if not isinstance(scale, Tensor):
         if isinstance(scale, bool) or not isinstance(scale, int | float):

@@ -11,7 +11,7 @@ from fusewright.ops.kda.checks import MAX_KEY_SIZE, checked
 from fusewright.ops.kda.options import DeltaOptions, needs_gradient
 from fusewright.ops.kda.split import across_ranks
 from fusewright.ops.packing import count_sequences
-from fusewright.ops.split import pieces_for
+from fusewright.ops.split import Group, pieces_for
 from fusewright.runtime.device import is_hopper
 from fusewright.runtime.dispatch import Backend, Op
 from fusewright.runtime.triton_support import opaque_refusal, triton_refusal
@@ -53,7 +53,7 @@ RECURRENT, RECURRENT_GATED_DELTA = _op("fused_recurrent_kda"), _op("fused_recurr
 
 
 def _run(
-    op: Op, public: tuple[Any, ...], args: tuple[Any, ...], in_training: Op | None = None, group: Any = None
+    op: Op, public: tuple[Any, ...], args: tuple[Any, ...], in_training: Op | None = None, group: Group = None
 ) -> Any:
     options, q, *_, initial, cu_seqlens = args
     if group is not None:
@@ -90,13 +90,13 @@ def chunk_kda(
     return_intermediate_states: bool = False,
     chunk_size: int = 64,
     recompute: bool = False,
-    cp_context: Any = None,
+    cp_context: Group = None,
     disable_recompute: bool = False,
     cu_seqlens_cpu: Tensor | None = None,
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     chunk_indices: Tensor | None = None,
-    group: Any = None,
+    group: Group = None,
 ) -> Any:
     """Kimi Delta Attention. Returns `(o, final_state)`, with o shaped like v and in its dtype.
 
@@ -163,7 +163,7 @@ def fused_recurrent_kda(
     cu_seqlens: Tensor | None = None,
     lower_bound: float | None = None,
     safe_gate: bool = False,
-    cp_context: Any = None,
+    cp_context: Group = None,
     cu_seqlens_cpu: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
     """`chunk_kda` for decoding a token or a few. Unlike FLA's, it has gradients too."""
@@ -204,13 +204,13 @@ def chunk_gated_delta_rule(
     return_intermediate_states: bool = False,
     chunk_size: int = 64,
     recompute: bool = False,
-    cp_context: Any = None,
+    cp_context: Group = None,
     disable_recompute: bool = False,
     cu_seqlens_cpu: Tensor | None = None,
     use_graph: bool = False,
     max_num_seqs: int | None = None,
     chunk_indices: Tensor | None = None,
-    group: Any = None,
+    group: Group = None,
 ) -> Any:
     """`chunk_kda` with one gate for each head: g is `[B, T, HV]`, and dt_bias `[HV]`."""
     public = (

@@ -1,7 +1,7 @@
 """`linear_log_probs`: validation, then dispatch."""
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -27,7 +27,7 @@ class LogProbs(NamedTuple):
     """Shaped like `ids`."""
 
 
-def _triton_refusal(options: SplitOptions, x: Tensor, weight: Tensor, *others: Any) -> str | None:
+def _triton_refusal(options: SplitOptions, x: Tensor, weight: Tensor, *others: object) -> str | None:
     return triton_refusal(x, weight)
 
 

@@ -67,6 +67,6 @@ def read_and_pass_on(
     """
     if ATTENTION_RESIDUAL.registered or torch.compiler.is_compiling():  # a custom op cannot return its inputs
         return attention_residual(sources, query, partial=partial, norm_weight=norm_weight, eps=eps), sources, partial
-    options = ResidualOptions(eps, torch.is_grad_enabled(), carry=True)
+    options = ResidualOptions(eps, torch.is_grad_enabled(), returns_inputs=True)
     y, sources, *rest = ATTENTION_RESIDUAL(options, sources, partial, query, norm_weight)
     return y, sources, rest[0] if rest else None

@@ -21,7 +21,7 @@ from fusewright.ops.residual.reference import ResidualOptions, passed_on
 from fusewright.runtime import settings
 from fusewright.runtime.autograd import Tensors, differentiable
 from fusewright.runtime.device import read_facts
-from fusewright.runtime.launch import Kernel, Launch, dense_like, next_power_of_2
+from fusewright.runtime.launch import Kernel, Launch, contiguous, dense_like, next_power_of_2
 
 _WIDE = 4096
 """A wider token fills a multiprocessor, so a second visit to its sources costs more than keeping m."""
@@ -157,21 +157,20 @@ def _plan(kernel: Kernel, width: int, device: torch.device) -> tuple[Launch, int
     return kernel.configure(warps, WIDTH=width, BLOCK=block, STAGES=stages), facts.multiprocessors * max(1, 8 // warps)
 
 
-def _dense(*tensors: Tensor | None) -> list[Any]:
-    return [None if tensor is None else tensor.contiguous() for tensor in tensors]
-
-
 def _forward(
     options: ResidualOptions, sources: Tensor, partial: Tensor | None, query: Tensor, weight: Tensor | None, dry: bool
 ) -> tuple[list[Tensor], list[Tensor]]:
     stacked, width, y = sources.shape[0], sources.shape[-1], sources.new_empty(sources.shape[1:])
     rows = y.numel() // width if width else 0
     stats = y.new_empty((rows, stacked + (partial is not None) + 2, 2), dtype=torch.float32)
-    mixed = torch.empty_like(y) if options.learns and width > _WIDE else None
+    mixed = torch.empty_like(y) if options.grad_enabled and width > _WIDE else None
     if not dry and rows:
         launch, _ = _plan(residual_forward, width, y.device)
-        launch(rows, *_dense(sources, partial, query, weight), y, stats, mixed, rows, stacked, options.eps)
-    return [y, *(passed_on(sources, partial) if options.carry else ())], [stats] if mixed is None else [stats, mixed]
+        launch(rows, *contiguous(sources, partial, query, weight), y, stats, mixed, rows, stacked, options.eps)
+    return [y, *(passed_on(sources, partial) if options.returns_inputs else ())], [stats] if mixed is None else [
+        stats,
+        mixed,
+    ]
 
 
 def _backward(
@@ -183,8 +182,8 @@ def _backward(
     if not dry and rows:
         launch, most = _plan(residual_backward, width, stats.device)
         groups = min(rows, most)
-        sums, incoming = stats.new_empty(2 * groups * width), _dense(*grads, None, None)[:3]
-        launch(groups, *_dense(*inputs), stats, mixed, *incoming, *results[:2], sums, rows, stacked, options.eps)
+        sums, incoming = stats.new_empty(2 * groups * width), contiguous(*grads, None, None)[:3]
+        launch(groups, *contiguous(*inputs), stats, mixed, *incoming, *results[:2], sums, rows, stacked, options.eps)
         sum_partials(sums, groups, width, *results[2:])
     elif not dry:
         results = [None if grad is None else grad.zero_() for grad in results]

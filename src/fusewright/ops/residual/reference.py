@@ -10,9 +10,9 @@ from fusewright.ops.common import compute_dtype
 
 class ResidualOptions(NamedTuple):
     eps: float
-    learns: bool
+    grad_enabled: bool
     """Whether a backward pass may follow."""
-    carry: bool = False
+    returns_inputs: bool = False
     """Also return the sources and the partial sum. A later reader's gradients then come back through this one."""
 
 
@@ -32,4 +32,4 @@ def attention_residual(
     y = (scores.softmax(0) * values).sum(0)
     if norm_weight is not None:
         y = y * rstd(y) * norm_weight.to(wide)
-    return y.to(sources.dtype), *(passed_on(sources, partial) if options.carry else ())
+    return y.to(sources.dtype), *(passed_on(sources, partial) if options.returns_inputs else ())

@@ -21,7 +21,7 @@ from fusewright.ops.kda.kernels.scan import delta_scan, delta_scan_backward
 from fusewright.ops.kda.kernels.tokens import clear_padding
 from fusewright.ops.kda.options import DeltaOptions
 from fusewright.runtime.device import read_facts
-from fusewright.runtime.launch import as_rows, ceil_div, next_power_of_2
+from fusewright.runtime.launch import Kernel, as_rows, ceil_div, next_power_of_2
 
 
 class Work(NamedTuple):
@@ -115,7 +115,9 @@ class Steps:
             "GATE": self.gate, "SCALAR": self.scalar, "L2NORM": self.options.l2norm,
         }  # fmt: skip
 
-    def _by_chunk(self, kernel: Any, cut: tuning.Cut, *tensors: Tensor | None, each: int = 1, **constants: Any) -> None:
+    def _by_chunk(
+        self, kernel: Kernel, cut: tuning.Cut, *tensors: Tensor | None, each: int = 1, **constants: Any
+    ) -> None:
         (q, q_stride), (k, k_stride), (g, g_stride) = token_rows(self.q), token_rows(self.k), token_rows(self.g)
         kernel.configure(
             cut.warps, **self._activation(), CHUNK=self.chunk, LEVELS=self.chunk.bit_length() - 1,
@@ -126,7 +128,9 @@ class Steps:
             self.tokens, self.sequences, self.options.scale, self.options.lower_bound,
         )  # fmt: skip
 
-    def _by_sequence(self, kernel: Any, x: Tensor, state: Tensor | None, work: Work, *results: Tensor | None) -> None:
+    def _by_sequence(
+        self, kernel: Kernel, x: Tensor, state: Tensor | None, work: Work, *results: Tensor | None
+    ) -> None:
         (x, stride), cut = token_rows(x), self.plan.narrow_scan if self.has_few_heads() else self.plan.scan
         kernel.configure(
             cut.warps, HEADS=self.heads, KEY=self.key, KEYS=self.keys, VALUE=self.value, VALUES=self.values,
