@@ -106,7 +106,12 @@ def markdown() -> str:
             states = tuple(_state(name, backend, device) for device in COLUMNS)
             groups.setdefault((backend.name, states), []).append(name)
     lines = [("Backend", "Ops", *COLUMNS), ("---",) * (2 + len(COLUMNS))]
-    for (backend_name, states), names in sorted(groups.items(), key=lambda group: BACKEND_NAMES.index(group[0][0])):
-        ops = "all" if len(names) == len(OPS) else ", ".join(f"`{name}`" for name in names)
+    ordered = sorted(groups.items(), key=lambda group: (BACKEND_NAMES.index(group[0][0]), -len(group[1])))
+    for (backend_name, states), names in ordered:
+        sizes = [len(group) for (other, _), group in groups.items() if other == backend_name]
+        if sum(sizes) == len(OPS) and 2 * len(names) > len(OPS):
+            ops = "all" if len(sizes) == 1 else f"all without a `{backend_name}` row below"
+        else:
+            ops = ", ".join(f"`{name}`" for name in names)
         lines.append((f"`{backend_name}`", ops, *states))
     return "\n".join(f"| {' | '.join(line)} |" for line in lines)

@@ -101,7 +101,19 @@ def _pair_metrics(scored: _Scored, log_probs: Tensor, rewards: Tensor) -> dict[s
 
 
 class LinearDPOLoss(_AlignmentLoss, function=dpo_loss):
-    """`fusewright.dpo_loss`, with its options and those of `linear_log_probs`."""
+    """`fusewright.dpo_loss`, with its options and those of `linear_log_probs`.
+
+    The options are the function's, except `reduction`, and `temperature`, `softcap`, `logit_scale`, `ignore_index`
+    and `memory_budget`. Each is an attribute that you may change.
+
+    A call takes `(input, linear_weight, target)`, and a reference: either `ref_log_probs`, or `ref_input` with
+    `ref_weight`. The module sums or averages each sequence's tokens as the function needs. With gradient
+    accumulation, `denominator` is the count of pairs over all steps.
+
+    It returns `(loss, metrics)`. The metrics are scalar tensors for this batch on this rank, under TRL's names:
+    `rewards/`, `logps/` and `logits/`, each `chosen` and `rejected`; `rewards/margins`; and `rewards/accuracies`. A
+    mean over nothing is 0.
+    """
 
     def forward(
         self,
@@ -153,19 +165,31 @@ class _WithoutReference(_AlignmentLoss):
 
 
 class LinearCPOLoss(_WithoutReference, function=cpo_loss):
-    """`fusewright.cpo_loss`, with its options and those of `linear_log_probs`."""
+    """`fusewright.cpo_loss`, with its options and those of `linear_log_probs`.
+
+    It works as `LinearDPOLoss` does, without a reference. `nll` is the mean over the chosen tokens, or their sum
+    over `nll_denominator`. The metrics add `nll_loss`.
+    """
 
     _average = False
 
 
 class LinearSimPOLoss(_WithoutReference, function=simpo_loss):
-    """`fusewright.simpo_loss`, with its options and those of `linear_log_probs`."""
+    """`fusewright.simpo_loss`, with its options and those of `linear_log_probs`.
+
+    It works as `LinearDPOLoss` does, without a reference. `nll` is the mean over the chosen tokens, or their sum
+    over `nll_denominator`. The metrics add `nll_loss`.
+    """
 
     _average = True
 
 
 class LinearORPOLoss(_WithoutReference, function=orpo_loss):
-    """`fusewright.orpo_loss`, with its options and those of `linear_log_probs`."""
+    """`fusewright.orpo_loss`, with its options and those of `linear_log_probs`.
+
+    It works as `LinearDPOLoss` does, without a reference. `nll` is the mean over the chosen tokens, or their sum
+    over `nll_denominator`. The metrics add `nll_loss`, `log_odds_chosen` and `log_odds_ratio`.
+    """
 
     _average = True
 
@@ -176,7 +200,11 @@ class LinearORPOLoss(_WithoutReference, function=orpo_loss):
 
 
 class LinearKTOLoss(_AlignmentLoss, function=kto_loss):
-    """`fusewright.kto_loss`, with its options and those of `linear_log_probs`."""
+    """`fusewright.kto_loss`, with its options and those of `linear_log_probs`.
+
+    It works as `LinearDPOLoss` does, but takes `desirable` in place of pairs, so `denominator` counts sequences. The
+    metrics lack `rewards/accuracies`, and those of a kind that the batch lacks are 0.
+    """
 
     def forward(
         self,
@@ -204,7 +232,12 @@ class LinearKTOLoss(_AlignmentLoss, function=kto_loss):
 
 
 class LinearGRPOLoss(_AlignmentLoss, function=grpo_loss):
-    """`fusewright.grpo_loss`, with its options and those of `linear_log_probs`."""
+    """`fusewright.grpo_loss`, with its options and those of `linear_log_probs`.
+
+    It works as `LinearDPOLoss` does, but takes `advantages` in place of pairs, and the reference is optional. The
+    metrics are `entropy`; `kl`, with a reference; and the shares of tokens `clip_ratio/low_mean`,
+    `clip_ratio/high_mean` and `clip_ratio/region_mean`.
+    """
 
     def forward(
         self,

@@ -24,7 +24,12 @@ def _is_writable(state: Tensor) -> bool:
 
 @dataclass
 class KDACache:
-    """What one layer remembers between calls. It starts empty, and its size does not grow with the tokens."""
+    """What one layer remembers between calls. It starts empty, and its size does not grow with the tokens.
+
+    It serves one layer and one batch. Under `no_grad` the new states are copied into it once the call has succeeded,
+    so a CUDA graph can replay a decoding step. A call with a cache raises under activation checkpointing, which
+    would run it again on the later state.
+    """
 
     states: dict[str, Tensor] = field(default_factory=dict)
     """"recurrent", `[N, HV, V, K]`, and with a convolution "q", "k" and "v", each `[N, D, W]`."""
@@ -57,6 +62,9 @@ class _ShortConvolution(nn.Conv1d):
 
 class KimiDeltaAttention(nn.Module):
     """Projections, short convolutions, `chunk_kda`, a gated norm and the output projection, on `[B, T, hidden_size]`.
+
+    It has the constructor options and the parameter names of FLA's layer. `A_log` and `dt_bias` are made in float32,
+    whatever `dtype` says, but a later `.to(dtype)` rounds them. Keep them out of weight decay.
 
     Args:
         expand_v: a value head has `head_dim * expand_v` features.
@@ -156,9 +164,10 @@ class KimiDeltaAttention(nn.Module):
         """The output at a padded token is zero, and no other token sees it.
 
         Args:
-            attention_mask: `[B, T]`, zero at padding. A longer one also covers earlier calls, and its end counts.
+            attention_mask: `[B, T]`, zero at padding, anywhere. A longer one also covers earlier calls: its end counts.
             cache: read, and then updated once the call has succeeded.
             cu_seqlens: `[N + 1]` boundaries of the sequences packed into a batch of 1, in place of a mask.
+                The convolutions keep them apart too.
             group: the process group over which the sequences are split, as in `chunk_kda`.
         """
         x = hidden_states

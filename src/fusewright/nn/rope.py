@@ -10,7 +10,7 @@ from fusewright.ops.rope.api import rope
 class RotaryEmbedding(nn.Module):
     """Rotates the first `width` features of q and k, pair i by the angle `position * base ** (-2i / width)`.
 
-    It holds no buffer, so casting the model to bfloat16 cannot round the frequencies.
+    It holds no buffer, and makes its tables in float32 even under autocast, so bfloat16 cannot round the frequencies.
     """
 
     def __init__(self, width: int, *, base: float = 10000.0, interleaved: bool = False) -> None:

@@ -25,6 +25,7 @@ class DeviceFacts:
     capability: tuple[int, int] | None = None
     """NVIDIA's compute capability."""
     multiprocessors: int = 1
+    """A CPU gives its threads."""
     shared_memory: int = 0
     """Bytes that one block may use."""
     warp_size: int = 32
@@ -118,7 +119,7 @@ def read_facts(device: torch.device) -> DeviceFacts:
 
 
 def device_facts(device: torch.device | str | None = None) -> DeviceFacts:
-    """The facts of `device`: by default the current accelerator, or the CPU when there is none."""
+    """The facts of `device`, read once: by default the current accelerator, or the CPU when there is none."""
     device = default_device() if device is None else torch.device(device)
     if device.index is None and device.type in ("cuda", "xpu", "npu"):
         device = torch.device(device.type, torch.get_device_module(device).current_device())

@@ -92,6 +92,7 @@ def simpo_loss(
     Args:
         chosen, rejected: `[pairs]`, each sequence's log-probabilities averaged over its tokens.
         nll: the chosen tokens' negative log-likelihood, already reduced. Without it there is no such term.
+        alpha: 0 gives SimPO as in its paper.
 
     The other arguments are `dpo_loss`'s.
     """

@@ -65,18 +65,24 @@ def clamped_swiglu(
 ) -> Tensor:
     """`y = g * sigmoid(alpha * g) * (l + 1)`: g is `min(even columns, limit)`, and l is `clamp(odd columns, ±limit)`.
 
-    The scales are float32 tensors of one element, on x's device.
+    The scales are float32 tensors of one element, on x's device, and nothing waits for the device.
+
+    The triton backend takes float8_e4m3fn and float8_e5m2 on NVIDIA GPUs from sm_89, but a float8_e5m2 result only
+    with `saturate`. Other FP8 runs on the torch backend.
 
     Args:
         x: `[..., 2 * width]`, in floats or FP8. There is no gradient with FP8 on either side.
+        limit: None clamps nothing.
         input_scale: multiplies x.
         out_dtype: by default x's.
         expected_scale: the result is `y / expected_scale`.
         saturate: clip the result to ±MAX, which is 448 for float8_e4m3fn, 240 for float8_e4m3fnuz, 57344 for
             float8_e5m2 and 65472 for float16. Otherwise it overflows to infinity, or to NaN where there is none.
-        actual_scale: raised in place to `max|y| / MAX + 1e-30`. Zero it first; it can be a later `expected_scale`.
+        actual_scale: raised atomically to `max|y| / MAX + 1e-30`. Zero it first; it can be a later `expected_scale`.
         checksum: int32. The XOR of y's float32 bits, over each run of 128 in a row, is added to it in place.
-        live_rows: an integer on the device. Later rows are not read, and their results are left unwritten.
+            Backends round y differently, so compare the checksums of one backend only.
+        live_rows: an integer on the device. Later rows are not read, count in no statistic, and get zero gradients.
+            Their results are left unwritten.
     """
     if not isinstance(x, Tensor):
         raise TypeError(f"x is a {type(x).__name__}; pass a torch.Tensor")

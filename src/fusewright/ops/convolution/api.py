@@ -59,6 +59,9 @@ def causal_conv1d(
 ) -> tuple[Tensor, Any]:
     """Convolves each channel with its own last few tokens. Returns `(y, final_state)`, both in x's dtype.
 
+    The triton backend takes up to 16 taps, and any batch or token stride without a copy. Decoding a token gives the
+    bits of one long pass.
+
     Args:
         x: `[B, T, D]`.
         weight: `[D, W]` or `[D, 1, W]`. The last tap multiplies the current token.

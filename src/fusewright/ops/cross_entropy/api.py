@@ -153,11 +153,13 @@ def cross_entropy(
 ) -> Any:
     """PyTorch's `cross_entropy`, with more options. The loss is float32, or float64 for float64 logits.
 
+    Labels are not shifted here. Probability targets run on the torch backend.
+
     Args:
-        input: logits `[C]`, `[N, C]` or `[N, C, d1, ...]`. The classes are dimension 1, as in PyTorch.
+        input: logits `[C]`, `[N, C]` or `[N, C, d1, ...]`. The classes are dimension 1, so flatten `[B, T, C]` first.
         target: class indices shaped like `input` without its classes, or probabilities shaped like `input`.
         weight: `[C]`, a weight for each class.
-        reduction: "mean" divides by the counted tokens, or by their class weights' sum. With none it gives 0.
+        reduction: "mean" divides by the counted tokens, or by their class weights' sum. Over none it gives 0.
         z_loss: adds `z_loss * logsumexp(logits)²` for each counted token. Class weights do not apply to it.
         softcap, logit_scale: the logits become `softcap * tanh(logit_scale * input / softcap)`.
         denominator: what "mean" divides by instead, such as the token count over all accumulation steps.
@@ -210,13 +212,33 @@ def linear_cross_entropy(
 ) -> Any:
     """`cross_entropy(F.linear(input, linear_weight, linear_bias), target, ...)`, a chunk of tokens at a time.
 
+    It takes every call that PyTorch 2.13's function of this name takes.
+
+    Beside its logits, a chunk needs a few copies of its own input. With several chunks, a 16-bit weight's gradient
+    is summed in a float32 buffer and rounded once. The costs are:
+
+    - A scalar loss takes three matrix products, all in the forward pass, or one under `no_grad`. A frozen input or
+      weight saves its product.
+    - The backward pass only scales the gradients. That rounds a 16-bit input gradient, and a one-chunk weight
+      gradient, a second time unless the upstream gradient is a power of two. So pass `denominator` instead of
+      dividing the loss.
+    - `reduction="none"` and a sharded weight take four products. So does float16, whose gradients would underflow
+      before the loss scale arrives. These run on `linear_log_probs`' tiles, with their default budget.
+    - On Hopper, bfloat16 chunks without bias, soft cap, smoothing or metrics need no softmax pass. That takes 1024
+      tokens, 16384 classes, a hidden size from 512 to 4096, and either several chunks or a frozen weight. A chunk in
+      which some token's loss is over about 50 repeats its first product.
+    - Ignored tokens are left out of the products when they are over 3% of the batch. Counting them waits for the
+      device, so compiled and captured calls compute every token.
+
     Args:
         input: `[..., H]`.
         linear_weight: `[C, H]`, or `[C, d1, ..., H]` for PyTorch's K-dimensional loss on `[N, H]` input. A matrix may
-            be a DTensor sharded over the classes, if every rank passes the same tokens.
+            be a DTensor sharded over the classes, as in `linear_log_probs`.
         target: class indices `[...]`, already shifted, or probabilities `[..., C]`.
         ignore_index: None means -100.
         memory_budget: bytes for the one chunk of logits that exists at a time. It always holds at least one token.
+            The default holds at least 128 tokens. It is 16 MiB on a CPU. On a GPU it is twice the weight's size, kept
+            between 256 MiB and 1 GiB, and `patch` passes 1 GiB.
         options: PyTorch's `LinearCrossEntropyOptions`. Its `batch_chunk_size` sets the chunk; the other fields tune
             PyTorch's own implementation and change nothing here.
 

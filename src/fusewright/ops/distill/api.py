@@ -52,6 +52,8 @@ def kl_div(
 ) -> Tensor:
     """PyTorch's `kl_div`, `target * (log(target) - input)`. The loss is float32, or float64 for float64 input.
 
+    A target that requires a gradient gets it, on the torch backend.
+
     Args:
         input: log-probabilities, `[..., C]`.
         target: probabilities of the same shape, or with `log_target` their logarithms. Where it is 0, so is the loss.
@@ -80,9 +82,12 @@ def jsd(
 ) -> Tensor:
     """The generalised Jensen-Shannon divergence `β·KL(p‖m) + (1 - β)·KL(q‖m)`, where `m = β·p + (1 - β)·q`.
 
+    A target that requires a gradient gets it, on the torch backend.
+
     Args:
         input, target: `[..., C]`, the student's log q and the teacher's log p.
         labels: `[...]`, booleans for the tokens that count, or labels in which `ignore_index` marks the others.
+            Convert a mask of 0 and 1 with `.bool()`, or its zeros count as labels.
         beta: 0 gives KL(p‖q), and 1 gives KL(q‖p).
         reduction: "mean" is over the counted tokens, and is 0 if there are none. "none" gives each token's loss.
         denominator: what "mean" divides by instead, such as the token count over all accumulation steps.

@@ -93,14 +93,27 @@ def linear_jsd(
 ) -> Tensor:
     """`jsd` between two heads' distributions, a chunk of tokens at a time. The teacher gets no gradient.
 
+    It has `linear_cross_entropy`'s chunks and costs, and one more product for the teacher. On a GPU with no budget
+    given, a 16-bit batch of at most twice as many tokens as the student is wide is one chunk, since that is no
+    larger than the float32 sum of the weight's gradient that it avoids.
+
+    A stored teacher runs on `linear_log_probs`, with its budget and costs, and `temperature` then divides the
+    student's logits only. The unlisted classes count as one, with the leftover probability on each side, so the loss
+    is at most the full one. To give the teacher no leftover, pass `teacher_log_probs.log_softmax(-1)`.
+
+    KL(student‖teacher) depends on the logarithm of the teacher's leftover, which is taken as at least 1e-7. So for
+    `beta=1`, or `linear_kl_div(reverse=True)`, store float32 and do not renormalise. Even then, a teacher that
+    leaves less than about 1e-6 is too coarse.
+
     Args:
         student_input, student_weight: `[..., H]` and `[C, H]`.
         teacher_input, teacher_weight: the same, of any width and dtype.
         target: `[...]`, booleans for the tokens that count, or labels in which `ignore_index` marks the others.
+            Convert a mask of 0 and 1 with `.bool()`, or its zeros count as labels.
         temperature: divides both models' logits. The loss is not multiplied by its square.
         student_softcap, student_logit_scale, and the teacher's: `softcap * tanh(logit_scale * x / softcap)`.
         teacher_log_probs, teacher_ids: `[..., K]`, in place of the teacher's input and weight: its likeliest classes,
-            taken at this temperature. All other classes count as one. An id of -1 is padding.
+            taken at this temperature. All other classes count as one. Pad with an id of -1, or with -inf.
         memory_budget: bytes for the one chunk of both models' logits that exists at a time.
 
     The other arguments and the result are `jsd`'s.

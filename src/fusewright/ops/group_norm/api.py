@@ -19,7 +19,12 @@ GROUP_NORM = Op(
 def group_norm(
     x: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, *, eps: float = 1e-5
 ) -> Tensor:
-    """PyTorch's `group_norm` of `[batch, channels, ...]`. The result has x's dtype, under autocast too."""
+    """PyTorch's `group_norm` of `[batch, channels, ...]`. The result has x's dtype, under autocast too.
+
+    The kernel makes a channels-last input contiguous. One program takes one group of one sample, so it needs a few
+    hundred of those to reach the memory's speed, each of up to about 128 KiB. The number of positions falls into one
+    of four classes, each compiled once.
+    """
     check_float("x", x, 2)
     if not isinstance(num_groups, int) or num_groups < 1 or x.shape[1] % num_groups:
         raise ValueError(f"num_groups is {num_groups}; it must be a whole divisor of x's {x.shape[1]} channels")

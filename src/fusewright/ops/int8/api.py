@@ -101,6 +101,19 @@ def int8_linear(
 
     `Q(x) = clamp(round(x / input_scale), -128, 127)`, as in `int8_quantize`.
 
+    Scales, bias and activation are applied in float32, and the result is rounded once. Any sizes work. The backends
+    are:
+
+    - native on a CPU: threaded AVX-512 VNNI, AVX2 or portable code, by what the CPU has and `ATEN_CPU_CAPABILITY`
+      allows. With many tokens, AVX2 is fastest when few neighbouring activations are both large, as under dynamic
+      scales. Uniformly random or saturated int8 input takes 16-bit products, which are as exact and slower.
+    - native on an NVIDIA GPU: from sm_80, a kernel that streams the weights for few tokens. On Hopper, also a
+      persistent product for many tokens, with `in` a multiple of 16 and `out` of 8.
+    - triton: the other GPU shapes. On Hopper a measured table chooses between it and native for each range of tokens
+      and outputs. Other GPUs are untested, and there native takes up to 16 tokens.
+    - torch: `torch._int_mm`, or exact float32 products of slices. It also takes `in` above 131071, where sums may
+      pass int32.
+
     Args:
         x: `[..., in]`: floats, or int8 values that are already quantised.
         weight: int8 `[out, in]`.
@@ -150,7 +163,10 @@ def _check_packed(packed: Tensor) -> None:
 
 
 def int8_ternary_matmul(x: Tensor, packed: Tensor) -> Tensor:
-    """The exact int32 product of int8 x, `[..., in]`, and the `[in, out]` weights that `pack_ternary` packed."""
+    """The exact int32 product of int8 x, `[..., in]`, and the `[in, out]` weights that `pack_ternary` packed.
+
+    The triton backend unpacks in registers. The torch backend unpacks the whole weight on each call.
+    """
     check_tensor("x", x, (torch.int8,), ", as int8_quantize(x) returns it")
     _check_packed(packed)
     check_device("packed", packed, "x", x)
@@ -172,6 +188,7 @@ def pack_ternary(weight: Tensor) -> Tensor:
     """Packs `[in, out]` weights of -1, 0 and 1, in any dtype, into uint8 `[ceil(in / 4), out]`.
 
     Bits `2i` and `2i + 1` of packed row `r` hold `weight[i * ceil(in / 4) + r] + 1`. Rows past the end count as zero.
+    So a byte holds the four quarters of `in`, not four neighbours. Code 3, which is never written, decodes to 2.
     """
     if not isinstance(weight, Tensor):
         raise TypeError(f"weight is a {type(weight).__name__}; pass a torch.Tensor")

@@ -97,6 +97,19 @@ def _check_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, eps: floa
 def int8_quantize(x: Tensor, *, scale: Scale | Dynamic = "token") -> tuple[Tensor, Tensor]:
     """Returns `(values, scale)`, where `values = clamp(round(x / scale), -128, 127)` in int8. Ties go to even.
 
+    These rules hold for every int8 op, on every backend:
+
+    - Float inputs are float32, bfloat16 or float16. An op computes in float32, the division included, and rounds
+      once.
+    - A row that holds NaN or infinity gets a dynamic scale that is not finite, and so a row of NaN from
+      `int8_linear`. Under a given scale infinity saturates, and NaN becomes 0.
+    - A given scale must be finite and positive. That is checked for a Python number, but not inside a tensor. On a
+      GPU a number costs a small launch, so keep scales in tensors.
+    - An int8 result ends the autograd graph, but a scale does not, so quantise weights under `no_grad`.
+
+    This op, the int8 norms and `int8_swiglu` have a native backend on a CPU only. Forcing it leaves them alone on a
+    GPU.
+
     Args:
         x: `[..., width]`. For a linear layer's weight, "token" gives each output channel its scale.
         scale: "token" is `max(absmax, 1e-5) / 127` of each row, shaped `[...]`, and "tensor" the same of all x.
@@ -147,7 +160,7 @@ def int8_rope(
 ) -> Tensor:
     """`rope` of `x * input_scale`, quantised again with `output_scale`. Each scale is one number.
 
-    x is int8 `[batch, heads, tokens, head size]`. The tables and the options are `rope`'s.
+    x is int8 `[batch, heads, tokens, head size]`. The tables, which must be finite, and the options are `rope`'s.
     """
     check_tensor("x", x, (torch.int8,))
     check_tensor("cos", cos, NARROW_FLOATS)

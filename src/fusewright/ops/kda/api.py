@@ -102,6 +102,27 @@ def chunk_kda(
 
     For each head and token: `S = exp(g)[:, None] * S`, `S += beta * outer(k, v - k @ S)`, `o = scale * q @ S`.
 
+    The state S is float32, `[K, V]`. Gradients reach q, k, v, g, beta, `A_log`, `dt_bias` and the initial state.
+
+    Any decay is safe, however strong, and a gate that is not raw may be -inf. A decay below exp(-30) may count as
+    exp(-30). Changing a later token to other finite values changes no bit of an earlier output. Any other NaN or
+    infinity spoils its whole chunk, so mark such padding as padding.
+
+    - The kernels' products take v's dtype if q and k have the same or are float32, and float32 otherwise. Their sums
+      are float32. Autocast casts nothing, provided that `backward()` is called outside it.
+    - The native backend is fastest with l2norm inside, and g and beta in bfloat16 or float32; a raw gate for each
+      channel must be bfloat16. Otherwise only the two steps that walk along the sequence are CUDA, and Triton does
+      the rest.
+    - A new head count, head size or token stride compiles the Triton kernels again, but a token count does not. On
+      the torch backend, `torch.compile` makes a few more graphs for short inputs, such as a single chunk.
+    - For the backward pass the kernels keep the inputs, and buffers of seven times the size of v where K = V = 128
+      in chunks of 64. Where Triton computes the gradients with l2norm inside, it keeps o too, so autograd then
+      raises if o is changed in place.
+    - The kernels' chunks have 32 tokens or fewer if the dtype is float32, a head has 32 channels or fewer, or the
+      GPU is not a Hopper. The states, which are two of those seven, then take twice as much or more. Each sequence
+      takes at least one whole chunk of buffers, so decode many short sequences with `fused_recurrent_kda`.
+    - Second derivatives and `torch.func` raise.
+
     Args:
         q, k: `[B, T, H, K]`, with K up to 256.
         v: `[B, T, HV, V]`. Value head j reads head `j // (HV // H)` of q and k.
@@ -115,16 +136,21 @@ def chunk_kda(
             means zero.
         use_beta_sigmoid_in_kernel: beta becomes `sigmoid(beta)`, or twice that with `allow_neg_eigval`.
         state_v_first, transpose_state_layout: either makes the states `[N, HV, V, K]`.
-        cu_seqlens: `[N + 1]` boundaries of the sequences packed into a batch of 1.
-        safe_gate: promises that g is at least -5. The result is the same without it.
+        cu_seqlens: `[N + 1]` boundaries of the sequences packed into a batch of 1. An empty sequence passes its state
+            through. Tokens before the first boundary or after the last are padding: they may hold anything, and their
+            outputs and gradients are zero.
+        lower_bound: without `use_gate_in_kernel`, it is only a promise about g, as in FLA, and changes nothing.
+        safe_gate: promises that g is at least -5, and is checked as FLA checks it. The result is the same without it.
         return_intermediate_states: under `no_grad`, a third result holds the state on entry to each chunk of
-            `chunk_size` tokens: `[B, chunks, HV, K, V]`, in k's dtype.
+            `chunk_size` tokens: `[B, chunks, HV, K, V]`, in k's dtype. For packed sequences that waits for the
+            device. Under `torch.compile` they come from the torch backend.
         recompute: the kernels keep only their inputs for the backward pass, which then repeats the forward pass.
-            Otherwise they keep seven times the size of k. The results are the same.
+            The results have the same bits. The torch backend does not use this option.
         group: the process group over which the sequences are split, in the order of its ranks. Each passes its own
             tokens, and `cu_seqlens` of the whole. No state is given or returned then.
         cp_context: FLA's name for it.
-        disable_recompute, cu_seqlens_cpu, use_graph, max_num_seqs, chunk_indices: these only tune FLA.
+        disable_recompute, cu_seqlens_cpu, use_graph, max_num_seqs, chunk_indices: these only tune FLA, and change
+            nothing here.
     """
     public = (
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log,
@@ -166,7 +192,7 @@ def fused_recurrent_kda(
     cp_context: Group = None,
     cu_seqlens_cpu: Tensor | None = None,
 ) -> tuple[Tensor, Any]:
-    """`chunk_kda` for decoding a token or a few. Unlike FLA's, it has gradients too."""
+    """`chunk_kda` for decoding, a token at a time in float32. If gradients are needed, it runs as `chunk_kda` does."""
     public = (
         q, k, v, g, beta, scale, initial_state, output_final_state, use_qk_l2norm_in_kernel, use_gate_in_kernel, A_log,
         dt_bias, use_beta_sigmoid_in_kernel, allow_neg_eigval, state_v_first, transpose_state_layout, cu_seqlens,

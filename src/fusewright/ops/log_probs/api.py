@@ -60,14 +60,32 @@ def linear_log_probs(
     The results are float32, or float64 for float64 input, and 0 for an ignored token. All but `top1` are
     differentiable, with any upstream gradient for each token.
 
+    `log_probs` keeps its precision where the probability nears 1. Without a cap, a bias of -inf masks a class.
+
+    - The forward pass takes one matrix product, and the backward pass three. A frozen input or weight saves one.
+    - Beside the tile, the backward pass of a 16-bit head sums one gradient in float32: the input's or the weight's,
+      whichever is smaller.
+    - Ignored tokens are left out, which copies the others' hidden states. Counting them waits for the device, so
+      compiled and captured calls compute every token.
+    - On Hopper, in bfloat16, with a hidden size from 512 and no bias or `ids`, the softmax runs inside the products.
+    - A call and its backward pass cost the host about 3 ms, which is the limit below about 1000 tokens.
+    - On a GPU, gradients can differ in their last bits between runs if a token lists one class three times or more.
+
+    A DTensor weight has `Shard(0)` on one mesh dimension and `Replicate()` on any other. It is never gathered: the
+    ranks exchange a few numbers for each token, and sum the input's gradient. Each rank gets the one-rank result as
+    a plain tensor, and must go on to take the same loss. The input and the target are plain tensors that are the
+    same on each rank, or DTensors, which are gathered. An FSDP2 weight looks the same outside its module's forward
+    pass, but each rank has its own batch, so ranks whose labels or first hidden states differ get an error.
+
     Args:
         input: `[..., H]`.
-        linear_weight: `[C, H]`. It may be a DTensor sharded over the classes, if every rank passes the same tokens.
+        linear_weight: `[C, H]`. It may be a DTensor sharded over the classes.
         target: class indices `[...]`, already shifted.
-        entropy, logsumexp, mean_logit, top1: also return that field of `LogProbs`.
+        entropy, logsumexp, mean_logit, top1: also return that field of `LogProbs`, after scale, cap and temperature.
         ids: `[..., K]`, further classes whose log-probabilities to return. -1 is padding, and gets 0.
         temperature, softcap, logit_scale: the logits become `softcap * tanh(logit_scale * x / softcap) / temperature`.
-        memory_budget: bytes for the one tile of logits that exists at a time.
+        memory_budget: bytes for the one tile of logits that exists at a time, and never less than one token's.
+            By default it is 272 MiB on a GPU and 16 MiB on a CPU.
     """
     input, linear_weight, linear_bias = checked_head(whole(input), linear_weight, linear_bias)
     target, ids, classes, shape = whole(target), whole(ids), linear_weight.shape[0], input.shape[:-1]

@@ -108,9 +108,18 @@ def routed_experts(
 ) -> Tensor:
     """Each token's weighted sum of its experts' MLPs, `down(activation(min(g, limit)) * (clamp(u, ±limit) + offset))`.
 
+    It sorts the choices by expert, and takes two grouped products with the activation between them. There are
+    gradients for x, the weights, both matrices and both biases, which are `[experts, out]`. An expert with no tokens
+    gets zero gradients. Between the passes it keeps only the first product's result. There is no second derivative.
+
+    The triton backend never waits for the device. It takes PyTorch's grouped products on Hopper in bfloat16, where
+    they measured faster, and its own elsewhere. The torch backend loops over the experts, and waits to learn their
+    sizes, so a CUDA graph cannot capture it.
+
     Args:
         x: `[..., H]`.
-        indices: `[..., K]`, each token's experts. An index equal to the number of experts drops that choice.
+        indices: `[..., K]`, each token's experts. An index equal to the number of experts drops that choice, as
+            expert parallelism needs.
         weights: `[..., K]`, in any float dtype.
         up_weight: `[experts, 2 * inner, H]`, which makes g and u. A transposed view costs no copy.
         down_weight: `[experts, out, inner]`.

@@ -66,6 +66,9 @@ def rms_norm(
 ) -> Tensor:
     """`x / sqrt(mean(x²) + eps) * (offset + weight)` over the last dimension.
 
+    Autocast does not change the result's dtype. Rows of any width work; above 8192 elements the kernels' backward
+    pass reads them twice, and above 16384 the forward pass does too.
+
     Args:
         x: `[..., width]`.
         weight: `[width]`, or None for no scaling.
@@ -98,7 +101,10 @@ def add_rms_norm(
     cast: Cast = "last",
     out_dtype: torch.dtype | None = None,
 ) -> tuple[Tensor, Tensor]:
-    """Returns `(rms_norm(x + residual, weight, ...), x + residual)` in one pass. The options are `rms_norm`'s."""
+    """Returns `(rms_norm(x + residual, weight, ...), x + residual)` in one pass.
+
+    The options are `rms_norm`'s, without the gate.
+    """
     check_norm(x, weight, eps, out_dtype)
     check_float("residual", residual)
     check_companion("residual", residual, x.shape, "x", x)

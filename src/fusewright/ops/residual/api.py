@@ -34,6 +34,11 @@ def attention_residual(
 ) -> Tensor:
     """`Σ softmax(query · rms_norm(s)) * s` over each token's sources s, in their dtype.
 
+    The kernel reads each source once, and takes widths up to 8192. Above 4096 it keeps one more tensor of the
+    result's size, which spares the backward pass a second visit to the sources. That pass corrects for the tensor's
+    rounding to first order: in bfloat16, with sources only 2% apart, about 1% of error is left in the query's
+    gradient (simulated in float64).
+
     Args:
         sources: `[count, ..., width]`, such as the embedding and each finished block's summed outputs.
         query: `[width]`. If the sources' norm has a weight, multiply the query by it.

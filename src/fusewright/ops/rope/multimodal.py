@@ -17,6 +17,8 @@ def mrope(
 ) -> tuple[Tensor, Tensor | None]:
     """Qwen2-VL's multimodal `rope`, half-split.
 
+    transformers merges these tables itself, so a patched model uses `rope`.
+
     Args:
         cos, sin: `[axes, batch or 1, tokens, width]`, a table for each axis, such as time, height and width.
         sections: how many consecutive frequencies each axis gives. They sum to half the width.

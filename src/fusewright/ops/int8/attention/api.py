@@ -132,6 +132,10 @@ def int8_attention(
 
     A query that sees no key gets zeros.
 
+    The products are in floats. The triton backend takes head sizes up to 256. On Hopper, the native one takes 512
+    queries or more in bfloat16, with heads of 64 or 128 and no `mask`, `starts` or `lengths`. The torch backend
+    expands k and v first.
+
     Args:
         q: `[batch, heads, tokens, head size]`: floats, or int8 with one number as `q_scale`.
         k, v: int8 `[batch, fewer or as many heads, keys, head size]`. v's head size may differ.
