@@ -167,10 +167,8 @@ def _forward(
     if not dry and rows:
         launch, _ = _plan(residual_forward, width, y.device)
         launch(rows, *contiguous(sources, partial, query, weight), y, stats, mixed, rows, stacked, options.eps)
-    return [y, *(passed_on(sources, partial) if options.returns_inputs else ())], [stats] if mixed is None else [
-        stats,
-        mixed,
-    ]
+    inputs = passed_on(sources, partial) if options.returns_inputs else []
+    return [y, *inputs], [stats] if mixed is None else [stats, mixed]
 
 
 def _backward(
