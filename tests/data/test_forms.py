@@ -112,7 +112,7 @@ LAYOUTS = {  # the record, the prompt, the answer
         "a",
     ),
     "a list as the answer": ({"question": "q", "answer": [2, 3]}, "q", "[2, 3]"),
-    "an object as the answer": ({"question": "q", "answer": {"value": 3, "of": 4}}, "q", '{"value": 3, "of": 4}'),
+    "an object as the answer": ({"question": "q", "answer": {"count": 3, "of": 4}}, "q", '{"count": 3, "of": 4}'),
     "OpenR1": ({"problem": "q", "solution": "It is so by hand.", "generations": ["b"], "messages": CHAT}, "q", "a"),
     "UltraFeedback": ({"prompt": "q", "chosen": CHAT, "rejected": CHAT, "messages": CHAT}, "q", "a"),
 }

@@ -9,8 +9,8 @@ import typer
 
 from fusewright.data import names
 from fusewright.data.chat import Chat, system_text
-from fusewright.data.documents import Document, stream_documents
-from fusewright.data.examples import _named
+from fusewright.data.documents import Document, documents_of
+from fusewright.data.examples import named_columns
 from fusewright.data.json_values import as_text
 from fusewright.data.record import Record
 from fusewright.data.records import sample_records
@@ -35,7 +35,7 @@ def _prompt_columns(sample: Sequence[Record], column: str | None) -> list[str]:
     """Those to join into a question. Empty if the records hold whole texts or chats."""
     filled = {name: value for record in sample for name, value in record.filled().items()}
     if column is not None:
-        columns = _named(sample, column)
+        columns = named_columns(sample, column)
         return columns * all(isinstance(filled.get(name), str) and name not in names.CHATS for name in columns)
     columns = [name for name in names.PROMPTS if isinstance(filled.get(name), str)]
     if not columns or filled.keys() & {*names.TEXTS, *names.CHATS}:
@@ -65,7 +65,7 @@ def _documents(path: Path, column: str | None, tally: Tally) -> Iterator[tuple[s
     if columns := _prompt_columns(sample, column):
         yield from ((record.where, _question(record, columns)) for record in records)
         return
-    for record, document in stream_documents(path, column, tally=tally):
+    for record, document in documents_of(sample, records, path, column, tally):
         if record.rest is None:
             yield record.where, document
         else:

@@ -31,7 +31,7 @@ class Loader(_Stock):
         models.advise_build(make_console(stderr=True), model)
         return model
 
-    def load_processor(self, *args: Any) -> Any:
+    def load_processor(self, *args: Any, **kwargs: Any) -> Any:
         return models.load_tokenizer(self._served[0])
 
     _load_processor: Callable[..., Any] = load_processor  # its name in transformers 5.17

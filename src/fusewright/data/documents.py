@@ -37,8 +37,14 @@ def stream_documents(
     tally: Tally | None = None,
 ) -> Iterator[tuple[Record, Document]]:
     """Each document with its record. A plain text file goes on in `record.rest`."""
-    sample, records = sample_records(path, progress)
-    chosen, found, tally = choose_column(sample, column), False, tally or Tally(str(path))
+    yield from documents_of(*sample_records(path, progress), path, column, tally or Tally(str(path)))
+
+
+def documents_of(
+    sample: list[Record], records: Iterator[Record], path: str | os.PathLike[str], column: str | None, tally: Tally
+) -> Iterator[tuple[Record, Document]]:
+    """From what `sample_records` has returned."""
+    chosen, found = choose_column(sample, column), False
     for record in records:
         tally.records += 1
         if not (document := None if record.is_blank() else to_document(record, chosen)):

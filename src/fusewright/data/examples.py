@@ -37,7 +37,7 @@ def stream_examples(
 ) -> Iterator[Example]:
     sample, records = sample_records(path, progress)
     sample = [part for record in sample for part in flat_records(record)]
-    columns = _named(sample, column)
+    columns = named_columns(sample, column)
 
     def form_of(record: Record) -> Form:
         return forms.named_form(record, columns) if columns else forms.found_form(record, sample)
@@ -63,7 +63,7 @@ def stream_examples(
         yield Example(record.where, chat)
 
 
-def _named(sample: Sequence[Record], column: str | None) -> list[str]:
+def named_columns(sample: Sequence[Record], column: str | None) -> list[str]:
     if column is None:
         return []
     present = {names.fold(name) for record in sample for name in record.fields}

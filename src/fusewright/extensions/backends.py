@@ -42,7 +42,7 @@ def _refusal(position: int, device: torch.device, forced: bool, explaining: bool
     if device.type != extension.device_type:
         return f"it needs {extension.device_type} tensors, and these are on {device.type}"
     if device.type == "cuda" and (read_facts(device).capability or (0, 0)) < extension.minimum_capability:
-        return f"{extension._absence()}, not {read_facts(device).architecture}"
+        return f"{extension.absence()}, not {read_facts(device).architecture}"
     if extension._ops is not None:
         return None
     build = forced if settings.current.jit is None else settings.current.jit

@@ -86,7 +86,7 @@ class Description:
     def _gpus(self) -> list[int]:
         return compilers.visible_gpus(self._minimum) if self.device_type == "cuda" else []
 
-    def _absence(self) -> str:
+    def absence(self) -> str:
         wanted = f"an NVIDIA GPU of sm_{self._minimum} or later" if self.device_type == "cuda" else "other hardware"
         return f"{self.name} needs {wanted}"
 

@@ -110,7 +110,7 @@ class Extension(Description):
                 raise ExtensionError(f"{self.name} is already loaded from other sources; restart Python")
             return
         if not self.is_available():
-            raise ExtensionError(self._absence())
+            raise ExtensionError(self.absence())
         faults: list[str] = []
         mismatches: list[str] = []
         for path in self._binaries(faults, mismatches):

@@ -18,7 +18,7 @@ class ExtensionError(FusewrightError):
 
 
 class PatchError(FusewrightError):
-    """`patch(strict=True)` had to skip a module."""
+    """`patch` cannot do what was asked, or a patched model was given a call that it would get wrong."""
 
 
 class StaleLogitsError(FusewrightError):

@@ -59,7 +59,7 @@ def _extension(extension: Extension) -> dict[str, str]:
     if extension in HOPPER_ONLY and not (extension.is_available() and any(map(is_hopper, visible_devices()))):
         return {"state": "unavailable", "detail": f"{extension.name} needs a Hopper GPU (sm_90)"}
     if not extension.is_available():
-        return {"state": "unavailable", "detail": extension._absence()}
+        return {"state": "unavailable", "detail": extension.absence()}
     try:
         extension.load(build=False)
         return {"state": "built", "detail": str(extension.find())}
