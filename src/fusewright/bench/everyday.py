@@ -126,7 +126,10 @@ def race(
     with ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         pool = workers.start(stack, sorted(entered), partial(_start, scratch=scratch))
-        for work in works:
+        for index, work in enumerate(works):
+            if index:  # the profiler has left each of its launches slower
+                pool["fusewright"].shutdown()
+                pool |= workers.start(stack, ["fusewright"], partial(_start, scratch=scratch))
             results = {}
             for name in filter(entered.__contains__, ("fusewright", *work.rivals)):
                 show_status(f"{work.label}: {name}")

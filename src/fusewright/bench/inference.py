@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from fusewright.bench import timing
-from fusewright.bench.turns import OUR_BACKENDS, Result, time_steps
+from fusewright.bench.turns import OUR_BACKENDS, Result, backend_of, time_steps
 from fusewright.ops.case import Case, Draw
 from fusewright.runtime.dispatch import explain
 from fusewright.testing.oracle import check_inference
@@ -44,14 +44,21 @@ def race(
         "errors": {},
     }
 
+    steps: dict[str, timing.Timed] = {}
+
     def prepare(name: str) -> tuple[timing.Timed, Result] | None:
         if name in OUR_BACKENDS:
             row["errors"][name] = check_inference(case, draw, inputs=inputs)
         if (step := _step(name, case, inputs, draw)) is None:
             return None
         step()
-        return step, {"peak_mib": timing.peak_mib(step, device), "kernel_ms": timing.kernel_ms(step, device)}
+        steps[name] = step
+        return step, {"peak_mib": timing.peak_mib(step, device)}
 
     replaced = ["triton"] if choice.reasons.get("triton") == "native has the higher priority" else []
     counts = dict.fromkeys([*contestants, *replaced], 15 if device.type == "cpu" else 3)
-    return row | {"results": time_steps(counts, prepare, device)}
+    results = time_steps(counts, prepare, device)
+    for name, step in steps.items():  # last, since the profiler leaves each launch slower
+        with backend_of(name):
+            results[name]["kernel_ms"] = timing.kernel_ms(step, device)
+    return row | {"results": results}
