@@ -126,6 +126,16 @@ def _long_blocks() -> dict[str, str]:
     }
 
 
+def _profile() -> str:
+    run = load("profile")
+    steps = run["profiles"]
+    lines = [f"{run['environment']['device']}. Kernel ms a step.", "", "| kernels | " + " | ".join(steps) + " |"]
+    lines.append("| --- |" + " --: |" * len(steps))
+    for kind in next(iter(steps.values())):
+        lines.append(f"| {kind} | " + " | ".join(f"{times[kind]:.1f}" for times in steps.values()) + " |")
+    return "\n".join(lines)
+
+
 def _kda_blocks() -> dict[str, str]:
     run, seconds = load("kda"), load("first_call")["seconds"]
     found = {f"kda_{table.bound}": table.markdown() for table in tables(run)}
@@ -231,6 +241,7 @@ def blocks() -> dict[str, str]:
         | _whole_model_blocks()
         | _whole_run_blocks()
     )
+    found["profile"] = _profile()
     found["step_headline"] = _step_headline(train["rows"])
     found["int8_headline"] = _int8_headline(int8["rows"], rows)
     found["cpu"] = f"{cpu['environment']['device']}, two cores, float32. " + tables(cpu)[0].markdown()

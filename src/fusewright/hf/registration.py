@@ -63,7 +63,8 @@ def _mask(*args: Any, **kwargs: Any) -> Any:
 def register_with_transformers() -> None:
     """Lets any model take `attn_implementation="fusewright"` and `experts_implementation="fusewright"`.
 
-    `patch` does not need it.
+    `patch` does not need it. It takes the masks that transformers makes for SDPA. A model that supports neither "sdpa"
+    nor "flex_attention" through the attention interface raises, and so do sparse indices.
     """
     from transformers import AttentionInterface, AttentionMaskInterface
     from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS

@@ -83,20 +83,27 @@ def attention(
 ) -> Tensor:
     """`softmax(scale * q @ k.T + mask) @ v`, on the fastest kernel that takes it. A query that sees no key gets zeros.
 
+    All options combine, but for padding with packing. Padding must hold finite numbers, as in SDPA, and so must the
+    gradient that reaches it. A tensor is copied unless each token's heads lie side by side, as a projection leaves
+    them. The torch backend holds about 8 million scores at a time, and all of them under `torch.func`.
+
     Args:
         q: `[batch, heads, queries, head size]`.
         k, v: `[batch, fewer or as many heads, keys, head size]`. v's head size may differ.
-        causal: the queries are a sequence's last tokens, and each sees the keys up to its own.
+        causal: the queries are a sequence's last tokens, and each sees the keys up to its own. SDPA's own flag aligns
+            them with the first.
         padding_mask: `[batch, keys]`, 0 for padding. With `causal`, a query whose own key is padding gets zeros.
-        query_padding_mask: `[batch, queries]`, 0 for the queries that get zeros, in place of that rule.
+        query_padding_mask: `[batch, queries]`, 0 for the queries that get zeros, in place of that rule. Pass it for
+            self-attention that is not causal, or padded queries are computed.
         mask: broadcasts to `[batch, heads, queries, keys]`. It is True where a key is seen, or floats to add, in which
-            -inf and the dtype's minimum hide a key.
+            -inf and the dtype's minimum hide a key. Floats may want a gradient, and float32 ones make the call float32.
         cu_seqlens: `[sequences + 1]`, the boundaries of sequences packed into a batch of 1. Tokens outside are padding.
         key_cu_seqlens: the keys' boundaries, if they differ.
         plan: all of the above, from `prepare_attention`.
-        dropout: the share of the weights to drop. Pass 0 when evaluating.
+        dropout: the share of the weights to drop. Pass 0 when evaluating. Each backend draws its own masks.
         scale: by default `head size ** -0.5`.
         window: a query sees only the keys that are fewer than this many places from its own. So 1 is its own alone.
+            Padding counts, and without `causal` it looks both ways.
         sinks: `[heads]`, a logit that joins each softmax and has no value. It is neither scaled nor capped.
         softcap: the scaled products become `softcap * tanh(x / softcap)`, before any mask is added.
     """

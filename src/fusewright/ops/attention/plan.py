@@ -72,7 +72,8 @@ def prepare_attention(
 ) -> AttentionPlan:
     """Prepares `attention`'s masks once, for every layer with this many sequences, queries and keys.
 
-    With a `padding_mask` it waits for the device once, except in compiled or captured code.
+    With a `padding_mask` it waits for the device once. Compiled or captured code does not, and copies the keys into
+    order instead. Layers with different windows can share a plan.
     """
     device, shape = torch.empty(0, device=device).device, (batch, queries, keys)
     pattern = Pattern(shape, device, bool(causal), None if mask is None else _checked_mask(mask, shape, device))

@@ -30,7 +30,12 @@ FP8_LINEAR = Op(
 def fp8_linear(x: Tensor, weight: Tensor, bias: Tensor | None = None, *, keep_input: bool = False) -> Tensor:
     """`F.linear`, with the product and both of its gradients in FP8. It takes and gives floats, and follows autocast.
 
-    On a GPU, a product that would not gain by FP8 is `F.linear` itself. A CPU emulates the rounding.
+    On a GPU, a product that would not gain by FP8 is `F.linear` itself. A CPU emulates the rounding. Unlike
+    a patched model, it rounds in evaluation too. There is no second derivative.
+
+    A row of zeros gives zeros, and a gradient may be as small as 1e-30. An infinity or a NaN makes its token's results
+    NaN, and the weight's whole gradient, so `GradScaler` sees it. In the weight, it makes every input gradient NaN. For
+    the weight's gradient all tokens share one scale, so one with 2^-30 of the largest one's share is lost.
 
     Args:
         x: `[..., inputs]`.

@@ -133,8 +133,8 @@ def int8_attention(
     A query that sees no key gets zeros.
 
     The products are in floats. The triton backend takes head sizes up to 256. On Hopper, the native one takes 512
-    queries or more in bfloat16, with heads of 64 or 128 and no `mask`, `starts` or `lengths`. The torch backend
-    expands k and v first.
+    queries or more in bfloat16, with heads of 64 or 128 and no `mask`, `starts` or `lengths`. It expands k and v to
+    float16 for the length of the call, and the torch backend to float32.
 
     Args:
         q: `[batch, heads, tokens, head size]`: floats, or int8 with one number as `q_scale`.
