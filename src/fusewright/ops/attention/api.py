@@ -142,6 +142,8 @@ def attention(
         softcap,
     )
     factor = q.shape[3] ** -0.5 if scale is None else float(scale)
+    if window == 1 and sinks is None:  # a lone key's score does not count, so its gradient is zero and not rounding
+        factor = 0.0
     if factor <= 0:  # the fused kernels scale their -inf too
         q, factor = (-q, -factor) if factor else (0 * q, 1.0)
     args = (AttentionOptions(factor, float(dropout), float(softcap or 0)), pattern.within(window), q, k, v, sinks)
