@@ -156,6 +156,16 @@ def test_a_vision_language_checkpoint_stays_whole(kind, capsys):
         assert not run(f"generate {folder} --prompt w5 --max-new-tokens 3")
 
 
+@pytest.mark.parametrize("scheme", ["w8a8", "fp8"])
+def test_transformers_runs_a_vision_language_model_that_was_quantised_in_bfloat16(scheme):
+    model, ids = vision_language("llava").bfloat16(), text().clamp(max=200)
+    fw.quantize(model, [ids], scheme=scheme)
+    model.save_pretrained("out")
+    theirs = transformers.AutoModelForImageTextToText.from_pretrained("out")
+    assert distances(logits(theirs, ids), logits(model, ids)).median() < 0.05
+    assert torch.equal(logits(fw.load_quantized("out"), ids), logits(model, ids))
+
+
 def test_the_int8_model_still_reads_images():
     stock = vision_language("llava")
     size, patch = stock.config.vision_config.image_size, stock.config.vision_config.patch_size

@@ -117,6 +117,8 @@ class _Plan:
     def _scales(self, matrix: _Matrix) -> Iterator[tuple[str, Tensor]]:
         for piece in matrix.pieces:
             scale = matrix.layer.weight_scale[piece.rows]
+            # transformers 5.17 runs a vision-language model's weights in the dtype of their stored scales.
+            scale = narrow if torch.equal(narrow := scale.to(self.model.dtype), scale) else scale
             yield f"{piece.name}.weight_scale", scale if self.per_channel or matrix.on_grid else scale[0]
             if matrix.layer.input_scale is not None:
                 yield f"{piece.name}.input_scale", matrix.layer.input_scale
