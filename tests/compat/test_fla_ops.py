@@ -195,3 +195,20 @@ Q, BETA, X = torch.zeros(1, 3, 2, 8), torch.zeros(1, 3, 2), torch.zeros(1, 3, 8)
 def test_refusals(call, error, named):
     with pytest.raises(error, match=named):
         call()
+
+
+def test_a_backward_pass_runs_inside_a_custom_op(device):
+    """As Axolotl wraps it. Autograd is off there."""
+    from fusewright.compat.fla.ops.gated_delta_rule import chunk
+
+    @torch.library.custom_op("tests::delta_backward", mutates_args=())
+    def backward(q: torch.Tensor, beta: torch.Tensor, grad: torch.Tensor) -> list[torch.Tensor]:
+        g, _, kept, *_ = chunk.chunk_gated_delta_rule_fwd(q, q, q, -beta, beta, 0.25, None, False)
+        return list(chunk.chunk_gated_delta_rule_bwd(q, q, q, g, beta, kept, 0.25, None, grad, None)[:5])
+
+    (q, grad), beta = torch.randn(2, 1, 9, 2, 16, device=device) / 4, torch.rand(1, 9, 2, device=device)
+    leaves = [x.clone().requires_grad_() for x in (q, q, q, beta, -beta)]
+    y, _ = chunk.chunk_gated_delta_rule(*leaves[:3], leaves[4], leaves[3], 0.25)
+    torch.testing.assert_close(backward(q, beta, grad), list(torch.autograd.grad(y, leaves, grad)))
+    with pytest.raises(NotImplementedError, match="use_gate_in_kernel"):
+        chunk.chunk_gated_delta_rule_fwd(q, q, q, -beta, beta, 0.25, None, False, use_gate_in_kernel=True)

@@ -34,7 +34,7 @@ PUBLIC = [LIGER, FLA] + [
         (f"from {LIGER}.transformers import apply_liger_kernel_to_new", ImportError, "fusewright.patch"),
         (f"from {LIGER}.transformers.trainer import LigerORPOTrainer", ImportError, "TRL's own trainer"),
         (f"import {FLA}.ops.gla.chunk", ModuleNotFoundError, "lacks 'ops.gla'.*If fla has"),
-        (f"import {FLA}.ops.gated_delta_rule.chunk", ModuleNotFoundError, "has chunk_gated_delta_rule, "),
+        (f"import {FLA}.ops.gated_delta_rule.naive", ModuleNotFoundError, "has chunk_gated_delta_rule, "),
         (f"from {FLA}.modules import causal_conv1d_update", ImportError, f"from {FLA}.modules.causal_conv1d"),
         (f"from {FLA}.modules import RMSNorm", ImportError, "fusewright.rms_norm"),
         ("fla.models.GLAConfig", AttributeError, "lacks 'models'.*fusewright.patch"),

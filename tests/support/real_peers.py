@@ -18,14 +18,17 @@ from triton.runtime.autotuner import Autotuner
 from tests.compat.subclasses import distillation
 
 STANDS_FOR = {"liger_kernel": "fusewright.compat.liger", "fla": "fusewright.compat.fla"}
-NOT_COMPARED = ("modules.conv", "modules.convolution", "utils", "transformers.trainer.orpo_trainer")
+MOVED = {"modules.convolution": "modules.causal_conv1d.ops", "modules.l2norm": "modules.norm.l2norm"}
+"""Axolotl imports these from where an earlier FLA had them."""
+NOT_COMPARED = ("modules.conv", "utils", "transformers.trainer.orpo_trainer")
 """The last needs an older TRL. Its one name is compared in `transformers.fsdp`."""
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
 def both(library, path):
     module, _, name = path.rpartition(".")
-    return [getattr(importlib.import_module(f"{root}.{module}"), name) for root in (STANDS_FOR[library], library)]
+    homes = f"{STANDS_FOR[library]}.{module}", f"{library}.{MOVED.get(module, module)}"
+    return [getattr(importlib.import_module(home), name) for home in homes]
 
 
 def parameters(function):
@@ -50,8 +53,8 @@ def check_signatures(library):
         if "._" in found.name or path in NOT_COMPARED:
             continue
         for name in getattr(importlib.import_module(found.name), "__all__", ()):
-            if not hasattr(importlib.import_module(f"{library}.{path}"), name):  # it is in another of their modules
-                continue
+            if not hasattr(importlib.import_module(f"{library}.{MOVED.get(path, path)}"), name):
+                continue  # it is in another of their modules
             mine, theirs = both(library, f"{path}.{name}")
             if not callable(theirs) or inspect.isbuiltin(theirs) or inspect.ismethod(theirs) or name == "FLACPContext":
                 continue
@@ -162,6 +165,38 @@ def fla(library):
     mask = torch.tensor([[0, 1, 1], [1, 1, 1]], device=DEVICE)
     torch.testing.assert_close(*(unpad(mask) for unpad in both(library, "layers.utils.get_unpad_data")))
     check_values(both(library, "layers.utils.pad_input"), torch.randn(2, 4), torch.tensor([1, 4]), 2, 3)
+    fla_passes(library)
+
+
+def fla_passes(library):
+    def same(run, *paths, tolerance=1e-4):
+        found = [run(*functions) for functions in zip(*(both(library, path) for path in paths), strict=True)]
+        torch.testing.assert_close(*found, rtol=tolerance, atol=tolerance)
+
+    q, k, v, do = torch.randn(4, 1, 70, 1, 16, device=DEVICE)
+    x, dy, weight, edges = (
+        q[:, :, 0],
+        do[:, :, 0],
+        k[0, :16, 0, :4].contiguous(),
+        torch.tensor([0, 3, 70], device=DEVICE),
+    )
+    beta, options = torch.rand(1, 70, 1, device=DEVICE), {"activation": "silu", "cu_seqlens": edges}
+
+    def norm(forward, backward):
+        return *(found := forward(q)), backward(*found, do)
+
+    def convolution(forward, backward):
+        return forward(x, weight, v[0, 0, 0], None, **options), backward(x, dy, None, weight, v[0, 0, 0], **options)
+
+    def rule(forward, backward):
+        g, o, kept, state, *_ = forward(q, unit := F.normalize(k, dim=-1), v, -beta, beta, 0.25, None, True)
+        return o, state, kept.shape, backward(q, unit, v, g, beta, kept, 0.25, None, do, state)
+
+    same(norm, "modules.l2norm.l2norm_fwd", "modules.l2norm.l2norm_bwd")
+    same(convolution, *(f"modules.convolution.causal_conv1d_{name}" for name in ("fwd", "bwd")))
+    passes = (f"ops.gated_delta_rule.chunk.chunk_gated_delta_rule_{name}" for name in ("fwd", "bwd"))
+    if DEVICE == "cuda":  # Triton's interpreter cannot run FLA's rule
+        same(rule, *passes, tolerance=2e-2)  # it multiplies in TF32
 
 
 if __name__ == "__main__":

@@ -49,7 +49,7 @@ class _Adviser:
         own = vars(module).get("__getattr__")
 
         def __getattr__(name: str) -> Any:
-            if own and name in module.__all__:
+            if own and name in vars(module).get("__all__", ()):
                 return own(name)
             message, caller = self._message(f"{module.__name__}.{name}"), sys._getframe(1)
             if caller.f_code.co_code[caller.f_lasti] == dis.opmap["IMPORT_FROM"]:
@@ -64,7 +64,11 @@ class _Adviser:
 
     def _remedy(self, missing: str, path: str) -> str:
         parent, _, name = missing.rpartition(".")
-        if homes := [module for module, exports in self._exports.items() if name in exports]:
+        if homes := [
+            module
+            for module, exports in self._exports.items()
+            if name in exports and f"{module}.{name}" not in self._exports
+        ]:
             return f"Import {name} from {' or '.join(homes)}"
         if advice := next((text for pattern, text in self._advice.items() if re.search(pattern, path)), None):
             return advice
