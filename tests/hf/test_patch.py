@@ -84,6 +84,15 @@ def test_a_switch_patches_a_new_model_whole():
     assert fw.patch(tiny(num_hidden_layers=1), precision="bf16") == fw.patch(tiny(num_hidden_layers=1))
 
 
+def test_a_switch_follows_the_options_of_a_wrapped_model_and_not_those_of_a_part():
+    fw.patch((model := tiny(num_hidden_layers=1)).model.layers[0].mlp, loss=False)
+    assert "lm_head" in fw.patch(model, precision="bf16").patched
+    fw.patch(model := tiny(num_hidden_layers=1), loss=False)
+    assert "0.lm_head" not in fw.patch(torch.nn.Sequential(model), precision="bf16").patched
+    fw.unpatch(model)
+    assert "lm_head" in fw.patch(model, precision="bf16").patched
+
+
 def test_strict_raises_and_changes_nothing():
     model = tiny("bloom")
     before = attributes(model)

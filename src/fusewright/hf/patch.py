@@ -1,5 +1,6 @@
 """`patch` and `unpatch`."""
 
+from collections.abc import Iterator
 from typing import Literal
 
 from torch import nn
@@ -7,7 +8,7 @@ from torch import nn
 from fusewright.hf import activations as offloading
 from fusewright.hf import compiled_loss, parallel, sharded, trl_head
 from fusewright.hf.experts import ExpertsRecipe
-from fusewright.hf.fused_forward import FusedForward, installed, kinds_in, patches_in
+from fusewright.hf.fused_forward import FusedForward, installed, patches_in
 from fusewright.hf.heads import HeadRecipe, find_heads
 from fusewright.hf.precision import Fp8Recipe, to_mark
 from fusewright.hf.prologue import PrologueRecipe
@@ -17,6 +18,7 @@ from fusewright.hf.report import PatchReport
 from fusewright.ops.common import check_choice
 from fusewright.runtime.errors import PatchError
 
+_LEFT_OFF = "_fusewright_left_off"
 _REPLACED = "other code has already replaced this instance's forward"
 
 
@@ -60,6 +62,18 @@ def _leave_fp8(model: nn.Module, report: PatchReport) -> None:
         if module.__dict__.pop(FP8, None) and is_linear(module) and (fused := installed(module)):
             fused.remove(module)
             del report.patched[path]
+
+
+def _wrappers(model: nn.Module) -> Iterator[nn.Module]:
+    """It, and what it only wraps, as PEFT's and DDP's models do."""
+    yield model
+    if len(children := list(model.children())) == 1:
+        yield from _wrappers(children[0])
+
+
+def _earlier_kinds(model: nn.Module) -> frozenset[str]:
+    """Those of the last call on this model. One on a part of it does not count."""
+    return KINDS.difference(*(module.__dict__.get(_LEFT_OFF, ()) for module in _wrappers(model)))
 
 
 def patch(
@@ -111,7 +125,7 @@ def patch(
     options = {"norms": norms, "mlps": mlps, "rope": rope, "delta": delta, "loss": loss}
     options |= {"attention": attention, "experts": experts, "embeddings": embeddings, "graphs": graphs}
     check_choice("activations", activations, offloading.CHOICES)
-    defaults = KINDS if precision is None and activations is None else kinds_in(model)
+    defaults = KINDS if precision is None and activations is None else _earlier_kinds(model)
     kinds = frozenset(kind for kind, wanted in options.items() if (kind in defaults if wanted is None else wanted))
     marked = to_mark(model, precision)
     report, plan = survey(model, kinds)
@@ -136,6 +150,9 @@ def patch(
     elif activations == "keep":
         for module in model.modules():
             offloading.switch_off(module)
+    for module in _wrappers(model):
+        module.__dict__.pop(_LEFT_OFF, None)
+        module.__dict__.update({_LEFT_OFF: KINDS - kinds} if kinds != KINDS else {})
     if "loss" in kinds:
         trl_head.follow()
     return report
@@ -150,6 +167,7 @@ def unpatch(model: nn.Module) -> None:
     for module in model.modules():
         compiled_loss.restore(module)
         module.__dict__.pop(FP8, None)
+        module.__dict__.pop(_LEFT_OFF, None)
         offloading.switch_off(module)
         if fused := installed(module):
             fused.remove(module)

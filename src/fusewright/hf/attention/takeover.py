@@ -29,7 +29,10 @@ from fusewright.runtime.decisions import note
 
 FUSED = "attention, which skips padding, other documents and what a window hides"
 INTERFACE, _SDPA = "ALL_ATTENTION_FUNCTIONS", "transformers.integrations.sdpa_attention"
-_TAKEN = "only 'sdpa' is taken over, and 'eager' where it can have sinks or a soft cap"
+_TAKEN = (
+    "only 'sdpa' is taken over, and 'eager' where it can have sinks or a soft cap. "
+    "Load the model without attn_implementation, so that whole layers are fused"
+)
 _KERNELS = {"softmax", "scaled_dot_product_attention"}
 ULYSSES = "deepspeed.runtime.sequence_parallel.ulysses_sp"
 
