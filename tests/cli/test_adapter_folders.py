@@ -98,7 +98,7 @@ def test_pefts_adapter_of_a_whole_vision_model_is_continued(more):
 
 def test_an_adapter_of_the_tower_alone_is_not_trained_on_text():
     flags = save_vision_model()
-    with_lora(load_whole("vision"), target_modules=["qkv"]).save_pretrained("theirs")
+    with_lora(load_whole("vision"), target_modules=["qkv"], modules_to_save=["merger"]).save_pretrained("theirs")
     with pytest.raises(ValueError, match="only layers that text never reaches"):
         train("--model", "theirs", *flags, "--out", "run")
 

@@ -67,7 +67,7 @@ def assert_ends_in_agreement(output):
     )
 
 
-@pytest.mark.parametrize("sft", [[], ["--sft"]], ids=str)
+@pytest.mark.parametrize("sft", [[], ["--sft"], ["--4bit"]], ids=str)
 def test_bench_races_a_users_model_on_their_data(sft, tmp_path):
     data = write_chats(tmp_path / "a.jsonl", *(chat("Jam?" * size, "Top shelf." * size) for size in (1, 2, 5)))
     flags = [

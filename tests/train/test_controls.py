@@ -195,6 +195,16 @@ def test_a_run_says_that_it_has_diverged(flags, tmp_path):
     assert "fewer steps" in rising_loss_notice([Entry(0, None, 2.0), Entry(1, 2.0), Entry(2, 0.1, 3.0)])
     assert rising_loss_notice([Entry(0, None, 2.0), Entry(1, 1.0), Entry(2, 3.0, 1.9)]) is None
     assert rising_loss_notice([Entry(1, 2.0), Entry(2, 2.4)]) is None
+    assert "diverged" in rising_loss_notice([Entry(0, None, 2.0), Entry(1, 6.0), Entry(2, 70.0, 1.9)])
+
+
+def test_one_settings_file_starts_an_adapter_and_continues_it(flags, tmp_path):
+    (settings := tmp_path / "run.yaml").write_text(
+        "lora: true\nlora_rank: 4\nlora_targets: all-linear\nreport_to: none"
+    )
+    train(*flags, "--config", settings, "--adapter-only", "--out", first := tmp_path / "first")
+    train("--model", first, *flags[2:], "--config", settings, "--out", tmp_path / "second")
+    assert json.loads((tmp_path / "second/adapter/adapter_config.json").read_text())["r"] == 4
 
 
 @pytest.mark.parametrize("target", ["q_proj", "lm_head"])

@@ -8,6 +8,7 @@ from peft import PeftModel
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
+from fusewright.train.targets import keeps_bias_with_rows
 from tests.support.models import tiny, watch_logits
 from tests.support.tiny_models import tiny_config
 from tests.train.support import (
@@ -78,8 +79,11 @@ def test_lora_trains_the_rows_of_the_templates_tokens(model_type, tied, rows, ch
     base, out = save_chat_model(tmp_path / "base", model_type, num_hidden_layers=2, **shape), tmp_path / "out"
     args = ("--model", base, "--data", chats, *SHORT, "--lora", "--resume")
     with watch_logits() as counts:
-        train(*args, "--out", out)
+        output = train(*args, "--out", out)
     assert counts.fused and not counts.built
+    if model_type == "phi" and not keeps_bias_with_rows():
+        assert "cannot adapt this model's head" in output
+        return assert_adapter_equals_merged(base, out)
     before, after = load(base).bfloat16().float() if GPU else load(base), load(out)
     before.resize_token_embeddings(max(rows, END + 1))
     for layer in ("get_input_embeddings", "get_output_embeddings"):
@@ -122,6 +126,7 @@ def test_lora_reaches_stacked_experts(model_type, chats, tmp_path):
     assert_adapter_equals_merged(base, out)
 
 
+@pytest.mark.skipif(GPU, reason="transformers' DBRX fails in bfloat16 under a GPU's autocast")
 def test_what_peft_cannot_adapt_is_named(chats, tmp_path):
     base = save_chat_model(tmp_path / "base", "dbrx")
     output = train("--model", base, "--data", chats, *SHORT, "--lora", "--out", tmp_path / "out")

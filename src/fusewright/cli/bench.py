@@ -34,8 +34,10 @@ from fusewright.ops.int8 import extensions as int8_extensions
 from fusewright.ops.int8.attention import cases as int8_attention
 from fusewright.ops.kda import extensions as kda_extensions
 from fusewright.runtime.device import device_facts, is_hopper
+from fusewright.runtime.toolchain import is_installed
 from fusewright.testing.environment import versions
 from fusewright.train.adapter_folder import adapter_folder
+from fusewright.train.four_bit import check_trainable, loading_options
 from fusewright.train.loop import MIN_STEPS
 from fusewright.train.shapes import training_dtype
 from fusewright.train.stored_model import stored_config
@@ -93,28 +95,43 @@ def bench(
             "By default all that are here."
         ),
     ] = None,
-    out: Annotated[Path, typer.Option(help="The folder for the JSON file and the plot.")] = Path("bench-results"),
+    out: Annotated[
+        Path | None, typer.Option(help="The folder for the JSON file and the plot. By default bench-results.")
+    ] = None,
     device: DeviceOption = None,
     model: Annotated[str | None, option(_OWN, "Race this model's LoRA steps, stock against patched.")] = None,
     data: Annotated[Path | None, option(_OWN, "Its records, as train reads them.")] = None,
     column: Annotated[str | None, option(_OWN, "The text's column. By default it is found.")] = None,
     sft: Annotated[bool, option(_OWN, "Read conversations, and train on the answers only.", "--sft")] = False,
+    four_bit: Annotated[bool, option(_OWN, "Race QLoRA, with bitsandbytes' 4 bits.", "--4bit")] = False,
     steps: Annotated[int, option(_OWN, "For each contestant. By default 20.", min=MIN_STEPS)] = 20,
     batch: Annotated[int, option(_OWN, "Records a step. By default 4.", min=1)] = 4,
     tokens: Annotated[int | None, option(_OWN, "Records are cut there. By default 512.", min=2)] = None,
 ) -> None:
     """Race your own model, stock against patched. Or check an op or a step, and race it against PyTorch and peers."""
-    if not (model or data):
-        return _race_peers(names, against, out, device)
-    if names or against or not (model and data):
-        raise typer.BadParameter("pass --model and --data together, with no OP and no --against")
+    if not (model or data or four_bit):
+        return _race_peers(names, against, out or Path("bench-results"), device)
+    if names or against or out or not (model and data):
+        raise typer.BadParameter("pass --model and --data together, with no OP, no --against and no --out")
     chosen, sample, tokenizer = choose_device(device), Sample(data, column, sft), models.load_tokenizer(model)
-    if models.is_quantized(stored_config(adapter.base if (adapter := adapter_folder(model)) else model)):
-        raise ValueError(f"{model} is quantised; pass its float model")
-    loaded = models.load_model(model, chosen, str(training_dtype(chosen)).removeprefix("torch."))
+    loaded = _own_model(model, four_bit, chosen)
     return show_race(
         loaded, sample.records(tokenizer, steps * batch, models.window_length(loaded, tokens)), steps, batch
     )
+
+
+def _own_model(name: str, four_bit: bool, device: torch.device) -> Any:
+    adapter, dtype = adapter_folder(name), training_dtype(device)
+    if four_bit and adapter:
+        raise ValueError(f"an adapter cannot be merged into 4 bits; pass its base, {adapter.base}")
+    if four_bit and not is_installed("bitsandbytes"):
+        raise ValueError("--4bit needs another package; run `pip install bitsandbytes`")
+    if four_bit:
+        check_trainable(name, four_bit)
+        return models.load_stock(name, dtype, False, **loading_options(name, device, dtype))
+    if models.is_quantized(stored_config(adapter.base if adapter else name)):
+        raise ValueError(f"{name} is quantised; pass its float model, or --4bit if it has bitsandbytes' 4 bits")
+    return models.load_model(name, device, str(dtype).removeprefix("torch."))
 
 
 def _race_peers(names: list[str] | None, against: str | None, out: Path, device: str | None) -> None:

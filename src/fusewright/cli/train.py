@@ -35,6 +35,10 @@ _RIVALS = (
     ({"preset"}, {"model"}),
 )
 """Flags that take one another's place."""
+_SHAPING = {"lora_rank", "lora_alpha", "lora_dropout", "lora_targets"}
+"""An adapter on the command line brings its own, in place of a settings file's."""
+_SPELT_DEFAULTS = {"lora_targets": "all-linear", "report_to": "none"}
+"""As PEFT and Trainer name them."""
 
 
 def _device_of_rank(name: str | None) -> torch.device:
@@ -101,7 +105,8 @@ def train(
         option(
             "Model",
             "Fine-tune a causal language model: a hub name, a folder such as an earlier run's, or a PEFT adapter's "
-            "folder, whose training goes on with its own rank and targets. A model that sees later tokens is refused, "
+            "folder, whose training goes on with its own rank and targets, and in 4 bits only with --4bit. "
+            "A model that sees later tokens is refused, "
             "and so is a quantised one, unless it has bitsandbytes' 4 bits. A vision-language model is trained on "
             "text alone, and keeps its tower and its processor's files.",
         ),
@@ -198,7 +203,7 @@ def train(
         Optimizer,
         option(
             "Schedule",
-            "By default adamw. The others are Trainer's, and have not run on a GPU. --fsdp takes adamw and sgd.",
+            "By default adamw. The others are Trainer's. --fsdp takes adamw and sgd.",
         ),
     ] = "adamw",
     warmup: Annotated[
@@ -260,6 +265,8 @@ def train(
         raise ValueError("pass either --data, or --dataset with any --subset and --split")
     if model and (adapter := adapter_folder(model)):
         flags |= {"model": adapter.base, "adapter": adapter, "lora": True}
+        flags |= dict.fromkeys(overruled(context, [(_SHAPING, {"model"})]) & _SHAPING)
+    flags |= {name: None for name, spelt in _SPELT_DEFAULTS.items() if flags[name] == spelt}
     recipe = Recipe(**{field.name: flags[field.name] for field in fields(Recipe) if field.name in flags})
     chosen = _device_of_rank(device)
     _check(recipe, chosen)

@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 ADAPTER = "adapter"
 """Its folder within a run's."""
 ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_IN_A_TEXT_MODEL = "base_model.model.model.layers.", "base_model.model.model.embed_tokens."
+_IN_A_TEXT_MODEL = tuple(f"base_model.model.model.{child}." for child in ("layers", "embed_tokens", "norm"))
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,8 @@ from statistics import fmean
 
 from fusewright.runtime.durable import write_file
 
+_BEYOND_DOUBT = 5
+"""Times the first loss. Then even a held-out loss that fell, perhaps on a few tokens, does not clear the run."""
 _WORSE, _FAR_WORSE = 1.05, 1.5
 """The second is for training losses, which are of other rows in each step."""
 
@@ -44,7 +46,7 @@ def rising_loss_notice(entries: list[Entry]) -> str | None:
     if not losses:
         return None
     last, is_worse = fmean(losses[-min(10, 1 + len(losses) // 4) :]), held_out and held_out[-1] > _WORSE * held_out[0]
-    if last > losses[0] and (is_worse if held_out else last > _FAR_WORSE * losses[0]):
+    if last > losses[0] * (1 if is_worse else _BEYOND_DOUBT if held_out else _FAR_WORSE):
         return f"The run has diverged: its loss rose from {losses[0]:.2f} to {last:.2f}. Try a lower --learning-rate."
     if is_worse:
         return (

@@ -22,7 +22,8 @@ def rounded_at_random(weight: Tensor, dtype: torch.dtype) -> Tensor:
         # Its subnormals keep fewer bits, but are spaced as its least normal numbers are. So they are rounded there.
         least = torch.finfo(dtype).smallest_normal
         lift = torch.where(weight.abs() < least, least, 0.0).copysign_(weight)
-        return _drop_bits(weight + lift, _DROPPED_BITS[dtype]).sub_(lift).to(dtype)
+        rounded = _drop_bits(weight + lift, _DROPPED_BITS[dtype]).sub_(lift).to(dtype)
+        return rounded.where(rounded.isfinite(), weight.to(dtype))  # the largest number's neighbour is infinite
     return _drop_bits(weight, _DROPPED_BITS[dtype]).to(dtype)
 
 

@@ -19,7 +19,7 @@ from fusewright.train.recipe import Recipe
 from fusewright.train.shapes import training_dtype
 from fusewright.train.shares import hollow, keeping_own_rows, shard, while_initialising, while_loading
 from fusewright.train.stored_model import stored_config, stored_dtype
-from fusewright.train.targets import Targets, find_targets
+from fusewright.train.targets import Targets, find_targets, never_reached
 from fusewright.train.whole import whole_config
 
 if TYPE_CHECKING:
@@ -89,7 +89,8 @@ class Subject:
             # All the new rows, so that the adapter does not depend on how its user fills them.
             trained = sorted(token for token in {*tokens, *range(rows, size)} if token < size)
             additions["targets"] = asdict(targets := find_targets(self.model, trained))
-            if adapter and all(any(f".{name}." in key for name in targets.excluded) for key in adapter.shapes):
+            towers = never_reached(self.model, targets)
+            if adapter and all(any(f".{name}." in key for name in towers) for key in adapter.shapes):
                 raise ValueError(
                     f"{adapter.path} adapts only layers that text never reaches, so it would learn nothing; "
                     "train a new adapter on its base"

@@ -1,7 +1,10 @@
 """Where LoRA's adapters go."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, field
+from importlib.metadata import version
+from itertools import accumulate
 from typing import TYPE_CHECKING
 
 import torch
@@ -43,6 +46,16 @@ def _unreached(model: "PreTrainedModel", linears: dict[str, nn.Linear]) -> list[
     return [name for name, kind in kinds.items() if kind not in called]
 
 
+def never_reached(model: "PreTrainedModel", targets: Targets) -> set[str]:
+    """The modules that hold linear layers, and only excluded ones."""
+
+    def holders(names: Iterable[str]) -> set[str]:
+        return {holder for name in names for holder in accumulate(name.split("."), "{}.{}".format)}
+
+    linears = {name for name, module in model.named_modules() if isinstance(module, nn.Linear)}
+    return holders(targets.excluded) - holders(linears.difference(targets.excluded))
+
+
 def _is_router(layer: nn.Linear) -> bool:
     """Llama 4's is an `nn.Linear` that returns its choices too, so no adapter's output can be added to it."""
     if type(layer).forward is nn.Linear.forward or "router" not in type(layer).__name__.lower():
@@ -50,9 +63,16 @@ def _is_router(layer: nn.Linear) -> bool:
     return not isinstance(layer(layer.weight.new_zeros(1, layer.in_features)), Tensor)
 
 
+def keeps_bias_with_rows() -> bool:
+    """Before 0.22, PEFT drops the bias of a head with trained rows. The saved adapter would then give wrong logits."""
+    return tuple(map(int, version("peft").split(".")[:2])) >= (0, 22)
+
+
 def _takes_rows(layer: nn.Module, name: str, names: list[str]) -> bool:
     """PEFT puts a plain look-up or product in the layer's place, and in that of any whose name ends alike."""
     plain = type(layer).forward in (nn.Embedding.forward, nn.Linear.forward) or hasattr(layer, "embed_scale")
+    if getattr(layer, "bias", None) is not None and not keeps_bias_with_rows():
+        return False
     return plain and sum(other.endswith(name) for other in names) == 1
 
 
