@@ -63,7 +63,8 @@ def test_trainer_with_accumulation_and_evaluation(tmp_path, settings, tolerance,
 
 def with_lora(model, targets):
     torch.manual_seed(0)
-    return get_peft_model(model, LoraConfig(r=4, target_modules=targets, init_lora_weights=False, lora_dropout=0.1))
+    dropout = 0.0 if model.device.type == "cuda" else 0.1  # the kernels draw masks of their own
+    return get_peft_model(model, LoraConfig(r=4, target_modules=targets, init_lora_weights=False, lora_dropout=dropout))
 
 
 @pytest.mark.parametrize("patch_first", [False, True])

@@ -247,6 +247,7 @@ class Normalising(nn.Module):
     "twist", [None, "scaled", "no rotation", "read again", "hook", "broadcast tables", "written", "no gradient"]
 )
 def test_norms_put_off_until_the_rotation_whatever_the_call_does(twist, backend, device):
+    torch.manual_seed(0)
     module = Normalising().to(device)
     x, tables = (
         torch.randn(2, 5, 8, device=device),

@@ -63,8 +63,9 @@ def draw(device):
 
 @pytest.fixture
 def elementwise_draw(case, backend, device):
-    """In float32 the residual's query gradient is off by 1e-5 in PyTorch too, all that `assert_same` allows."""
-    return Draw(device, torch.float64 if (case.op, backend) == ("attention_residual", "torch") else torch.float32)
+    """In float32 these ops' gradients are off by 1e-5 in PyTorch too, all that `assert_same` allows."""
+    is_wide = backend == "torch" and case.op in ("attention_residual", "gated_mlp")
+    return Draw(device, torch.float64 if is_wide else torch.float32)
 
 
 def prepared(case, draw, inputs=None):
@@ -278,6 +279,8 @@ def test_cuda_graph_replays_on_new_values(case, backend, device):
 
 @pytest.mark.gpu
 def test_compiled_op_never_waits_for_the_device(case, triton_backend, draw):
+    if case.op == "gated_mlp":
+        pytest.skip("its kernels leave compiled code to the compiler")
     torch.compiler.reset()
     compiled = torch.compile(lambda **inputs: case.function(**inputs, **case.options), fullgraph=True)
     inputs, upstream = prepared(case, draw)

@@ -3,6 +3,11 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy
+import pytest
+
+from fusewright.runtime.toolchain import triton_version
+
 ROOT = Path(__file__).parents[2]
 
 
@@ -32,6 +37,9 @@ def assert_sanitized(tool, family, backend):
 
 
 def passed_on_ranks(module, *args, on_gpu=False, **environment):
+    has_new_numpy = numpy.lib.NumpyVersion(numpy.__version__) >= "2.4.0"
+    if "TRITON_INTERPRET" in environment and has_new_numpy and str(triton_version()).startswith("3.6"):
+        pytest.skip("Triton 3.6's interpreter needs NumPy below 2.4")
     environment["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
     environment |= {} if on_gpu else {"CUDA_VISIBLE_DEVICES": ""}
     output = run_python("-m", f"tests.support.{module}", *args, **environment).stdout

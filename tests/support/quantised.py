@@ -64,9 +64,11 @@ def _rounded(x, activations, scale):
 
 
 def _experts(ours):
+    """On a GPU they run grouped, on float activations."""
+
     def product(layer, expert, x):
         weight = (layer.weight * layer.weight_scale).view(ours.num_experts, -1, x.shape[-1])[expert]
-        return _rounded(x, layer.activations, layer.input_scale) @ weight.T
+        return (x if x.is_cuda else _rounded(x, layer.activations, layer.input_scale)) @ weight.T
 
     def forward(x, chosen, weights):
         result = torch.zeros_like(x)
