@@ -11,6 +11,7 @@ import pytest
 import torch
 import transformers
 import typer
+from safetensors.torch import load_file
 
 import fusewright as fw
 from fusewright.cli import app
@@ -124,6 +125,10 @@ def test_python_examples_run(page, folder, request, capsys):
         exec(compile(example, f"<an example in {PAGES[page].name}>", "exec"), given)
     printed = capsys.readouterr().out
     assert re.search(PRINTED.get(page, ""), printed), printed
+    if page == "recipes":
+        base, merged = (load_file(f"{name}/model.safetensors") for name in (DEFAULT_MODEL, "merged"))
+        assert base.keys() == merged.keys()
+        assert all(torch.equal(base[key], merged[key]) != ("_proj" in key) for key in base)
 
 
 SHORTER = {

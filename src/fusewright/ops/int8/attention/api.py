@@ -134,7 +134,8 @@ def int8_attention(
 
     The products are in floats. The triton backend takes head sizes up to 256. On Hopper, the native one takes 512
     queries or more in bfloat16, with heads of 64 or 128 and no `mask`, `starts` or `lengths`. It expands k and v to
-    float16 for the length of the call, and the torch backend to float32.
+    float16 for the length of the call, and the torch backend to float32. So on the native one, a token loses accuracy
+    if another of its sequence and head has over 2^21 times its scale.
 
     Args:
         q: `[batch, heads, tokens, head size]`: floats, or int8 with one number as `q_scale`.
