@@ -159,11 +159,12 @@ def test_a_vision_language_checkpoint_stays_whole(kind, capsys):
 @pytest.mark.parametrize("scheme", ["w8a8", "fp8"])
 def test_transformers_runs_a_vision_language_model_that_was_quantised_in_bfloat16(scheme):
     model, ids = vision_language("llava").bfloat16(), text().clamp(max=200)
+    exact = logits(model, ids)
     fw.quantize(model, [ids], scheme=scheme)
     model.save_pretrained("out")
     theirs = transformers.AutoModelForImageTextToText.from_pretrained("out")
-    assert distances(logits(theirs, ids), logits(model, ids)).median() < 0.05
-    assert torch.equal(logits(fw.load_quantized("out"), ids), logits(model, ids))
+    assert distances(logits(theirs, ids), exact).median() < 1.5 * distances(logits(model, ids), exact).median()
+    torch.testing.assert_close(fw.load_quantized("out").state_dict(), model.state_dict(), rtol=0, atol=0)
 
 
 def test_the_int8_model_still_reads_images():

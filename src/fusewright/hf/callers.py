@@ -49,7 +49,7 @@ def refuse_split_rows(kwargs: dict[str, Any]) -> None:
     if is_given or (not torch.compiler.is_compiling() and has_ranks() and outer_arguments().get(GROUP) is not None):
         raise PatchError(
             f"{GROUP} is given, but this model is quantised or was patched with attention=False, so each rank would "
-            "attend to its own tokens alone. Give it whole rows, or split a float model that has attention patched"
+            "attend to its own tokens alone. Give it whole rows, or split a float model patched with attention=True"
         )
 
 

@@ -18,7 +18,7 @@ from fusewright.hf.report import PatchReport
 from fusewright.ops.common import check_choice
 from fusewright.runtime.errors import PatchError
 
-_LEFT_OFF = "_fusewright_left_off"
+_LEFT_OFF = "_left_unfused"
 _REPLACED = "other code has already replaced this instance's forward"
 
 
