@@ -78,7 +78,7 @@ def test_a_reference_model_is_fused_once_it_is_patched_too(tmp_path):
 
 def test_a_patched_model_says_once_that_trl_cannot_be_followed(tmp_path):
     with mock.patch.object(utils, "_ChunkedLogProbFunction", changed(lambda x: 1.01 * x)):
-        trl_head._tell.cache_clear()
+        trl_head._warn_once.cache_clear()
         with pytest.warns(UserWarning, match="cannot fuse that here: it computes something else") as caught:
             fw.patch(model := toy())
             make_trainer("SFT", model, tmp_path).train()
