@@ -1,4 +1,7 @@
-"""`activation(min(gate, limit)) * (clamp(up, ±limit) + offset)` in plain PyTorch."""
+"""`activation(min(gate, limit)) * (clamp(up, ±limit) + offset)` in plain PyTorch.
+
+A value exactly at the limit gets its gradient, on every backend. PyTorch 2.13 agrees, and 2.16 gives it none.
+"""
 
 import math
 from collections.abc import Sequence

@@ -93,7 +93,7 @@ CASES = [
     experts_case(13, 24, 16, 3, 2, limit=1.5, dropped=True, **GPT_OSS),
     experts_case(150, 32, 40, 9, 2, used=3, activation="gelu_tanh"),
     experts_case(7, 19, 300, 5, 1, layout="ungated", activation="relu2", bias=True),
-    experts_case(1, 70, 5, 12, 9, activation="gelu", limit=1.0),
+    experts_case(1, 70, 5, 12, 9, activation="gelu", limit=1.25),
     experts_case(40, 24, 20, 4, 2, activation="situ", bias=True),
     experts_case(40, 16, 16, 1, 1, transposed=True),
     experts_case(16384, 2048, 768, 128, 8, use="gpu"),
