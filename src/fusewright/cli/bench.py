@@ -23,7 +23,7 @@ from fusewright.bench import (
 from fusewright.bench.peers import installed_peers
 from fusewright.bench.tables import tables
 from fusewright.cli import models
-from fusewright.cli.common import DeviceOption, choose_device, make_console, option, table
+from fusewright.cli.common import DeviceOption, choose_device, make_console, option, require_package, table
 from fusewright.cli.race import show_race
 from fusewright.cli.sample import Sample
 from fusewright.extensions import Extension
@@ -34,7 +34,6 @@ from fusewright.ops.int8 import extensions as int8_extensions
 from fusewright.ops.int8.attention import cases as int8_attention
 from fusewright.ops.kda import extensions as kda_extensions
 from fusewright.runtime.device import device_facts, is_hopper
-from fusewright.runtime.toolchain import is_installed
 from fusewright.testing.environment import versions
 from fusewright.train.adapter_folder import adapter_folder
 from fusewright.train.four_bit import check_trainable, loading_options
@@ -124,9 +123,8 @@ def _own_model(name: str, four_bit: bool, device: torch.device) -> Any:
     adapter, dtype = adapter_folder(name), training_dtype(device)
     if four_bit and adapter:
         raise ValueError(f"an adapter cannot be merged into 4 bits; pass its base, {adapter.base}")
-    if four_bit and not is_installed("bitsandbytes"):
-        raise ValueError("--4bit needs another package; run `pip install bitsandbytes`")
     if four_bit:
+        require_package("bitsandbytes", "--4bit")
         check_trainable(name, four_bit)
         return models.load_stock(name, dtype, False, **loading_options(name, device, dtype))
     if models.is_quantized(stored_config(adapter.base if adapter else name)):

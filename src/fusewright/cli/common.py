@@ -13,6 +13,7 @@ from rich.console import Console
 from rich.table import Table
 
 from fusewright.runtime.device import device_facts, visible_devices
+from fusewright.runtime.toolchain import is_installed
 
 DeviceOption = Annotated[
     str | None, typer.Option(help="For example cpu or cuda:1. By default the GPU, if there is one.")
@@ -49,3 +50,8 @@ def table(title: str | None, header: Sequence[str], rows: Iterable[Sequence[str]
     for row in rows:
         result.add_row(*row)
     return result
+
+
+def require_package(package: str, flag: str) -> None:
+    if not is_installed(package):
+        raise ValueError(f"{flag} needs another package; run `pip install {package}`")

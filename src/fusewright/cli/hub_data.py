@@ -5,14 +5,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+from fusewright.cli.common import require_package
 from fusewright.runtime.errors import first_line
-from fusewright.runtime.toolchain import is_installed
 
 
 @contextmanager
 def as_file(name: str, subset: str | None, split: str) -> Iterator[Path]:
-    if not is_installed("datasets"):
-        raise ValueError("--dataset needs another package; run `pip install datasets`")
+    require_package("datasets", "--dataset")
     from datasets import disable_progress_bars, load_dataset
 
     with tempfile.TemporaryDirectory() as folder:

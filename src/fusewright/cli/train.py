@@ -11,14 +11,13 @@ import torch
 import typer
 
 from fusewright.cli import models
-from fusewright.cli.common import DeviceOption, choose_device, make_console, option
+from fusewright.cli.common import DeviceOption, choose_device, make_console, option, require_package
 from fusewright.cli.hub_data import as_file
 from fusewright.cli.settings_file import overruled, read_settings
 from fusewright.models.presets import PRESETS
 from fusewright.ops.fp8.choice import device_lacks
 from fusewright.runtime.device import default_device, visible_devices
 from fusewright.runtime.signals import Terminated, handling, stop
-from fusewright.runtime.toolchain import is_installed
 from fusewright.train.adapter_folder import adapter_folder
 from fusewright.train.four_bit import check_trainable
 from fusewright.train.ranks import joined, local_rank
@@ -281,9 +280,8 @@ def _check(recipe: Recipe, device: torch.device) -> None:
             raise FileNotFoundError(f"{path} does not exist; pass a data file, or a hub name as --dataset")
     if recipe.precision == "fp8" and (reason := device_lacks(device)):
         raise ValueError(f"{reason}; leave out --precision fp8")
-    if (recipe.four_bit or recipe.optimizer == "adamw_8bit") and not is_installed("bitsandbytes"):
-        flag = "--4bit" if recipe.four_bit else "--optimizer adamw_8bit"
-        raise ValueError(f"{flag} needs another package; run `pip install bitsandbytes`")
+    if recipe.four_bit or recipe.optimizer == "adamw_8bit":
+        require_package("bitsandbytes", "--4bit" if recipe.four_bit else "--optimizer adamw_8bit")
     if recipe.model:
         check_trainable(recipe.model, recipe.four_bit)
     if recipe.report_to:

@@ -107,7 +107,6 @@ class FusedForward:
         self.is_head = isinstance(recipe, HeadRecipe)
         self.kinds = kinds
         """Those of `patch`'s options that were on."""
-        self._needs_whole_rows = "attention" not in kinds
         self.shadowed = False
         """Whether the slot held the stock forward as an instance attribute, which `remove` puts back."""
         self.hub_kernel: Callable[..., Any] | None = None
@@ -136,7 +135,7 @@ class FusedForward:
 
     def run(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         module = self.module
-        if self._needs_whole_rows and self.recipe is not None:
+        if "attention" not in self.kinds and self.recipe is not None:
             callers.refuse_split_rows(kwargs)
         if torch.compiler.is_compiling():
             return (stock_forward if self.recipe is None else self.recipe.trace)(module, *args, **kwargs)
