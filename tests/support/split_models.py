@@ -14,7 +14,7 @@ import fusewright as fw
 from fusewright.hf.packing.split_rows import SPLIT
 from tests.support.blocks import paths, with_lora
 from tests.support.many_ranks import summed
-from tests.support.models import assert_same_step, distance, ran, tiny, watch_logits
+from tests.support.models import assert_same_step, distance, ran, step, tiny, watch_logits
 
 TOKENS = 36
 DOCUMENTS = {"whole": [[0, TOKENS]], "packed": [[0, 5, 12, 30, TOKENS], [0, 20, 31]]}
@@ -115,6 +115,29 @@ def the_hybrid(rank):
         compare(rank, KdaHybridForCausalLM(config).to(rank.device), checkpoints=checkpoints)
 
 
+def balanced_experts(rank):
+    """The ranks' losses are summed if they are given the labels' count, and else weighted by their own counts."""
+    batch, lengths = batch_of([[0, TOKENS // 3], [0, 24]], rank.device), rank.lengths(TOKENS)
+    batch["position_ids"] = torch.arange(TOKENS, device=rank.device).expand(2, -1)
+    count = (batch["labels"] != -100).sum()
+    for model_type in ("qwen3_moe", "gpt_oss"):
+        options = {"num_hidden_layers": 2, "output_router_logits": True, "router_aux_loss_coef": 5.0}
+        stock = tiny(model_type, rank.device, **HEADS, **options)
+        fw.patch(model := copy.deepcopy(stock))
+        wanted = step(stock, batch | {"shift_labels": batch["labels"]})
+        found = on_all_ranks(model, rank, batch, lengths, narrow=False, sequence_group=dist.group.WORLD)
+        assert_same_step(found, wanted, 0.01 if rank.device.type == "cuda" else 2e-4)
+
+        model.zero_grad()
+        share = {name: rank.share(x, lengths).contiguous() for name, x in batch.items()}
+        mean = model(**share, shift_labels=share["labels"], sequence_group=dist.group.WORLD).loss
+        own = (share["labels"] != -100).sum()
+        (loss := torch.where(own > 0, mean, 0) * own / count).backward()
+        found = {"loss": summed(loss)} | {name: summed(p.grad) for name, p in model.named_parameters()}
+        assert_same_step(found, wanted, 0.01 if rank.device.type == "cuda" else 2e-4)
+        assert step(stock, batch | {"shift_labels": batch["labels"]})["loss"] == wanted["loss"]
+
+
 def wrappers(rank):
     """Mamba's drops keywords that it does not know, and Gemma 3's makes the masks itself."""
     compare(rank, tiny("gemma3", rank.device))
@@ -145,4 +168,4 @@ def refusals(rank):
             model(**batch | changes, sequence_group=dist.group.WORLD)
 
 
-CHECKS = blocks, delta_layers, the_hybrid, wrappers, refusals
+CHECKS = blocks, delta_layers, the_hybrid, balanced_experts, wrappers, refusals

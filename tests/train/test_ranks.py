@@ -80,23 +80,10 @@ def runs(flags, tmp_path_factory):
     train(*flags["lora"], "--4bit", "--out", root / "4bit")
     add("lora", "4bit-ddp", "--4bit")
     add("markers", "both", "--fsdp", "--split-rows", 2, "--offload", "--accumulate", 2)
-    padded = (
-        "--model",
-        balanced,
-        "--data",
-        root / "short.jsonl",
-        "--held-out",
-        0,
-        "--tokens",
-        256,
-        "--batch",
-        1,
-        "--steps",
-        1,
-        "--split-rows",
-        2,
-    )
-    add("markers", "an empty share", *padded)
+    padded = ("--model", balanced, "--data", root / "short.jsonl", "--held-out", 0, "--batch", 1, "--steps", 2)
+    for out, tokens in (("an empty share", 256), ("balanced", 40)):
+        train(*flags["markers"], *padded, "--tokens", tokens, "--out", root / f"{out} on one")
+        add("markers", out, *padded, "--tokens", tokens, "--split-rows", 2)
     add("dense", "thirds", "--split-rows", 3, error="a multiple of so many ranks")
     interrupted(2, *flags["experts"], "--out", root / "begun-on-one")
     add("experts", "begun-on-one", "--fsdp", "--resume")
@@ -119,6 +106,9 @@ def test_two_ranks_match_one(flags, runs, subtests, tmp_path):
                 assert_same_run(runs / f"{subject}-{way}", runs / subject, TOLERANCE)
     with subtests.test("split rows on sharded weights"):
         assert_same_run(runs / "both", runs / "markers", TOLERANCE)
+    for out in ("an empty share", "balanced"):
+        with subtests.test(f"the routers' balance in split rows: {out}"):
+            assert_same_run(runs / out, runs / f"{out} on one", TOLERANCE)
     with subtests.test("4-bit weights under ddp"):
         assert_same_run(runs / "4bit-ddp", runs / "4bit", TOLERANCE)
     with subtests.test("one rank's checkpoint resumes in shards"):

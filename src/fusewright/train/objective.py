@@ -95,8 +95,6 @@ class Objective(nn.Module):
         if self.balances:
             arrays["attention_mask"] = (np.arange(ids.shape[1]) < lengths[:, None]).astype(np.int64)
         inputs: dict[str, Any] = {name: self._sent(array[:, own]) for name, array in arrays.items()}
-        if self.balances and lengths.max() <= own.start:  # a balance over no token would be NaN
-            inputs["output_router_logits"] = False
         return inputs | {"shift_labels": inputs["labels"], GROUP: ranks.group}
 
     def _checked(self, ids: np.ndarray) -> np.ndarray:

@@ -12,7 +12,7 @@ from fusewright.hf.attention.functions import is_context_parallel
 from fusewright.hf.attention.takeover import ULYSSES
 from fusewright.hf.callers import GROUP
 from fusewright.hf.delta import documents
-from fusewright.hf.packing import marks, masks, trial
+from fusewright.hf.packing import balance, marks, masks, trial
 from fusewright.hf.packing.marks import MASK, POSITIONS
 from fusewright.hf.packing.stack import Forward, Packing, as_the_user_gave, refuse
 from fusewright.ops.split import Split
@@ -105,5 +105,7 @@ def run(packing: Packing, forward: Forward, stack: nn.Module, given: dict[str, A
     note(SPLIT)
     given = {name: value for name, value in given.items() if name not in marks.CACHES} | {MASK: asked.get(MASK)}
     result = packing.on_share(stack, split, packed, given)
+    # With this count a rank's loss is its part of the whole. Without, it is a mean, which the caller weights.
+    balance.mark(stack, result, split, is_summed=asked.get("num_items_in_batch") is not None)
     callers.local.has_split = True
     return result
