@@ -67,6 +67,7 @@ class Adapters:
         try:
             with warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "fan_in_fan_out")  # PEFT sets it for GPT-2's layers, and says so
+                warnings.filterwarnings("ignore", r"The following \w+_pattern keys")  # its own, for experts, in 0.21
                 if recipe.adapter:
                     self.peft: Any = recipe.adapter.add_to(model, is_trainable=True)
                 else:
