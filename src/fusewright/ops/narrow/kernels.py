@@ -16,6 +16,7 @@ from fusewright.ops.narrow.api import MOST_STREAMED
 from fusewright.ops.narrow.reference import NarrowOptions, input_of, width_of
 from fusewright.ops.projection.description import FourBit
 from fusewright.runtime import settings
+from fusewright.runtime.device import read_facts
 from fusewright.runtime.launch import Kernel, as_rows, ceil_div, next_power_of_2
 
 _EXPANDED = 4096
@@ -160,14 +161,12 @@ def _in_four_bits(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None
     if tokens > MOST_STREAMED or depth < 32 or (x.dtype is torch.float32 and not settings.current.interpret):
         with torch.autocast(x.device.type, enabled=False):
             return F.linear(x, expanded(weight, scales, x.dtype), None if bias is None else bias.to(x.dtype))
-    rows, cols, out = (
-        min(64, max(16, next_power_of_2(tokens))),
-        64 if outputs > 8192 else 32,
-        x.new_empty(tokens, outputs),
-    )
+    rows, cols = min(64, max(16, next_power_of_2(tokens))), 64 if outputs > 8192 else 32
+    stages = 1 if read_facts(x.device).vendor == "amd" else 4  # where Triton 3.6 fails to pipeline this loop
+    out = x.new_empty(tokens, outputs)
     launch = int4_product.configure(
         cols // 16, OUTPUTS=outputs, WIDTH=width, GROUPS=groups, EXACT=settings.current.interpret, ROWS=rows, COLS=cols,
-        DEPTH=depth, NUM_STAGES=4,
+        DEPTH=depth, NUM_STAGES=stages,
     )  # fmt: skip
     (x, stride), programs = as_rows(x), ceil_div(tokens, rows) * ceil_div(outputs, cols)
     launch(programs, x, weight.view(torch.uint8), scales, bias, out, tokens, stride)
@@ -175,7 +174,7 @@ def _in_four_bits(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None
 
 
 def _in_fp8(x: Tensor, weight: Tensor, scales: Tensor, bias: Tensor | None) -> Tensor:
-    values, row_scales, _ = rounded(fp8.STEPS, x)
+    values, row_scales, *_ = rounded(fp8.STEPS, x)
     if len(x) > MOST_STREAMED:
         bias = None if bias is None else bias.to(x.dtype)
         return fp8.STEPS.multiply(values, weight.view(E4M3), row_scales, scales[:, 0].float(), x.dtype, bias)
