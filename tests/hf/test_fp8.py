@@ -29,18 +29,35 @@ def in_fp8(stock):
     return model
 
 
-def defined(stock):
+def with_rounded_slopes(mlp):
+    parts = []
+
+    def activate(module, args):
+        gate, up = torch.cat(parts, -1).chunk(2, -1)
+        parts.clear()
+        return fp8.Sloped.apply(lambda gate, up: activation(gate) * up, gate, up)
+
+    activation = getattr(mlp, "act_fn", None) or mlp.activation_fn
+    for name in {"gate_proj", "up_proj", "gate_up_proj"} & set(mlp._modules):
+        mlp.get_submodule(name).register_forward_hook(lambda module, args, y: parts.append(y))
+    mlp.down_proj.register_forward_pre_hook(activate)
+
+
+def defined(stock, in_blocks):
     """Each linear layer of each layer, but for adapters."""
     for layer in layers_of(model := copy.deepcopy(stock)):
         for name, child in layer.named_modules():
             if type(child) is nn.Linear and "lora_" not in name:
                 child.forward = partial(fp8.linear, weight=child.weight, bias=child.bias)
+        if in_blocks:
+            with_rounded_slopes(layer.mlp)
     return model
 
 
 def assert_rounds_as_defined(stock, model, batch):
     """A value that is on the edge may round the other way, and later ones then follow. So this cannot be tight."""
-    found, wanted, unrounded = (step(one, batch) for one in (model, defined(stock), stock))
+    found, unrounded = step(model, batch), step(stock, batch)
+    wanted = step(defined(stock, IN_A_BLOCK[2] in ran(model)), batch)
     assert distance(found, wanted) < distance(found, unrounded) / 2 < 0.15
 
 
@@ -51,6 +68,7 @@ ARCHITECTURES = [
     ("phi3", {}),
     ("olmo", {}),
     ("olmo2", {}),
+    ("stablelm", {"partial_rotary_factor": 1.0}),
 ]
 
 
@@ -112,27 +130,52 @@ def test_the_hybrid(experts):
     assert sum(name.endswith("q_proj") for name in found) == 3
 
 
-def test_layers_that_run_by_modules_keep_only_scales_more():
+@pytest.mark.parametrize(("model_type", "alone"), [("cohere", 1), ("gpt_neox", 1), ("qwen3_5_text", 3), ("opt", 0)])
+def test_layers_that_run_by_modules_keep_fp8_where_nothing_else_keeps_the_floats(model_type, alone):
     def kept(model):
         saved = {}
         with torch.autograd.graph.saved_tensors_hooks(lambda x: saved.setdefault(x.data_ptr(), x), lambda x: x):
-            model.model(layout("full")["input_ids"], use_cache=False)
-        return sum(x.nbytes for x in saved.values() if x.dim() > 1)
+            model.base_model(layout("full")["input_ids"], use_cache=False)
+        return [x for x in saved.values() if x.dim() > 1]
 
-    fw.patch(model := tiny("cohere", num_hidden_layers=1))
-    assert kept(in_fp8(model)) <= kept(model)
+    fw.patch(model := tiny(model_type, num_hidden_layers=2 if alone > 1 else 1))
+    found = kept(in_fp8(model))
+    assert sum(x.dtype is torch.float8_e4m3fn for x in found) == alone
+    assert sum(x.nbytes for x in found) <= sum(x.nbytes for x in kept(model))
 
 
-def test_a_block_keeps_no_products_input_in_floats_but_the_one_that_attention_needs(fp8_kernels, device):
-    fw.patch(model := tiny("llama", device, num_hidden_layers=1), precision="fp8", graphs=False)
-    config, (layer,), kept = model.config, layers_of(model), []
+@pytest.mark.parametrize(("model_type", "lora"), [("llama", False), ("llama", True), ("olmo", False)])
+def test_a_block_keeps_its_operands_in_fp8_and_only_attentions_own_floats(model_type, lora, fp8_kernels, device):
+    model = tiny(model_type, device, num_hidden_layers=1)
+    fw.patch(model := with_lora(model, r=4) if lora else model, precision="fp8", graphs=False)
+    (layer,), kept = layers_of(model), []
     layer.register_forward_hook(lambda module, args, y: kept.extend(y.grad_fn.saved_tensors))
     step(model, batch := layout("full", device))
-    tokens, heads = batch["input_ids"].numel(), config.num_attention_heads + config.num_key_value_heads
-    floats = sum(x.numel() for x in kept if x.dim() > 1 and len(x) == tokens and not isinstance(x, nn.Parameter))
-    # The two norms' inputs; q, k, v and attention's result; gate and up.
-    assert floats == tokens * 2 * (config.hidden_size + heads * config.head_dim + config.intermediate_size)
+    rows = [x for x in kept if x.dim() > 1 and len(x) == batch["input_ids"].numel()]
+    (inner, width), heads = layer.mlp.up_proj.weight.shape, layer.self_attn.q_proj.out_features
+    floats, rounded = (
+        sorted(x[0].numel() for x in rows if x.dtype is dtype) for dtype in (torch.float32, torch.float8_e4m3fn)
+    )
+    assert rounded == sorted([width, width, inner, 2 * inner])  # the norms' results, the activation and its slopes
+    halves = [16, 16, 32, 48] * lora  # of the adapters
+    assert floats == sorted([heads + 2 * layer.self_attn.k_proj.out_features, heads, *halves])
     assert paths(model) == ["whole"]
+
+
+@pytest.mark.parametrize(("model_type", "offset"), [("llama", 0), ("gemma3_text", 1)])
+def test_a_norms_weight_may_be_zero_or_tiny(model_type, offset, fp8_kernels, device):
+    """The rounded result stands in for the norm's input, and must still hold such a column."""
+    stock, batch = tiny(model_type, device, num_hidden_layers=1), layout("full", device)
+    name = "model.layers.0.input_layernorm.weight"
+    stock.get_parameter(name).data[:32] = torch.tensor([0, 2**-20, -(2**-16), 0.3] * 8) - offset
+    found, wanted = step(model := in_fp8(stock), batch), step(defined(stock, True), batch)
+    for start in range(4):
+        assert distance({name: found[name][start:32:4]}, {name: wanted[name][start:32:4]}) < 0.1
+    columns = [one[name.replace("input_layernorm", "self_attn.v_proj")][:, :32] for one in (found, step(stock, batch))]
+    assert (
+        not columns[0][:, ::4].any() and ((columns[0] - columns[1]).norm(dim=0) <= 0.3 * columns[1].norm(dim=0)).all()
+    )
+    assert set(IN_A_BLOCK) <= set(ran(model))
 
 
 def test_adapters_may_come_after_the_patch():
@@ -264,6 +307,6 @@ def test_a_wide_model_with_default_settings_on_changing_batches(way, fp8_kernels
         batch = layout(name, device, tokens)
         with fw.use_backend(None), torch.autocast("cuda", dtype, enabled="autocast" in way):
             found = step(model, batch, lambda outputs: outputs.loss * 1024)
-        exact, wanted = (step(one, batch, lambda outputs: outputs.loss * 1024) for one in (stock, defined(stock)))
+        exact, wanted = (step(one, batch, lambda outputs: outputs.loss * 1024) for one in (stock, defined(stock, True)))
         assert distance(found, exact) < (1.25 if tokens > 40 else 0.5) * distance(wanted, exact)
         assert sum(path in ran(model) for path in IN_A_BLOCK) == {40: 0, 1408: 2}.get(tokens, 3)

@@ -190,15 +190,19 @@ def test_joined_weights_in_one_launch(fp8_kernels, device, heights):
 
 @pytest.mark.parametrize("width", [48, 8192, 16400] if GPU else [48, 16400])
 def test_the_activation_rounds_its_own_results(fp8_kernels, device, width):
-    from fusewright.ops.fp8 import kernels
+    from fusewright.ops.fp8 import gated
+
+    def floats(rows):
+        return rows.values.double() * rows.scales[:, None]
 
     draw = Draw(device, torch.float32)
     parts, grad = draw.normal(3, 2 * width), draw.normal(3, width)
-    gate, up = (exact := parts.double().requires_grad_()).chunk(2, 1)
-    (dparts,) = torch.autograd.grad(hidden := F.silu(gate) * up, exact, grad.double())
-    forward = kernels.gated("silu", parts, True)
-    backward = kernels.gated_gradients("silu", parts, grad, True, again := forward.values.clone(), forward.scales)
-    for found, wanted in ((forward, hidden.detach()), (backward, dparts)):
-        assert relative_error(found.floats, wanted) < 1e-5
-        assert torch.equal(found.values.double() * found.scales[:, None], fp8.rounded(found.floats))
-    assert torch.equal(again.float(), forward.values.float())
+    exact = parts.double().requires_grad_()
+    hidden = fp8.Sloped.apply(lambda gate, up: F.silu(gate) * up, *exact.chunk(2, 1))
+    (dparts,) = torch.autograd.grad(hidden, exact, grad.double())
+    forward, slopes = gated.forward("silu", parts, True, True)
+    backward = gated.backward(grad, slopes, True, forward._replace(floats=(again := torch.empty_like(grad))))
+    for found, wanted, tolerance in ((forward, hidden.detach(), 1e-5), (backward, dparts, CLOSE)):
+        assert relative_error(found.floats, wanted) < tolerance
+        assert torch.equal(floats(found), fp8.rounded(found.floats))
+    assert torch.equal(again.double(), floats(forward))

@@ -1,5 +1,7 @@
 """`routed_experts(precision="fp8")`, against a loop over experts whose linear layers round in float64."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -23,13 +25,23 @@ def draw(request, device):
         yield Draw(device, torch.float32)
 
 
-def looped(x, indices, weights, up_weight, down_weight, up_bias=None, layout="halves", linear=fp8.linear):
+def gated(weight, gate, up=1):
+    return F.silu(gate) * up * weight
+
+
+def looped(x, indices, weights, up_weight, down_weight, up_bias=None, layout="halves"):
     y = x.new_zeros(len(x), down_weight.shape[1])
     for expert in range(len(up_weight)):
         token, choice = (indices == expert).nonzero(as_tuple=True)
-        parts = linear(x[token], up_weight[expert], None if up_bias is None else up_bias[expert])
-        gate, up = {"halves": parts.chunk(2, 1), "interleaved": (parts[:, ::2], parts[:, 1::2])}.get(layout, (parts, 1))
-        y = y.index_add(0, token, linear(F.silu(gate) * up * weights[token, choice, None], down_weight[expert]))
+        parts = fp8.linear(x[token], up_weight[expert], None if up_bias is None else up_bias[expert])
+        parts = {"halves": parts.chunk(2, 1), "interleaved": (parts[:, ::2], parts[:, 1::2])}.get(layout, [parts])
+        weight = weights[token, choice, None]
+        hidden = gated(weight, *parts)
+        if forced_backend() != "torch":  # the kernels keep the activation and its slopes in FP8
+            factor = weight.detach().where(weight != 0, 1)
+            hidden = fp8.Sloped.apply(partial(gated, weight.detach()), *parts)
+            hidden = hidden + (weight - weight.detach()) * fp8.rounded(gated(factor, *parts)) / factor
+        y = y.index_add(0, token, fp8.linear(hidden, down_weight[expert]))
     return y
 
 
@@ -66,6 +78,24 @@ def test_each_layout(draw, layout, bias, transposed):
 def test_widths_past_a_tile_and_frozen_inputs(draw):
     check(inputs := experts(draw, 5, 272, 144, 2), draw)
     check(inputs | {name: inputs[name].detach() for name in ("x", "down_weight")}, draw)
+
+
+def test_a_choice_with_no_weight_still_gets_its_gradient(draw):
+    inputs = experts(draw, 20, 48, 32, 3)
+    inputs["weights"].detach()[::2] = 0
+    inputs["weights"].detach()[1] = 1e-20
+    found = check(inputs, draw)
+    assert not found["output 0"][::2].any()
+
+
+def test_the_kernels_keep_no_activation_in_floats(fp8_kernels, device):
+    if GPU and fw.device_facts(device).capability != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda x: x):
+        fw.routed_experts(**experts(Draw(device, torch.float32), 20, 48, 32, 3), precision="fp8")
+    kept = [x for x in saved if x.dim() == 2 and x.shape[1] > 2]
+    assert [(x.dtype, *x.shape) for x in kept] == [(torch.float8_e4m3fn, *s) for s in ((20, 48), (40, 32), (40, 64))]
 
 
 def test_compiles_as_one_graph(draw):

@@ -28,6 +28,7 @@ from fusewright.ops.cross_entropy import cases as losses
 from fusewright.ops.cross_entropy import exp_kernels
 from fusewright.ops.distill import kernel_math as distill_math
 from fusewright.ops.distill import stored
+from fusewright.ops.fp8 import gated
 from fusewright.ops.fp8 import kernels as fp8
 from fusewright.ops.fp8.products import rounded
 from fusewright.ops.int8 import cases as int8
@@ -46,6 +47,7 @@ from fusewright.ops.moe.fp8_products import fp8_experts_product
 from fusewright.ops.narrow import kernels as quantised
 from fusewright.ops.projection.description import FourBit, Lora
 from fusewright.ops.projection.lora import Adapters
+from fusewright.ops.projection.tape import Gradients
 from fusewright.ops.rope.table_kernel import tables
 from fusewright.quant import formats
 from fusewright.runtime import device, launch, triton_support
@@ -144,9 +146,9 @@ def compile_block(dtype):
 def compile_fp8(dtype):
     for width in (512, 8192, 20000):
         parts, grad = torch.empty(8, 2 * width, dtype=dtype), torch.empty(8, width, dtype=dtype)
-        hidden = fp8.gated("silu", parts, False)
-        fp8.gated_gradients("silu", parts, grad, False, hidden.values, hidden.scales)
-        fp8.gated_gradients("silu", parts, grad, True, grad, None)
+        for with_floats in (False, True):
+            hidden, slopes = gated.forward("silu", parts, with_floats, True)
+            gated.backward(grad, slopes, with_floats, hidden)
     turned = torch.empty(width, 128, dtype=torch.float8_e4m3fn)
     for source in (rows := rounded(fp8.STEPS, grad)).values, grad:
         fp8.STEPS.turn(source, fp8.STEPS.balance(rows.scales, rows.scales, source is grad)[0], turned)
@@ -161,7 +163,9 @@ def compile_fp8(dtype):
     weights, values = [torch.empty(128, 512, dtype=dtype)] * 3, torch.empty(384, 512, dtype=turned.dtype)
     fp8.STEPS.round(weights, values, scales := torch.empty(384))
     fp8.STEPS.turn_weights(weights, scales, values.view(512, 384), torch.empty(512))
-    Norm(grad[0, :2048], None, 1e-6, False, 0.0, True).forward(grad[:, :2048], dtype, rounds=True)
+    fp8.STEPS.round(weights, values, scales, torch.empty(512), scales)
+    norm, x = Norm(grad[0, :4096], None, 1e-6, False, 0.0, True), grad[:, :4096]
+    norm.backward(*norm.rounded(x, dtype, None, True), x, Gradients([id(norm.weight)]), x, again=True)
 
 
 def main(name, use="test"):

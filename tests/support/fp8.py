@@ -34,3 +34,18 @@ class Linear(torch.autograd.Function):
 def linear(x, weight, bias=None):
     y = Linear.apply(x, weight)
     return y if bias is None else y + bias
+
+
+class Sloped(torch.autograd.Function):
+    """An elementwise function of one or two matrices, whose derivatives are rounded side by side."""
+
+    @staticmethod
+    def forward(ctx, function, *parts):
+        with torch.enable_grad():
+            y = function(*(parts := [part.detach().requires_grad_() for part in parts]))
+            ctx.slopes = rounded(torch.cat(torch.autograd.grad(y.sum(), parts), -1)).chunk(len(parts), -1)
+        return y.detach()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None, *[(slope * grad).to(grad.dtype) for slope in ctx.slopes]

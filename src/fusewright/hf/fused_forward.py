@@ -63,8 +63,8 @@ def switched_off(model: nn.Module) -> Iterator[None]:
             undo.callback(setattr, fused, "recipe", fused.recipe)
             fused.recipe = None
         for module in model.modules():
-            if module.__dict__.pop(FP8, None):
-                undo.callback(module.__dict__.__setitem__, FP8, True)
+            if mark := module.__dict__.pop(FP8, None):
+                undo.callback(module.__dict__.__setitem__, FP8, mark)
         yield
 
 

@@ -10,7 +10,7 @@ from fusewright.hf import compiled_loss, parallel, sharded, trl_head
 from fusewright.hf.experts import ExpertsRecipe
 from fusewright.hf.fused_forward import FusedForward, installed, patches_in
 from fusewright.hf.heads import HeadRecipe, find_heads
-from fusewright.hf.precision import Fp8Recipe, to_mark
+from fusewright.hf.precision import Fp8Recipe, mark, to_mark
 from fusewright.hf.prologue import PrologueRecipe
 from fusewright.hf.recipe import FP8, Recipe, free_slot, is_linear
 from fusewright.hf.recognise import KINDS, Recogniser
@@ -140,8 +140,7 @@ def patch(
         raise PatchError(f"strict=True, and nothing was changed, because\n{PatchReport({}, report.skipped).table()}")
     for module, recipe, slot in plan.values():
         (installed(module) or FusedForward(module, recipe, kinds)).install(slot)
-    for module in marked.values():
-        module.__dict__[FP8] = True
+    mark(marked)
     if precision == "bf16":
         _leave_fp8(model, report)
     if activations == "offload":

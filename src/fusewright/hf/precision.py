@@ -38,6 +38,9 @@ from fusewright.runtime.errors import PatchError
 _NARROWEST, _WIDEST = 1 / 8, 16
 """Outputs over inputs. Beyond them a layer is a router, or half of a low-rank pair: cheap, and sensitive."""
 _ROUTERS = ("gate", "router")
+_AFTER_MIXERS, _AFTER_ACTIVATIONS = ("o_proj", "out_proj"), ("down_proj", "fc2", "dense_4h_to_h")
+_ALONE = "alone"
+"""The mark of a layer whose input nothing else keeps for the backward pass."""
 
 
 class Fp8Recipe(Recipe):
@@ -59,8 +62,9 @@ class Fp8Recipe(Recipe):
             return F.linear(x, weight, bias)
         if (dtype := autocast_dtype(x)) is None and x.dtype is not weight.dtype:
             return unfused(UNUSUAL, module, x)
-        # Its siblings keep the same input, or the attention before it does. Autocast would copy it for each.
-        return fp8_linear(x, weight, bias, keep_input=dtype in (None, x.dtype))
+        # Floats that its siblings or attention keep cost nothing more. Autocast would copy them for each.
+        is_shared = module.__dict__[FP8] != _ALONE and dtype in (None, x.dtype)
+        return fp8_linear(x, weight, bias, keep_input=is_shared)
 
     def trace(self, module: nn.Module, *args: Any, **kwargs: Any) -> Any:
         return (stock_forward if is_exporting() else self.run)(module, *args, **kwargs)
@@ -89,6 +93,20 @@ def _to_mark(module: nn.Module, path: str, is_inside: bool, heads: list[nn.Modul
         if not (is_head or name in _ROUTERS or (_is_matrix(child) and not _takes_fp8(child))):
             found |= _to_mark(child, f"{path}.{name}".lstrip("."), is_inside or is_list, heads)
     return found
+
+
+def _reads_alone(parent: nn.Module, name: str) -> bool:
+    """The last layer of a recurrent mixer, or of an MLP. Attention and a ReLU keep their own results."""
+    if name in _AFTER_MIXERS:
+        return any(isinstance(child, nn.Conv1d) for child in parent.children())
+    return name in _AFTER_ACTIVATIONS and not any(isinstance(child, nn.ReLU) for child in parent.children())
+
+
+def mark(modules: dict[str, nn.Module]) -> None:
+    """Those from `to_mark`."""
+    for path, module in modules.items():
+        parent, _, name = path.rpartition(".")
+        module.__dict__[FP8] = _ALONE if parent in modules and _reads_alone(modules[parent], name) else True
 
 
 def left_out(model: nn.Module) -> list[str]:

@@ -20,8 +20,8 @@ from fusewright.ops.attention.options import AttentionOptions
 from fusewright.ops.attention.split import by_heads, by_tokens, copies_of_keys, own_heads
 from fusewright.ops.block import gated_products
 from fusewright.ops.block.rotation import Rotation
-from fusewright.ops.fp8 import kernels as fp8
-from fusewright.ops.fp8.products import E4M3
+from fusewright.ops.fp8 import gated
+from fusewright.ops.fp8.products import Scaled
 from fusewright.ops.projection.description import Projection
 from fusewright.ops.projection.fp8_products import Fp8Products
 from fusewright.ops.projection.products import Products
@@ -152,7 +152,7 @@ class SplitAttention(Attention):
 
 @dataclass
 class Mlp(Branch):
-    """`down(activation(gate) * up)`. It keeps only gate and up. All its products are in FP8, or none."""
+    """`down(activation(gate) * up)`. It keeps only gate and up."""
 
     name = "mlp"
     options: GluOptions
@@ -164,10 +164,9 @@ class Mlp(Branch):
 
     def forward(self, x: Tensor, tape: Tape, is_read: bool) -> Any:
         hidden: Any
-        if self.last.in_fp8:
-            parts = self.first.forward(x, tape)
-            hidden = fp8.gated(self.options.activation, parts, bool(self.last.adapters)) if is_read else None
-        elif self.is_native and is_read and (found := gated_products.forward(self.options, self.first, x, tape)):
+        if isinstance(self.last, Fp8Products):
+            return self._forward_in_fp8(self.last, x, tape, is_read)
+        if self.is_native and is_read and (found := gated_products.forward(self.options, self.first, x, tape)):
             parts, hidden = found
         else:
             parts = self.first.forward(x, tape)
@@ -176,8 +175,8 @@ class Mlp(Branch):
         return hidden
 
     def backward(self, grad: Tensor, tape: Tape, grads: Gradients) -> Any:
-        if self.last.in_fp8:
-            return self._backward_in_fp8(grad, tape, grads)
+        if isinstance(self.last, Fp8Products):
+            return self._backward_in_fp8(self.last, grad, tape, grads)
         parts = tape.take(self.name, "parts")
         hidden = parts.new_empty((parts.shape[0], parts.shape[1] // 2)) if self.last.reads_input(grads) else None
         dparts: Any = gated_products.backward(self.options, self.last, grad, parts, hidden, tape, self.is_native)
@@ -189,14 +188,21 @@ class Mlp(Branch):
         self.last.grad_weight(grad, hidden, tape, grads)
         return dparts
 
-    def _backward_in_fp8(self, grad: Tensor, tape: Tape, grads: Gradients) -> Any:
-        first, last, hidden, scales = self.first, self.last, None, None
-        parts, dhidden = tape.take(self.name, "parts"), last.grad_input(grad, tape)
-        if last.reads_input(grads):
-            hidden = torch.empty_like(dhidden, dtype=self.dtype if last.adapters else E4M3)
-            scales = None if last.adapters else tape.entries[last.name, "scales"]
-        with_floats = bool(first.adapters) or first.has_bias
-        dparts = fp8.gated_gradients(self.options.activation, parts, dhidden, with_floats, hidden, scales)
-        del parts, dhidden
-        last.grad_weight(grad, hidden, tape, grads)
+    def _forward_in_fp8(self, last: Fp8Products, x: Tensor, tape: Tape, is_read: bool) -> Scaled:
+        """All its products are in FP8, or none. It keeps the rounded activation and its slopes, and not gate and up."""
+        parts = self.first.forward(x, tape)
+        hidden, slopes = gated.forward(self.options.activation, parts, is_read and bool(last.adapters), tape.keeps)
+        if slopes:
+            tape.keep(self.name, "slopes", slopes.values)
+            tape.keep(self.name, "slopes' scales", slopes.scales)
+        return last.keep(hidden, tape)
+
+    def _backward_in_fp8(self, last: Fp8Products, grad: Tensor, tape: Tape, grads: Gradients) -> Scaled:
+        dhidden = last.grad_input(grad, tape)
+        floats = torch.empty_like(dhidden) if last.adapters_read_input(grads) else None
+        slopes = Scaled(tape.take(self.name, "slopes"), tape.take(self.name, "slopes' scales"))
+        with_floats = bool(self.first.adapters) or self.first.has_bias
+        dparts = gated.backward(dhidden, slopes, with_floats, last.operand(tape)._replace(floats=floats))
+        del slopes, dhidden
+        last.grad_weight(grad, floats, tape, grads)
         return dparts

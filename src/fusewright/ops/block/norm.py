@@ -1,11 +1,11 @@
-"""A block's norms. Their results are never kept: the backward kernel writes them again."""
+"""A block's norms. The backward kernel reads the input and writes the result again, or reads the result in FP8."""
 
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from fusewright.ops.fp8.products import E4M3, Scaled
+from fusewright.ops.fp8.products import Scaled
 from fusewright.ops.norm import launchers, tuning
 from fusewright.ops.norm.reference import NormOptions
 from fusewright.ops.projection.tape import Gradients
@@ -22,30 +22,33 @@ class Norm(NamedTuple):
     def options(self, dtype: torch.dtype) -> NormOptions:
         return NormOptions(self.eps, dtype, self.center, self.offset, self.cast_before_weight)
 
-    def forward(
-        self, x: Tensor, dtype: torch.dtype, copy: Tensor | None = None, rounds: bool = False
-    ) -> tuple[Any, Tensor]:
-        """The result and its statistics. `copy` gets x, so that a product can add to it in place.
+    def can_round(self, x: Tensor) -> bool:
+        """Whether its rounded result can stand in for x in the backward pass."""
+        return self.bias is None and x.shape[1] <= tuning.WIDEST_WHOLE
 
-        If it `rounds`, the result is `Scaled`, unless a row is too wide for one program.
-        """
-        rounds = rounds and x.shape[1] <= tuning.forward_tile(x.shape[1]).block
-        options, scales = self.options(E4M3 if rounds else dtype), None
-        if rounds:
-            scales = x.new_empty(len(x), dtype=torch.float32)
-        (y,), (stats,) = launchers.forward(options, x, None, None, self.weight, self.bias, False, copy, scales)
-        return y if scales is None else Scaled(y, scales), stats
+    def forward(self, x: Tensor, dtype: torch.dtype, copy: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The result and its statistics. `copy` gets x, so that a product can add to it in place."""
+        (y,), (stats,) = launchers.forward(self.options(dtype), x, None, None, self.weight, self.bias, False, copy)
+        return y, stats
+
+    def rounded(self, x: Tensor, dtype: torch.dtype, copy: Tensor | None, with_floats: bool) -> tuple[Scaled, Tensor]:
+        """The same in FP8. The weight's powers of two are left to the product, or a small one would lose its column."""
+        y = Scaled.empty(x, x.shape, x.new_empty(x.shape, dtype=dtype) if with_floats else None)
+        y = y if self.weight is None else y._replace(powers=y.scales.new_empty(x.shape[1]))
+        return y, launchers.forward(self.options(dtype), x, None, None, self.weight, None, False, copy, y)[1][0]
 
     def backward(
-        self, x: Tensor, stats: Tensor, grad: Tensor, grads: Gradients, added: Tensor | None = None, again: bool = False
-    ) -> tuple[Tensor, Tensor | None]:
-        """The gradient of x, plus `added`; and with `again` the result once more."""
-        y = torch.empty_like(grad) if again and not self.center else None
+        self, kept: Tensor | Scaled, stats: Tensor, grad: Tensor, grads: Gradients, added: Tensor | None = None,
+        again: bool = False,
+    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
+        """From x or the rounded result: the gradient of x, plus `added`; and with `again` the result once more."""
+        x, scales = kept[:2] if isinstance(kept, Scaled) else (kept, None)
+        y = torch.empty_like(grad) if again and self.bias is None else None
         needs = True, False, False, grads.wants(self.weight), grads.wants(self.bias)
         found: Any = launchers.backward(
             self.options(grad.dtype), [grad] if added is None else [grad, added],
-            (x, None, self.weight, self.bias, stats), needs, False, y,
+            (x, None, self.weight, self.bias, stats), needs, False, y, scales,
         )  # fmt: skip
         grads.add(self.weight, found[3])
         grads.add(self.bias, found[4])
-        return found[0], self.forward(x, grad.dtype)[0] if again and self.center else y
+        return found[0], self.forward(x, grad.dtype)[0] if again and y is None else y

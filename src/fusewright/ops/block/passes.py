@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusewright.ops.block.branches import Attention, Mlp
 from fusewright.ops.block.norm import Norm
+from fusewright.ops.projection.fp8_products import Fp8Products
 from fusewright.ops.projection.tape import Gradients, Tape
 from fusewright.ops.tiles import tiles_of
 from fusewright.runtime.replay import Tensors
@@ -60,14 +61,7 @@ def _forward(part: Part, x: Any, tape: Tape, is_read: bool) -> Any:
     name, dtype, goes_on = branch.name, branch.dtype, is_read or after is not None
     is_plain_sum = is_read and scale == 1 and before and not after and x.dtype is dtype
     total = torch.empty_like(x) if is_plain_sum and not (branch.last.adapters or branch.last.in_fp8) else None
-    if before:
-        normed, stats = before.forward(x, dtype, total, rounds=branch.first.in_fp8 and not branch.first.adapters)
-        tape.keep(name, "stats", stats)
-    else:
-        normed = x.to(dtype)
-    tape.keep(name, "input", x if before else normed)
-    inner = branch.forward(normed, tape, goes_on)
-    del normed
+    inner = branch.forward(_operand(part, x, total, tape), tape, goes_on)
     if not goes_on:
         return None
     y = branch.last.forward(inner, tape, onto=total)
@@ -81,20 +75,42 @@ def _forward(part: Part, x: Any, tape: Tape, is_read: bool) -> Any:
     return torch.add(x, y, alpha=scale, out=y if y.dtype is x.dtype else None)
 
 
+def _operand(part: Part, x: Tensor, total: Tensor | None, tape: Tape) -> Any:
+    """Of the first product. The tape keeps it in FP8, or else keeps the floats that it is made from."""
+    branch, before, first = part.branch, part.before, part.branch.first
+    operand: Any
+    if before is None:
+        if isinstance(first, Fp8Products) and not first.adapters:
+            return first.keep(x.to(branch.dtype), tape)
+        tape.keep(branch.name, "input", operand := x.to(branch.dtype))
+        return operand
+    if isinstance(first, Fp8Products) and before.can_round(x):
+        operand, stats = before.rounded(x, branch.dtype, total, with_floats=bool(first.adapters))
+        first.keep(operand, tape)
+    else:
+        operand, stats = before.forward(x, branch.dtype, total)
+        tape.keep(branch.name, "input", x)
+    tape.keep(branch.name, "stats", stats)
+    return operand
+
+
 def _backward(part: Part, dy: Tensor, tape: Tape, grads: Gradients) -> Tensor:
     branch, before, after, scale = part
     name, grad = branch.name, dy if scale in (None, 1) else dy * scale  # type: ignore[operator]
     if after:
         grad = after.backward(tape.take(name, "result"), tape.take(name, "result's stats"), grad, grads)[0]
     grad = branch.backward(grad.to(branch.dtype), tape, grads)
-    x: Any = tape.take(name, "input")
-    dx = branch.first.grad_input(grad, tape)
+    first, x = branch.first, tape.entries.pop((name, "input"), None)
+    dx = first.grad_input(grad, tape)
     if before:
-        added = None if scale is None else dy
-        dx, x = before.backward(x, tape.take(name, "stats"), dx, grads, added, branch.first.reads_input(grads))
+        stats, added = tape.take(name, "stats"), None if scale is None else dy
+        if x is None and isinstance(first, Fp8Products):
+            dx, x = before.backward(first.operand(tape), stats, dx, grads, added, first.adapters_read_input(grads))
+        else:
+            dx, x = before.backward(x, stats, dx, grads, added, first.reads_input(grads))  # type: ignore[arg-type]
     elif scale is not None:
         dx = dx + dy
-    branch.first.grad_weight(grad, x, tape, grads)
+    first.grad_weight(grad, x, tape, grads)
     return dx
 
 

@@ -5,9 +5,12 @@ import triton.language as tl
 
 
 @triton.jit
-def peak_bits(x: tl.tensor) -> tl.tensor:
-    """Each row's largest magnitude, as an integer. In that form a NaN is the largest of all."""
-    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
+def peak_bits(x: tl.tensor, other: tl.tensor = None) -> tl.tensor:
+    """Each row's largest magnitude in one tile or two, as an integer. In that form a NaN is the largest of all."""
+    sizes = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    if other is not None:
+        sizes = tl.maximum(sizes, other.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    return tl.max(sizes, 1, keep_dims=True)
 
 
 @triton.jit
@@ -16,9 +19,29 @@ def power_of_two(exponent: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def store_scales(SCALES: tl.tensor, peak: tl.tensor, mask: tl.tensor) -> tl.tensor:
-    """It gives their reciprocals. 448 is 1.75 · 2^8, so a larger fraction carries into the exponent."""
+def split_power(factor: tl.tensor) -> tl.tensor:
+    """A significand from 1 to 2 with its sign, and a power of two. Zero is 1 times 0.
+
+    Values round alike with the significand and with the factor, and it can always be divided out again.
+    """
+    bits = factor.to(tl.int32, bitcast=True)
+    significand = (bits & ~0x7F800000 | 0x3F800000).to(tl.float32, bitcast=True)
+    power = bits & 0x7F800000
+    return significand, tl.where(power < 0x7F800000, power.to(tl.float32, bitcast=True), float("nan"))
+
+
+@triton.jit
+def scales_of(peak: tl.tensor) -> tl.tensor:
+    """And their reciprocals. 448 is 1.75 · 2^8, so a larger fraction carries into the exponent."""
     is_finite = peak < 0x7F800000
     exponent = tl.maximum(((tl.minimum(peak, 0x7F800000) + 0x1FFFFF) >> 23) - 135, -126)
-    tl.store(SCALES, tl.where(is_finite, power_of_two(exponent), float("nan")), mask)
-    return tl.where(is_finite, power_of_two(-exponent), float("nan"))
+    scales = tl.where(is_finite, power_of_two(exponent), float("nan"))
+    return scales, tl.where(is_finite, power_of_two(-exponent), float("nan"))
+
+
+@triton.jit
+def store_scales(SCALES: tl.tensor, peak: tl.tensor, mask: tl.tensor) -> tl.tensor:
+    """It gives their reciprocals."""
+    scales, reciprocals = scales_of(peak)
+    tl.store(SCALES, scales, mask)
+    return reciprocals

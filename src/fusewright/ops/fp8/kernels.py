@@ -11,8 +11,7 @@ from torch import Tensor
 
 from fusewright.ops.fp8 import reference
 from fusewright.ops.fp8.kernel_math import peak_bits, power_of_two, store_scales
-from fusewright.ops.fp8.products import ALIGNMENT, Scaled, Steps
-from fusewright.ops.kernel_math import glu
+from fusewright.ops.fp8.products import ALIGNMENT, Steps
 from fusewright.runtime.device import is_hopper
 from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, next_power_of_2
 
@@ -21,26 +20,6 @@ _DEEPEST_ROUGH = 2**15
 """Hopper's running sum has fewer bits than float32. At 2^14 terms that adds a tenth of E4M3's own error."""
 _DEEPEST_ROUGH_WITH_BIAS = 4096
 """For a deeper sum and a small result, cuBLAS 13 has no such kernel."""
-
-
-@triton.jit
-def _made(
-    X: tl.tensor, GRAD: tl.tensor, row: tl.tensor, col: tl.tensor, mask: tl.tensor, stride: tl.tensor,
-    WIDTH: tl.constexpr, ACTIVATION: tl.constexpr,
-) -> tl.tensor:  # fmt: skip
-    """A tile of the result, the one WIDTH further if there is one, the gated value, and what sets the scale."""
-    first = tl.load(X + row * stride + col, mask, 0.0).to(tl.float32)
-    second, gated = first, first
-    if ACTIVATION != "":
-        up = tl.load(X + row * stride + WIDTH + col, mask, 0.0).to(tl.float32)
-        gated, by_gate, by_up = glu(first, up, ACTIVATION)
-        first = gated
-    sizes = first
-    if GRAD is not None:
-        grad = tl.load(GRAD + row * WIDTH + col, mask, 0.0).to(tl.float32)
-        first, second = grad * by_gate, grad * by_up
-        sizes = tl.maximum(tl.abs(first), tl.abs(second), propagate_nan=tl.PropagateNan.ALL)
-    return first, second, gated, sizes
 
 
 @triton.jit
@@ -58,38 +37,29 @@ def _stacked(
 @Kernel
 @triton.jit(do_not_specialize=["rows"])
 def fp8_rows(
-    X: tl.tensor, SECOND: tl.tensor, THIRD: tl.tensor, GRAD: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor,
-    FLOATS: tl.tensor, GATED: tl.tensor, GATED_SCALES: tl.tensor, rows: tl.tensor, stride: tl.tensor,
-    second_top: tl.tensor, third_top: tl.tensor,
-    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, ACTIVATION: tl.constexpr,
+    X: tl.tensor, SECOND: tl.tensor, THIRD: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, POWERS: tl.tensor,
+    PLAIN: tl.tensor, rows: tl.tensor, stride: tl.tensor, second_top: tl.tensor, third_top: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Rounds x. With an ACTIVATION x is `[gate | up]`, and it rounds their gated value, or with GRAD their gradients.
-
-    Then GATED gets the gated value too, over GATED_SCALES if those are given. FLOATS gets the result unrounded. Each
-    input is read once, or twice in a row that is wider than BLOCK.
-    """
+    """Rounds x: one read and one write. With POWERS it rounds x · powers, and PLAIN gets the scales of x alone."""
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     X = _stacked(X, SECOND, THIRD, tl.program_id(0) * ROWS, second_top, third_top, stride)
-    if WIDTH > BLOCK:
-        peak = tl.zeros([ROWS, 1], tl.int32)
+    peak, plain = tl.zeros([ROWS, 1], tl.int32), tl.zeros([ROWS, 1], tl.int32)
+    for writes in tl.static_range(0 if WIDTH > BLOCK else 1, 2):
         for start in range(0, WIDTH, BLOCK):
             col = start + tl.arange(0, BLOCK)[None, :]
-            sizes = _made(X, GRAD, row, col, (row < rows) & (col < WIDTH), stride, WIDTH, ACTIVATION)[3]
-            peak = tl.maximum(peak, peak_bits(sizes))
-    for start in range(0, WIDTH, BLOCK):
-        col = start + tl.arange(0, BLOCK)[None, :]
-        mask, at = (row < rows) & (col < WIDTH), row * (WIDTH if GRAD is None else 2 * WIDTH) + col
-        first, second, gated, sizes = _made(X, GRAD, row, col, mask, stride, WIDTH, ACTIVATION)
-        if GATED is not None:
-            if GATED_SCALES is not None:
-                gated *= 1 / tl.load(GATED_SCALES + row, row < rows, 1.0)
-            tl.store(GATED + row * WIDTH + col, gated.to(GATED.dtype.element_ty), mask)
-        factor = store_scales(SCALES + row, peak if WIDTH > BLOCK else peak_bits(sizes), row < rows)
-        for half in tl.static_range(1 if GRAD is None else 2):
-            tile = second if half else first
-            tl.store(VALUES + at + half * WIDTH, (tile * factor).to(tl.float8e4nv), mask)
-            if FLOATS is not None:
-                tl.store(FLOATS + at + half * WIDTH, tile, mask)
+            mask = (row < rows) & (col < WIDTH)
+            x = tl.load(X + row * stride + col, mask, 0.0).to(tl.float32)
+            if POWERS is not None:
+                plain = tl.maximum(plain, peak_bits(x))
+                x *= tl.load(POWERS + col, col < WIDTH, 0.0)
+            if WIDTH <= BLOCK or not writes:
+                peak = tl.maximum(peak, peak_bits(x))
+            if writes:
+                x *= store_scales(SCALES + row, peak, row < rows)
+                tl.store(VALUES + row * WIDTH + col, x.to(tl.float8e4nv), mask)
+    if POWERS is not None:
+        store_scales(PLAIN + row, plain, row < rows)
 
 
 @Kernel
@@ -165,10 +135,11 @@ def fp8_balance(
 
 
 @lru_cache(maxsize=256)
-def _rows_plan(width: int, activation: str) -> tuple[Launch, int]:
+def over_rows(kernel: Kernel, width: int, **constants: str) -> tuple[Launch, int]:
+    """And a program's rows. A row that is wider than BLOCK is read twice, first for its scale."""
     block = next_power_of_2(width) if width <= _WIDEST else _WIDEST // 4
     rows = min(max(1, 4096 // block), ALIGNMENT)
-    return fp8_rows.configure(max(8, block // 1024), WIDTH=width, BLOCK=block, ROWS=rows, ACTIVATION=activation), rows
+    return kernel.configure(max(8, block // 1024), WIDTH=width, BLOCK=block, ROWS=rows, **constants), rows
 
 
 def _sources(matrices: Sequence[Tensor], tile: int) -> tuple[Any, int, int, int]:
@@ -183,30 +154,17 @@ def _sources(matrices: Sequence[Tensor], tile: int) -> tuple[Any, int, int, int]
     return (first, None, None), stride, 0, 0
 
 
-def _rows(matrices: Sequence[Tensor], width: int, activation: str, grad: Any, values: Tensor, *others: Any) -> None:
-    (launch, tile), rows = _rows_plan(width, activation), values.shape[0]
+def _round(
+    matrices: Sequence[Tensor],
+    values: Tensor,
+    scales: Tensor,
+    powers: Tensor | None = None,
+    plain: Tensor | None = None,
+) -> None:
+    rows, width = values.shape
+    launch, tile = over_rows(fp8_rows, width)
     pointers, *layout = _sources(matrices, tile)
-    launch(ceil_div(rows, tile), *pointers, grad, values, *others, rows, *layout)
-
-
-def _round(matrices: Sequence[Tensor], values: Tensor, scales: Tensor) -> None:
-    _rows(matrices, values.shape[1], "", None, values, scales, None, None, None)
-
-
-def gated(activation: str, parts: Tensor, with_floats: bool) -> Scaled:
-    shape = len(parts), parts.shape[1] // 2
-    found = Scaled.empty(parts, shape, parts.new_empty(shape) if with_floats else None)
-    _rows([parts], shape[1], activation, None, *found, None, None)
-    return found
-
-
-def gated_gradients(
-    activation: str, parts: Tensor, grad: Tensor, with_floats: bool, again: Tensor | None, scales: Tensor | None
-) -> Scaled:
-    """`again` gets the gated value, over its `scales` if those are given."""
-    found = Scaled.empty(parts, parts.shape, torch.empty_like(parts) if with_floats else None)
-    _rows([parts], grad.shape[1], activation, grad, *found, again, scales)
-    return found
+    launch(ceil_div(rows, tile), *pointers, values, scales, powers, plain, rows, *layout)
 
 
 def _turn(matrices: Sequence[Tensor], factors: Tensor, index: Tensor | None, out: Tensor, *layout: int) -> None:

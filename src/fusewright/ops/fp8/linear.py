@@ -44,7 +44,7 @@ def _backward(steps: Callable[[], Steps], options: Options, grads: Any, saved: A
         return dx, weight.new_empty(weight.shape), dbias
     rows = products.rounded(steps(), grad)
     dx = products.grad_input(steps(), rows, [weight], weight_scales, options.input_dtype) if needs[0] else None
-    return dx, products.grad_weight(steps(), rows, x, scales, weight.dtype) if needs[1] else None, dbias
+    return dx, products.grad_weight(steps(), rows, Scaled(x, scales), weight.dtype) if needs[1] else None, dbias
 
 
 def _backend(name: str, steps: Callable[[], Steps]) -> Callable[..., Tensor]:

@@ -27,6 +27,8 @@ class Scaled(NamedTuple):
     scales: Tensor
     floats: Tensor | None = None
     """The matrix before rounding, for adapters and biases."""
+    powers: Tensor | None = None
+    """A power of two, or zero, by which each column is still to be multiplied. Only the kernels take these."""
 
     @classmethod
     def empty(cls, like: Tensor, shape: Sequence[int], floats: Tensor | None = None) -> "Scaled":
@@ -34,8 +36,11 @@ class Scaled(NamedTuple):
 
 
 class Steps(NamedTuple):
-    round: Callable[[Sequence[Tensor], Tensor, Tensor], None]
-    """(up to three matrices, values, scales) fills the last two, with the matrices' rows one after another."""
+    round: Callable[..., None]
+    """(up to three matrices, values, scales) fills the last two, with the matrices' rows one after another.
+
+    Given (powers, plain) too, it rounds the matrices times the powers, and `plain` gets the scales without them.
+    """
     turn_weights: Callable[[Sequence[Tensor], Tensor, Tensor, Tensor], None]
     """(such matrices, their scales, values, scales) fills the last two with their transpose, in the largest scale."""
     turn: Callable[[Tensor, Tensor, Tensor], None]
@@ -56,24 +61,27 @@ def rounded(steps: Steps, x: Tensor | Scaled) -> Scaled:
 def forward(
     steps: Steps, x: Scaled, weights: Sequence[Tensor], bias: Tensor | None, dtype: torch.dtype
 ) -> tuple[Tensor, Tensor]:
-    """The weights' results side by side, and their scales."""
-    values, scales, _ = Scaled.empty(x.values, (sum([weight.shape[0] for weight in weights]), x.values.shape[1]))
-    steps.round(weights, values, scales)
-    return steps.multiply(x.values, values, x.scales, scales, dtype, bias), scales
+    """The weights' results side by side, and their own scales. They take x's powers as they are rounded."""
+    values, scales, *_ = Scaled.empty(x.values, (sum([weight.shape[0] for weight in weights]), x.values.shape[1]))
+    folded = () if x.powers is None else (x.powers, torch.empty_like(scales))
+    steps.round(weights, values, scales, *folded)
+    return steps.multiply(x.values, values, x.scales, scales, dtype, bias), folded[1] if folded else scales
 
 
 def grad_input(steps: Steps, grad: Scaled, weights: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> Tensor:
     """`scales` are the weights', from the forward pass."""
-    values, largest, _ = Scaled.empty(scales, (weights[0].shape[1], scales.shape[0]))
+    values, largest, *_ = Scaled.empty(scales, (weights[0].shape[1], scales.shape[0]))
     steps.turn_weights(weights, scales, values, largest)
     return steps.multiply(grad.values, values, grad.scales, largest, dtype, None)
 
 
-def grad_weight(steps: Steps, grad: Scaled, x: Tensor, scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """`scales` are x's, from the forward pass. x is the floats, or their values."""
-    left, right, *totals = steps.balance(grad.scales, scales, x.dtype is not E4M3)
-    depth = len(x) + -len(x) % _TURNED_ALIGNMENT
-    turned: Any = [grad.values.new_empty((side.shape[1], depth)) for side in (grad.values, x)]
+def grad_weight(steps: Steps, grad: Scaled, x: Scaled, dtype: torch.dtype) -> Tensor:
+    """x is as the forward pass rounded it, but its values may be the floats that it was rounded from."""
+    left, right, first, second = steps.balance(grad.scales, x.scales, x.values.dtype is not E4M3)
+    depth = len(x.values) + -len(x.values) % _TURNED_ALIGNMENT
+    turned: Any = [grad.values.new_empty((side.values.shape[1], depth)) for side in (grad, x)]
     steps.turn(grad.values, left, turned[0])
-    steps.turn(x, right, turned[1])
-    return steps.multiply(turned[0], turned[1], totals[0], totals[1], dtype, None)
+    steps.turn(x.values, right, turned[1])
+    if x.powers is not None:
+        first, second = first.expand(len(turned[0])).contiguous(), second * x.powers
+    return steps.multiply(turned[0], turned[1], first, second, dtype, None)

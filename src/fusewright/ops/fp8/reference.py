@@ -44,5 +44,5 @@ def as_rounded(x: Tensor) -> Tensor:
     """In its own dtype, with a scale for each row as it is stored."""
     if x.dim() > 2 and x.stride(-1) != 1 and x.stride(-2) == 1:
         return as_rounded(x.mT).mT
-    values, scales, _ = rounded(STEPS, x.flatten(0, -2))
+    values, scales, *_ = rounded(STEPS, x.flatten(0, -2))
     return (values.float() * scales[:, None]).to(x.dtype).view(x.shape)

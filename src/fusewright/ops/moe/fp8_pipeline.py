@@ -1,4 +1,4 @@
-"""Both passes of `routed_experts` with FP8 products. It keeps what pipeline.py keeps, and each expert's two scales."""
+"""Both passes of `routed_experts` with FP8 products. It keeps their rounded inputs, and the activation's slopes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from fusewright.ops.clamped.gating import Gating
+from fusewright.ops.fp8 import gated
 from fusewright.ops.fp8.kernels import STEPS
 from fusewright.ops.fp8.products import Scaled, rounded
 from fusewright.ops.moe import kernels
@@ -25,14 +26,23 @@ def _forward(gating: Gating, tensors: Sequence[Any], dry: bool) -> tuple[list[Te
     x, indices, weights, up, down, bias = tensors
     routing = route(indices, len(up))
     if dry:
+        hidden, slopes = (Scaled.empty(x, (indices.numel(), width))[:2] for width in (down.shape[2], up.shape[1]))
         largest = [weights.new_empty(len(up)) for _ in range(2)]
-        return [x.new_empty(len(x), down.shape[1])], [x.new_empty(indices.numel(), up.shape[1]), *largest, *routing]
-    tiles, (matrix, of_up) = Tiles.of(routing), operand(up)
-    projected = product(_spread(rounded(STEPS, x), routing), matrix, tiles, x.dtype)
+        kept = [*Scaled.empty(x, x.shape)[:2], *hidden, torch.empty_like(hidden[1]), *slopes, *largest, *routing]
+        return [x.new_empty(len(x), down.shape[1])], kept
+    tiles, tokens, (matrix, of_up) = Tiles.of(routing), rounded(STEPS, x), operand(up)
+    projected = product(_spread(tokens, routing), matrix, tiles, x.dtype)
     del matrix
+    activation = kernels.in_fp8(gating, projected, bias, weights, routing)
+    del projected
     matrix, of_down = operand(down)
-    results = product(kernels.in_fp8(gating, projected, bias, weights, routing)[0], matrix, tiles, x.dtype)
-    return [kernels.STEPS.combine(results, routing)], [projected, of_up, of_down, *routing]
+    y = kernels.STEPS.combine(product(Scaled(*activation[:2]), matrix, tiles, x.dtype), routing)
+    return [y], [tokens.values, tokens.scales, *activation, of_up, of_down, *routing]
+
+
+def _save(inputs: Tensors, outputs: list[Tensor], extras: list[Tensor]) -> Tensors:
+    _, _, weights, up, down, bias = inputs
+    return weights, up, down, bias, extras[0] if up is not None and up.requires_grad else None, *extras[1:]
 
 
 def _like(weight: Tensor, sides: list[tuple[Scaled, Tensor]], tiles: Tiles) -> Tensor:
@@ -42,24 +52,27 @@ def _like(weight: Tensor, sides: list[tuple[Scaled, Tensor]], tiles: Tiles) -> T
 
 
 def _backward(gating: Gating, grad: Tensor, saved: Sequence[Any], needs: Sequence[bool], dry: bool) -> Tensors:
-    x, _, weights, up, down, bias, projected, of_up, of_down, *parts = saved
+    weights, up, down, bias, x, x_scales, hidden, scales, unweighted, slopes, steepest, of_up, of_down, *parts = saved
     if dry:
-        return [zeros_like(tensor) if needed else None for tensor, needed in zip(saved, needs, strict=False)]
+        like = grad.new_empty(len(grad), up.shape[2]), None, weights, up, down, bias
+        return [zeros_like(tensor) if needed else None for tensor, needed in zip(like, needs, strict=True)]  # type: ignore[arg-type]
     tiles, tokens = Tiles.of(routing := Routing(*parts)), rounded(STEPS, grad)
-    upstream = product(_spread(tokens, routing), operand(down.mT, of_down)[0], tiles, x.dtype)
-    hidden, dprojected, dweights = kernels.in_fp8(gating, projected, bias, weights, routing, upstream)
+    upstream = product(_spread(tokens, routing), operand(down.mT, of_down)[0], tiles, grad.dtype)
+    dprojected, dots = gated.backward_of_experts(
+        gating.layout, upstream, Scaled(slopes, steepest), Scaled(hidden, unweighted), routing.ends[-1:]
+    )
     del upstream
-    ddown = _like(down, [(tokens, tiles.token), (hidden, tiles.row)], tiles) if needs[4] else None
-    del tokens, hidden
+    ddown = _like(down, [(tokens, tiles.token), (Scaled(hidden, scales), tiles.row)], tiles) if needs[4] else None
+    del tokens
     dx, dup, dbias, side = None, None, None, (dprojected, tiles.row)
     if needs[0]:
-        dx = kernels.STEPS.combine(product(dprojected, operand(up.mT, of_up)[0], tiles, x.dtype), routing)
+        dx = kernels.STEPS.combine(product(dprojected, operand(up.mT, of_up)[0], tiles, grad.dtype), routing)
     if needs[3]:
-        dup = _like(up, [side, (rounded(STEPS, x), tiles.token)], tiles)
+        dup = _like(up, [side, (Scaled(x, x_scales), tiles.token)], tiles)
     if needs[5]:
-        ones = rounded(STEPS, x.new_ones(len(x), 16)), tiles.token
-        dbias = outer_product([side, ones], tiles, x.dtype)[..., 0].contiguous()
-    return dx, None, dweights if needs[2] else None, dup, ddown, dbias
+        ones = rounded(STEPS, grad.new_ones(len(grad), 16)), tiles.token
+        dbias = outer_product([side, ones], tiles, grad.dtype)[..., 0].contiguous()
+    return dx, None, dots[routing.place] if needs[2] else None, dup, ddown, dbias
 
 
-routed_experts = op_of("fp8_experts", _forward, _backward)
+routed_experts = op_of("fp8_experts", _forward, _backward, _save)

@@ -1,7 +1,6 @@
 """The triton backend of `routed_experts`: the kernels between the grouped products."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 import triton
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from fusewright.ops.clamped.gating import Gating
 from fusewright.ops.clamped.kernel_math import gated, pairs
-from fusewright.ops.fp8.kernel_math import peak_bits, store_scales
+from fusewright.ops.fp8.kernel_math import peak_bits, scales_of, split_power, store_scales
 from fusewright.ops.fp8.products import Scaled
 from fusewright.ops.moe.pipeline import Steps, experts_op
 from fusewright.ops.moe.products import outer_product, product
@@ -30,16 +29,18 @@ def _read(rows: tl.tensor, biases: tl.tensor, col: tl.tensor, mask: tl.tensor) -
 @triton.jit(do_not_specialize=["rows"])
 def experts_activate(
     PROJECTED: tl.tensor, BIAS: tl.tensor, WEIGHTS: tl.tensor, CHOICE: tl.tensor, EXPERT: tl.tensor, HIDDEN: tl.tensor,
-    UPSTREAM: tl.tensor, DPROJECTED: tl.tensor, DWEIGHTS: tl.tensor, SCALES: tl.tensor, DSCALES: tl.tensor,
-    rows: tl.tensor,
+    UPSTREAM: tl.tensor, DPROJECTED: tl.tensor, DWEIGHTS: tl.tensor, SCALES: tl.tensor, UNWEIGHTED: tl.tensor,
+    SLOPES: tl.tensor, SLOPE_SCALES: tl.tensor, rows: tl.tensor,
     alpha: tl.float32, limit: tl.float32, offset: tl.float32,
     EXPERTS: tl.constexpr, WIDTH: tl.constexpr, ROWS: tl.constexpr, COLS: tl.constexpr,
     ACTIVATION: tl.constexpr, LAYOUT: tl.constexpr, LIMITED: tl.constexpr,
 ) -> None:  # fmt: skip
     """hidden = weight · gated(projected + bias) on `[rows, WIDTH]`: two reads and one write.
 
-    With UPSTREAM, which is its gradient and may be HIDDEN itself: three reads and three writes. With SCALES the results
-    are in FP8, and a tile holds whole rows.
+    With UPSTREAM, which is its gradient and may be HIDDEN itself: three reads and three writes.
+
+    With SCALES, a tile holds whole rows, and it writes in FP8 what ops/fp8/gated.py reads. Under the scales in
+    UNWEIGHTED, hidden is without the weight, even one of zero.
     """
     STRIDE: tl.constexpr = WIDTH if LAYOUT == "ungated" else 2 * WIDTH
     row = tl.program_id(0).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -60,10 +61,6 @@ def experts_activate(
             grad, out = tl.load(UPSTREAM + row * WIDTH + col, mask, 0.0).to(tl.float32), DPROJECTED + row * STRIDE
             dots += grad * y
             dgate, dup = grad * weight * by_gate, grad * weight * by_up
-            if SCALES is not None:
-                peak = peak_bits(dgate) if LAYOUT == "ungated" else tl.maximum(peak_bits(dgate), peak_bits(dup))
-                factor = store_scales(DSCALES + row, peak, row < rows)
-                dgate, dup = dgate * factor, dup * factor
             if LAYOUT == "interleaved":
                 tl.store(out + wide, tl.interleave(dgate, dup), live & (wide < STRIDE))
             else:
@@ -71,9 +68,20 @@ def experts_activate(
                 if LAYOUT == "halves":
                     tl.store(out + WIDTH + col, dup, mask)
             tl.debug_barrier()  # every thread has read its gradient before any overwrites it
-        y *= weight
-        if SCALES is not None:
-            y *= store_scales(SCALES + row, peak_bits(y), row < rows)
+        if SCALES is None:
+            y *= weight
+        else:
+            by_gate, by_up = weight * by_gate, weight * (by_gate if LAYOUT == "ungated" else by_up)
+            factor = store_scales(SLOPE_SCALES + row, peak_bits(by_gate, by_up), row < rows)
+            tl.store(SLOPES + row * STRIDE + col, by_gate * factor, mask)
+            if LAYOUT != "ungated":
+                tl.store(SLOPES + row * STRIDE + WIDTH + col, by_up * factor, mask)
+            significand, power = split_power(weight)
+            y *= significand
+            scale, factor = scales_of(peak_bits(y))
+            y *= factor
+            tl.store(SCALES + row, scale * power, row < rows)
+            tl.store(UNWEIGHTED + row, scale / significand, row < rows)
         tl.store(HIDDEN + row * WIDTH + col, y, mask)
     if DPROJECTED is not None:
         tl.store(DWEIGHTS + choice, tl.sum(dots, 1, keep_dims=True), row < rows)
@@ -103,10 +111,10 @@ def experts_move(
 
 def _launch(
     gating: Gating, projected: Tensor, bias: Tensor | None, weights: Tensor, routing: Routing, hidden: Tensor,
-    gradients: Sequence[Tensor | None] = (None, None, None), scales: Sequence[Tensor | None] = (None, None),
+    gradients: Sequence[Tensor | None] = (None, None, None), rounded: Sequence[Tensor | None] = (None,) * 4,
 ) -> None:  # fmt: skip
     (rows, width), (tall, wide, warps) = hidden.shape, (_ROWS, min(_COLS, next_power_of_2(hidden.shape[1])), 4)
-    if scales[0] is not None:
+    if rounded[0] is not None:
         wide = next_power_of_2(width)
         tall, warps = max(1, 2048 // wide), max(4, wide // 1024)
     launch = experts_activate.configure(
@@ -114,7 +122,7 @@ def _launch(
         ACTIVATION=gating.activation, LAYOUT=gating.layout, LIMITED=gating.limit > 0,
     )  # fmt: skip
     pointers = projected, None if bias is None else bias.contiguous(), weights, routing.choice, routing.expert, hidden
-    launch(ceil_div(rows, tall), *pointers, *gradients, *scales, rows, gating.alpha, gating.limit, gating.offset)
+    launch(ceil_div(rows, tall), *pointers, *gradients, *rounded, rows, gating.alpha, gating.limit, gating.offset)
 
 
 def _hidden_shape(gating: Gating, projected: Tensor) -> tuple[int, int]:
@@ -135,19 +143,12 @@ def _differentiate(
     return upstream, *gradients
 
 
-def in_fp8(
-    gating: Gating, projected: Tensor, bias: Tensor | None, weights: Tensor, routing: Routing,
-    upstream: Tensor | None = None,
-) -> tuple[Any, ...]:  # fmt: skip
-    """The activation and, given its gradient, those of `projected` and `weights`. The first two are `Scaled`."""
-    hidden = Scaled.empty(projected, _hidden_shape(gating, projected))
-    if upstream is None:
-        _launch(gating, projected, bias, weights, routing, hidden.values, scales=(hidden.scales, None))
-        return (hidden,)
-    dprojected, dweights = Scaled.empty(projected, projected.shape), torch.empty_like(weights)
-    gradients, scales = (upstream, dprojected.values, dweights), (hidden.scales, dprojected.scales)
-    _launch(gating, projected, bias, weights, routing, hidden.values, gradients, scales)
-    return hidden, dprojected, dweights
+def in_fp8(gating: Gating, projected: Tensor, bias: Tensor | None, weights: Tensor, routing: Routing) -> list[Tensor]:
+    """The weighted activation's values and scales, its scales without the weights, and its slopes with theirs."""
+    hidden, slopes = Scaled.empty(projected, _hidden_shape(gating, projected)), Scaled.empty(projected, projected.shape)
+    others = [hidden.scales, torch.empty_like(hidden.scales), slopes.values, slopes.scales]
+    _launch(gating, projected, bias, weights, routing, hidden.values, rounded=others)
+    return [hidden.values, *others]
 
 
 def _move(tokens: Tensor, stride: int, rows: Tensor, routing: Routing, spread: bool) -> None:

@@ -83,17 +83,21 @@ def _backward(
 
 
 def experts_op(name: str, steps: Steps) -> Callable[..., Tensor]:
-    return op_of(name, partial(_forward, steps), partial(_backward, steps))
+    return op_of(
+        name, partial(_forward, steps), partial(_backward, steps), lambda inputs, _, extras: (*inputs, *extras)
+    )
 
 
-def op_of(name: str, forward: Callable[..., Any], backward: Callable[..., Tensors]) -> Callable[..., Tensor]:
+def op_of(
+    name: str, forward: Callable[..., Any], backward: Callable[..., Tensors], save: Callable[..., Any]
+) -> Callable[..., Tensor]:
     """Builds `op(gating, x, indices, weights, up_weight, down_weight, up_bias, down_bias)`."""
     op = differentiable(
         name,
         inputs=6,
         options=Gating,
         forward=lambda gating, *tensors, dry: forward(gating, tensors, dry),
-        save=lambda inputs, outputs, extras: (*inputs, *extras),
+        save=save,
         backward=lambda gating, grads, saved, needs, dry: backward(gating, grads[0], saved, needs, dry),
         second_derivative=" Leave the experts to the model's own code: patch(experts=False).",
     )

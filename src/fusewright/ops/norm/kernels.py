@@ -12,7 +12,7 @@ cut into column blocks, and a kernel that runs first gathers the row sums, which
 import triton
 import triton.language as tl
 
-from fusewright.ops.fp8.kernel_math import peak_bits, store_scales
+from fusewright.ops.fp8.kernel_math import peak_bits, split_power, store_scales
 from fusewright.ops.kernel_math import activate
 from fusewright.runtime.launch import Kernel
 
@@ -72,12 +72,15 @@ def norm_wide_stats(
 @triton.jit(do_not_specialize=["rows"])
 def norm_forward(
     X: tl.tensor, RESIDUAL: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, BIAS: tl.tensor,
-    Y: tl.tensor, TOTAL: tl.tensor, STATS: tl.tensor, SCALES: tl.tensor,
+    TOTAL: tl.tensor, STATS: tl.tensor, VALUES: tl.tensor, SCALES: tl.tensor, Y: tl.tensor, POWERS: tl.tensor,
     rows: tl.tensor, x_stride: tl.tensor, other_stride: tl.tensor, eps: tl.float32, offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, CENTER: tl.constexpr, CAST_EARLY: tl.constexpr,
     ACTIVATION: tl.constexpr, GATE_BEFORE: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Reads x and writes y, `[rows, WIDTH]` each; a residual adds a read and a write, a gate one read."""
+    """Reads x and writes y, `[rows, WIDTH]` each; a residual adds a read and a write, a gate one read.
+
+    VALUES gets y in FP8, less each weight's power of two, which POWERS gets.
+    """
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
     col = (tl.program_id(0) % BLOCKS) * BLOCK + tl.arange(0, BLOCK)[None, :]
@@ -107,6 +110,16 @@ def norm_forward(
             y = y.to(TOTAL.dtype.element_ty).to(tl.float32)
         else:
             y = y.to(X.dtype.element_ty).to(tl.float32)
+    if VALUES is not None:
+        tl.static_assert(BLOCKS == 1 and BIAS is None and GATE is None)
+        operand = y
+        if WEIGHT is not None:
+            significand, power = split_power(weight)
+            operand *= significand
+            if tl.program_id(0) == 0:
+                tl.store(POWERS + col, power, col < WIDTH)
+        operand *= store_scales(SCALES + row, peak_bits(tl.where(mask, operand, 0.0)), row < rows)
+        tl.store(VALUES + row * WIDTH + col, operand.to(tl.float8e4nv), mask)
     if WEIGHT is not None:
         y *= weight
     if BIAS is not None:
@@ -114,10 +127,8 @@ def norm_forward(
     if GATE is not None and not GATE_BEFORE:
         value, _ = activate(_load(GATE, other_stride, row, col, mask), ACTIVATION)
         y *= value
-    if SCALES is not None:
-        tl.static_assert(BLOCKS == 1)
-        y = (y * store_scales(SCALES + row, peak_bits(tl.where(mask, y, 0.0)), row < rows)).to(tl.float8e4nv)
-    tl.store(Y + row * WIDTH + col, y, mask)
+    if Y is not None:
+        tl.store(Y + row * WIDTH + col, y, mask)
 
 
 @triton.jit
@@ -168,13 +179,15 @@ def norm_wide_grad_means(
 def norm_backward(
     X: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, STATS: tl.tensor, MEANS: tl.tensor,
     DY: tl.tensor, DTOTAL: tl.tensor, DX: tl.tensor, DGATE: tl.tensor, PARTIALS: tl.tensor, Y: tl.tensor,
-    rows: tl.tensor, groups: tl.tensor, x_stride: tl.tensor, other_stride: tl.tensor, dy_stride: tl.tensor,
-    offset: tl.float32,
+    SCALES: tl.tensor, rows: tl.tensor, groups: tl.tensor, x_stride: tl.tensor, other_stride: tl.tensor,
+    dy_stride: tl.tensor, offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr, GATE_BEFORE: tl.constexpr, WEIGHT_GRAD: tl.constexpr, BIAS_GRAD: tl.constexpr,
     CAST_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """du = rstd · (dn - n·mean(dn·n) - mean(dn)). Reads x and dy, writes dx. With Y, it writes an RMSNorm's y again.
+    """du = rstd · (dn - n·mean(dn·n) - mean(dn)). Reads x and dy, writes dx. With Y, it writes y again, unbiased.
+
+    With SCALES, X is the forward pass's VALUES, from which n follows.
 
     Each of `groups` programs walks every `groups`-th tile, and leaves its share of the weight's and the bias's gradient
     in `PARTIALS[parameter, group, WIDTH]`. No atomics, so the bits repeat.
@@ -197,6 +210,11 @@ def norm_backward(
         if GATE is not None:
             gating, slope = activate(_load(GATE, other_stride, row, col, mask), ACTIVATION)
         n, daffine, rstd = _backward_terms(x, dy, gating, STATS, row, live, CENTER, GATE is not None, GATE_BEFORE)
+        if SCALES is not None:
+            tl.static_assert(BLOCKS == 1)
+            n = x * tl.load(SCALES + row, live, other=0.0)
+            if WEIGHT is not None:
+                n *= 1 / split_power(weight)[0]
         if Y is not None:
             tl.store(
                 Y + row * WIDTH + col, (n.to(X.dtype.element_ty).to(tl.float32) if CAST_EARLY else n) * weight, mask

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from fusewright.ops.fp8.products import Scaled
 from fusewright.ops.norm import kernels, tuning
 from fusewright.ops.norm.reference import NormOptions
 from fusewright.runtime.autograd import Tensors, differentiable
@@ -87,12 +88,12 @@ def forward(
     bias: Tensor | None,
     dry: bool,
     total: Tensor | None = None,
-    scales: Tensor | None = None,
+    rounded: Scaled | None = None,
 ) -> tuple[list[Tensor], list[Tensor]]:
-    """Without a residual, a given `total` gets a copy of x. A result in FP8 takes `scales`, one for each row."""
+    """Without a residual, a given `total` gets a copy of x. A given `rounded` gets the result."""
     width = x.shape[-1]
     rows = x.numel() // width if width else 0
-    y = dense_like(x, options.out_dtype)
+    y: Any = rounded.floats if rounded else dense_like(x, options.out_dtype)
     stats = x.new_empty(rows * (1 + options.center), dtype=torch.float32)
     outputs = [y]
     if residual is not None:
@@ -113,8 +114,8 @@ def forward(
     if first:
         first(rows, x, residual, gate, total, stats, x_stride, other_stride, options.eps)
     main(
-        ceil_div(rows, tile_rows) * blocks, x, residual, gate, weight, bias, y, total, stats, scales,
-        rows, x_stride, other_stride, options.eps, options.offset,
+        ceil_div(rows, tile_rows) * blocks, x, residual, gate, weight, bias, total, stats,
+        *(rounded or (None, None, y, None)), rows, x_stride, other_stride, options.eps, options.offset,
     )  # fmt: skip
     return outputs, [stats]
 
@@ -131,10 +132,11 @@ def backward(
     needs: Sequence[bool],
     dry: bool,
     y: Tensor | None = None,
+    scales: Tensor | None = None,
 ) -> Tensors:
-    """A given `y` gets an RMSNorm's result again."""
+    """A given `y` gets the result again, without a bias. With `scales`, x is the rounded result's values."""
     x, gate, weight, bias, stats = saved
-    dx = dense_like(x) if needs[0] or needs[1] else None
+    dx = dense_like(x if scales is None else grads[-1]) if needs[0] or needs[1] else None
     dgate = dense_like(gate) if needs[2] else None
     dweight = dense_like(weight) if needs[3] else None
     dbias = dense_like(bias) if needs[4] else None
@@ -159,7 +161,8 @@ def backward(
         streamed += gate.itemsize
     weight = None if weight is None else weight.contiguous()
 
-    plan = _backward_plan(options, gate is not None, width, streamed, needs[3], needs[4], y is not None, x.device)
+    again = y is not None and scales is None
+    plan = _backward_plan(options, gate is not None, width, streamed, needs[3], needs[4], again, x.device)
     (main, tile_rows, blocks, first), groups = plan
     rows = count // width
     groups = min(groups, ceil_div(rows, tile_rows))
@@ -169,7 +172,7 @@ def backward(
         means = stats.new_empty(2 * rows)
         first(rows, x, gate, weight, stats, dy, means, x_stride, other_stride, dy_stride, options.offset)
     main(
-        groups * blocks, x, gate, weight, stats, means, dy, dtotal, dx, dgate, partials, y,
+        groups * blocks, x, gate, weight, stats, means, dy, dtotal, dx, dgate, partials, y, scales,
         rows, groups, x_stride, other_stride, dy_stride, options.offset,
     )  # fmt: skip
     if partials is not None:

@@ -17,6 +17,8 @@ class Tile(NamedTuple):
 
 _ELEMENTS = 4096
 """In a tile, unless one row is wider; and in a column block of a row too wide for the registers."""
+WIDEST_WHOLE = 8192
+"""Up to this width, one program holds a row in both passes."""
 
 
 def forward_tile(width: int) -> Tile:
@@ -31,7 +33,7 @@ def forward_tile(width: int) -> Tile:
 def backward_tile(width: int, bytes_per_element: int, shared_memory: int) -> Tile:
     """`bytes_per_element` is summed over the tensors that the loop reads."""
     block = next_power_of_2(width)
-    block = _ELEMENTS if block > 8192 else block
+    block = _ELEMENTS if block > WIDEST_WHOLE else block
     rows = max(1, _ELEMENTS // block)
     warps, resident = (4, 2) if 256 <= block <= 1024 else (16 if block == 8192 else 8, 1)
     # Few programs with a deep pipeline beat many without: each leaves a row of partial sums to write and read back.

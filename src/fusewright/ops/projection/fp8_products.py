@@ -6,17 +6,30 @@ from torch import Tensor
 
 from fusewright.ops.fp8 import products
 from fusewright.ops.fp8.kernels import STEPS
+from fusewright.ops.fp8.products import Scaled
 from fusewright.ops.projection.products import Products
 from fusewright.ops.projection.tape import Gradients, Tape
 
 
 class Fp8Products(Products):
-    """Each pass rounds the weights anew, so no copy can be stale. Only scales are kept. Adapters stay in 16 bits."""
+    """Each pass rounds the weights anew, so no copy can be stale. Adapters multiply in 16 bits."""
 
     in_fp8 = True
 
     def _weights(self, like: Tensor) -> list[Tensor]:
         return [projection.floats(like, self.dtype) for projection in self.projections]
+
+    def keep(self, x: Tensor | Scaled, tape: Tape) -> Scaled:
+        """Rounds the input, and keeps that for `grad_weight`."""
+        x = products.rounded(STEPS, x)
+        for name, tensor in (("values", x.values), ("scales", x.scales), ("powers", x.powers)):
+            if tensor is not None:
+                tape.keep(self.name, name, tensor)
+        return x
+
+    def operand(self, tape: Tape) -> Scaled:
+        entries, name = tape.entries, self.name
+        return Scaled(entries[name, "values"], entries[name, "scales"], None, entries.get((name, "powers")))
 
     def forward(self, x: Any, tape: Tape, onto: Tensor | None = None) -> Tensor:
         x = products.rounded(STEPS, x)
@@ -39,11 +52,13 @@ class Fp8Products(Products):
         return dx
 
     def grad_weight(self, grad: Any, x: Any, tape: Tape, grads: Gradients) -> None:
-        """Without adapters, x may be the values that the forward pass multiplied."""
+        """x is in floats. Where the operand was kept, only adapters read it."""
         rows: Any = tape.take(self.name, "grad")
+        values, powers = tape.entries.pop((self.name, "values"), x), tape.entries.pop((self.name, "powers"), None)
         self._grad_others(rows.floats, x, tape, grads)
         weights: list[Any] = [projection.weight.matrix for projection in self.projections]
         if wanted := list(filter(grads.wants, weights)):
-            joined = products.grad_weight(STEPS, rows, x, tape.take(self.name, "scales"), wanted[0].dtype)
+            operand = Scaled(values, tape.take(self.name, "scales"), None, powers)
+            joined = products.grad_weight(STEPS, rows, operand, wanted[0].dtype)
             for weight, part in zip(weights, self._split(joined, 0), strict=True):
                 grads.add(weight, part if len(wanted) == len(weights) else part.clone())

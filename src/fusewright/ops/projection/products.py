@@ -115,7 +115,10 @@ class Products:
         return dx  # type: ignore[no-any-return]
 
     def reads_input(self, grads: Gradients) -> bool:
-        return any([grads.wants(w.matrix) or (lora and grads.wants(lora.down)) for w, _, lora, _ in self.projections])
+        return any([grads.wants(one.weight.matrix) for one in self.projections]) or self.adapters_read_input(grads)
+
+    def adapters_read_input(self, grads: Gradients) -> bool:
+        return any([grads.wants(down) for adapters in self.adapters for down in adapters.downs])
 
     def grad_weight(self, grad: Tensor, x: Any, tape: Tape, grads: Gradients) -> None:
         """After `grad_input`. `x` may be None unless `reads_input`."""
