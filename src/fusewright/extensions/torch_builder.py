@@ -34,12 +34,11 @@ def main(recipe_path: str) -> None:
     cpp_extension.CUDA_HOME = recipe.pop("cuda_home")
     name = recipe.pop("name")
     library = cpp_extension.CppExtension("library", py_limited_api=True, **recipe)
-    command = cpp_extension.BuildExtension.with_options(use_ninja=True, no_python_abi_suffix=True)
     setuptools.setup(
         name="library",
         packages=[],
         ext_modules=[library],
-        cmdclass={"build_ext": command},
+        cmdclass={"build_ext": cpp_extension.BuildExtension},
         script_args=["build_ext", "--build-lib", "out", "--build-temp", "objects"],
     )
     if torch.version.cuda or not cpp_extension.CUDA_HOME:
