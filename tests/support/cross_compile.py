@@ -213,6 +213,7 @@ def main(name, use="test"):
             "read_facts",
             return_value=replace(facts, capability=divmod(target.arch, 10) if vendor == "nvidia" else None),
         ),
+        mock.patch.object(quantised, "read_facts", return_value=replace(facts, vendor=vendor)),
         mock.patch.object(delta_tuning, "read_facts", return_value=replace(facts, vendor=vendor)),
         mock.patch.object(torch, "mm", skipped_in_kernels(torch.mm, empty_product)),
         mock.patch.object(torch.Tensor, "addmm_", skipped_in_kernels(torch.Tensor.addmm_)),
