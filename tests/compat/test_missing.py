@@ -25,8 +25,8 @@ PUBLIC = [LIGER, FLA] + [
 @pytest.mark.parametrize(
     ("statement", "kind", "message"),
     [
-        (f"from {LIGER}.ops.backends.registry import IMPL_REGISTRY", ModuleNotFoundError, "use_backend"),
-        (f"import {LIGER}.ops.fused_linear_cross_entropy", ModuleNotFoundError, "fusewright.linear_cross_entropy"),
+        (f"from {LIGER}.ops.backends.registry import register_impl", ImportError, "use_backend"),
+        (f"import {LIGER}.backends", ModuleNotFoundError, "use_backend"),
         (f"from {LIGER}.ops.rms_norm import LigerRMSNormFunction", ModuleNotFoundError, "transformers.functional"),
         (f"from {LIGER}.ops.grpo_loss import GrpoLossFunction", ImportError, "chunked_loss.functional"),
         (f"from {LIGER}.ops.utils import element_mul_kernel", ImportError, "has calculate_settings, "),

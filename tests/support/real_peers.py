@@ -101,7 +101,7 @@ def liger_kernel(library):
     angles = torch.randn(5, 4).repeat(1, 2)
     rotate = both(library, "transformers.rope.liger_rotary_pos_emb_vision")
     check_values(rotate, *torch.randn(2, 5, 2, 8), angles.cos(), angles.sin())
-    for check in (liger_kernel_helpers, liger_log_probs, liger_distillation, liger_redirection):
+    for check in (liger_kernel_helpers, liger_loss_passes, liger_log_probs, liger_distillation, liger_redirection):
         check(library)
 
 
@@ -116,6 +116,26 @@ def liger_kernel_helpers(library):
     for guard in both(library, "ops.utils.ensure_contiguous"):
         strides = guard(lambda ctx, a, n, b: (a.stride(), n, b.stride()))
         assert strides(None, torch.ones(2, 3).T, 5, b=torch.ones(4, 2).T) == ((2, 1), 5, (4, 1))
+
+
+def liger_loss_passes(library):
+    x, weight, bias, upstream = (torch.randn(shape, device=DEVICE) for shape in ((6, 16), (11, 16), 11, 6))
+    target = torch.tensor([1, -100, 3, 4, 0, 10], device=DEVICE)
+    forwards, backwards = (
+        both(library, f"ops.fused_linear_cross_entropy.fused_linear_cross_entropy_{name}")
+        for name in ("forward", "backward")
+    )
+    trains = {"compute_gradients": True, "weight_requires_grad": True}
+    for options in (
+        {},
+        {"compute_gradients": True, "return_token_accuracy": True, "label_smoothing": 0.1},
+        trains | {"bias": bias, "lse_square_scale": 0.1, "return_z_loss": True, "return_predicted_tokens": True},
+        trains | {"reduction": "none", "token_grad_output": upstream},
+    ):
+        found = [forward(x, weight, target, **options) for forward in forwards]
+        torch.testing.assert_close(*found, rtol=1e-4, atol=1e-4)
+        scaled = [backward(upstream[0], *one[4:]) for backward, one in zip(backwards, found, strict=True)]
+        torch.testing.assert_close(*scaled, rtol=1e-4, atol=1e-4)
 
 
 def liger_log_probs(library):
@@ -166,6 +186,28 @@ def fla(library):
     torch.testing.assert_close(*(unpad(mask) for unpad in both(library, "layers.utils.get_unpad_data")))
     check_values(both(library, "layers.utils.pad_input"), torch.randn(2, 4), torch.tensor([1, 4]), 2, 3)
     fla_passes(library)
+    fla_mambas(library)
+
+
+def fla_mambas(library):
+    """A padded prefill with its gradients, and then decoding."""
+    x, mask = torch.randn(2, 11, 16, device=DEVICE), torch.ones(2, 9, dtype=torch.int64, device=DEVICE)
+    mask[0, :3] = 0
+    second = {"head_dim": 8, "chunk_size": 4}
+    for name, options in (
+        ("Mamba", {"intermediate_size": 32, "use_bias": True}),
+        ("Mamba2", second),
+        ("Mamba2", second | {"norm_before_gate": True, "dt_limit": (0.1, 0.6), "use_conv_bias": False}),
+        ("Mamba2", second | {"rmsnorm": False, "D_has_hdim": True}),
+    ):
+        found = []
+        for layer in twins(library, f"layers.{name}", hidden_size=16, state_size=4, layer_idx=0, **options):
+            cache = importlib.import_module("fla.models.cache_utils").Cache()
+            (y := layer(x[:, :9], mask, cache, True)[0][mask > 0]).sin().sum().backward()
+            with torch.no_grad():
+                later = [layer(token, None, cache, True)[0] for token in x[:, 9:].split(1, 1)]
+            found.append([y, later, {name: one.grad for name, one in layer.named_parameters()}])
+        torch.testing.assert_close(*found, rtol=1e-3, atol=1e-4)
 
 
 def fla_passes(library):

@@ -2,7 +2,6 @@
 
 ADVICE = {
     r"^models$": "Load the model with transformers and call fusewright.patch, or use the hybrid in fusewright.models",
-    r"^layers\.[mM]amba2?$": "fusewright has no state-space kernel to put behind it; keep FLA for that layer",
     r"^utils\.[^.]+$": (
         "The names of fla.utils's submodules are in fusewright.compat.fla.utils itself. Keep FLA for its Ascend and "
         "autotuner helpers"

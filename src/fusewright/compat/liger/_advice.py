@@ -1,10 +1,7 @@
 """What to use for the parts of Liger that the adapters lack, by patterns of their paths. The first that fits counts."""
 
 ADVICE = {
-    r"^(ops\.)?backends$": "Choose kernels with fusewright.use_backend, and see the choice with fusewright.explain",
-    r"^ops\.fused_linear_cross_entropy$": (
-        "Call fusewright.linear_cross_entropy. It runs under torch.compile, so nothing has to be kept from the compiler"
-    ),
+    r"^(ops\.)?backends\b": "Choose kernels with fusewright.use_backend, and see the choice with fusewright.explain",
     r"^ops\.(?!utils\.)|^functional$|Function$": (
         "Liger's kernels and autograd classes have no counterpart. Call the function of the same op in "
         "fusewright.compat.liger.transformers.functional or .chunked_loss.functional, or else keep Liger for that op"

@@ -5,6 +5,7 @@ from typing import Any, Literal
 from torch import Tensor, nn
 
 import fusewright as fw
+from fusewright.compat.fla.layers._cache import kept_states
 
 __all__ = ["KimiDeltaAttention"]
 
@@ -91,10 +92,6 @@ class KimiDeltaAttention(fw.nn.KimiDeltaAttention):
         return output, None, past_key_values
 
     def _cached_states(self, past_key_values: Any) -> dict[str, Tensor]:
-        if self.layer_idx is None:
-            raise ValueError("past_key_values is given, but the layer has no layer_idx to find its states by; set one")
-        kept = past_key_values[self.layer_idx] if self.layer_idx < len(past_key_values) else None
-        if not kept:
-            return {}
+        kept = kept_states(past_key_values, self.layer_idx)
         states = dict(zip("qkv", kept.get("conv_state") or (), strict=False), recurrent=kept.get("recurrent_state"))
         return {name: state for name, state in states.items() if state is not None}
