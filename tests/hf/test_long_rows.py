@@ -238,6 +238,7 @@ def test_long_rows_with_default_settings_keep_their_bits(device):
     config = LlamaConfig(vocab_size=256, hidden_size=1024, intermediate_size=8192, num_attention_heads=16)
     config.num_hidden_layers = 6
     fw.patch(model := LlamaForCausalLM(config).to(device, torch.bfloat16))
+    model.model.embed_tokens.requires_grad_(False)  # PyTorch adds this many tokens' gradients up in any order
     batches = [
         layout(name, device, tokens) | {"attention_mask": None} for name, tokens in (("full", 12001), ("full", 13001))
     ]
