@@ -19,7 +19,7 @@ import fusewright as fw
 from fusewright.hf.packing.split_rows import SPLIT
 from tests.support.blocks import paths
 from tests.support.many_ranks import summed
-from tests.support.models import assert_same_step, ran, tiny
+from tests.support.models import assert_same_step, ran, step, tiny
 from tests.support.split_models import DOCUMENTS, HEADS, TOKENS, batch_of, on_all_ranks, on_one_rank, tolerance
 
 
@@ -125,6 +125,12 @@ def accelerates_context_parallelism(rank):
         with fw.use_backend(backend):
             assert_same_step(_in_context(rank, model, batch), wanted, tolerance(rank))
         assert set(paths(model)) == {"modules"}
+
+    if rank.device.type == "cpu":  # a GPU's ring needs 16 bits, in which routers choose otherwise
+        stock = tiny("qwen3_moe", rank.device, **HEADS, output_router_logits=True, router_aux_loss_coef=5.0)
+        fw.patch(model := copy.deepcopy(stock))
+        whole = {name: x[:, :32].contiguous() for name, x in batch.items()}
+        assert_same_step(_in_context(rank, model, batch), step(stock, whole | {"shift_labels": whole["labels"]}))
 
     batch["position_ids"] %= 4
     with pytest.raises(fw.PatchError, match="cannot keep them apart"):

@@ -68,12 +68,15 @@ def _over_ranks(stock: Callable[..., Any]) -> Callable[..., Any]:
     return balance
 
 
-def mark(stack: nn.Module, result: Any, split: Split, is_summed: bool) -> None:
-    """Marks the router logits in a stack's result, if it has some."""
+def marked(stack: nn.Module, result: Any, group: Any, asked: dict[str, Any]) -> Any:
+    """A stack's result, with a mark on its router logits if it has some. `asked` holds the user's arguments."""
     home = vars(sys.modules[type(stack).__module__])
     if not getattr(result, "router_logits", None) or _FUNCTION not in home:
-        return
+        return result
     if home[_FUNCTION].__globals__ is not globals():
         home[_FUNCTION] = _over_ranks(home[_FUNCTION])
     result.router_logits = shares = _Shares(result.router_logits)
-    shares.split, shares.is_summed = split, is_summed
+    shares.split = Split.of(group, shares[0][None])
+    # With this count a rank's loss is its part of the whole. Without, it is a mean, which the caller weights.
+    shares.is_summed = asked.get("num_items_in_batch") is not None
+    return result

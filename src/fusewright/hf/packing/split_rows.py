@@ -47,6 +47,12 @@ def _ulysses_group(stack: nn.Module) -> Any:
     return None if getattr(attention, "disable_in_eval", False) and not stack.training else attention.process_group
 
 
+def _ring_group() -> Any:
+    ring = torch.nn.functional.scaled_dot_product_attention
+    values = inspect.getclosurevars(ring).nonlocals.values()
+    return next((value.get_group() for value in values if hasattr(value, "get_group")), None)
+
+
 def group_of(stack: nn.Module, given: dict[str, Any]) -> tuple[Any, bool]:
     """The group that the rows are split over, and whether the user named it. A wrapper may have dropped the keyword."""
     if not callers.has_ranks():
@@ -67,7 +73,9 @@ def whole_rows(split: Split, positions: Any, mask: Any) -> masks.Packed:
     return masks.Packed(torch.zeros_like(positions) if found is None else found.numbers(), positions, padded)
 
 
-def _by_the_engine(packing: Packing, plain: Forward, stack: nn.Module, given: dict[str, Any], why: str) -> Any:
+def _by_the_engine(
+    packing: Packing, plain: Forward, stack: nn.Module, given: dict[str, Any], group: Any, why: str
+) -> Any:
     """As without the patch, but for what is known to be wrong there."""
     if packing.has_delta_layers:
         raise PatchError(f"the states of the delta-rule layers would not pass between the ranks: {why}")
@@ -75,7 +83,7 @@ def _by_the_engine(packing: Packing, plain: Forward, stack: nn.Module, given: di
     if x is not None and masks.takes_sdpa_masks(config) and (found := marks.read(given, *x.shape[:2])):
         refuse(stack, "the engine's attention takes no mask", marks.holds_several(found, given.get(POSITIONS)))
     note(_ENGINES, why)
-    return plain(stack, **given)
+    return balance.marked(stack, plain(stack, **given), group, given if x is None else as_the_user_gave(given, x))
 
 
 def run(packing: Packing, forward: Forward, stack: nn.Module, given: dict[str, Any]) -> Any:
@@ -85,7 +93,8 @@ def run(packing: Packing, forward: Forward, stack: nn.Module, given: dict[str, A
     if is_context_parallel():
         if getattr(getattr(stack, "config", None), "_attn_implementation", "sdpa") != "sdpa":
             raise PatchError("PyTorch's context parallelism reaches only SDPA; load with attn_implementation='sdpa'")
-        return _by_the_engine(packing, forward, stack, given, "PyTorch's context parallelism reorders the tokens")
+        why = "PyTorch's context parallelism reorders the tokens"
+        return _by_the_engine(packing, forward, stack, given, _ring_group(), why)
     if x is None or group is None:
         return None
     asked = as_the_user_gave(given, x)
@@ -95,7 +104,7 @@ def run(packing: Packing, forward: Forward, stack: nn.Module, given: dict[str, A
     if reason and (is_named or trial.OTHER_MIXING in reason):
         raise PatchError(f"{type(stack).__name__} cannot split a row over ranks: {reason}")
     if reason:
-        return _by_the_engine(packing, forward, stack, given, reason)
+        return _by_the_engine(packing, forward, stack, given, group, reason)
     if any(asked.get(name) is not None for name in marks.CACHES):
         raise ValueError("a cache is given, but the rows are split over ranks; generate with whole rows")
     packed = whole_rows(split := Split.of(group, x), asked.get(POSITIONS), asked.get(MASK))
@@ -104,8 +113,6 @@ def run(packing: Packing, forward: Forward, stack: nn.Module, given: dict[str, A
         raise PatchError(f"past position {min(limits)}, the model's rotation depends on a length that no rank sees")
     note(SPLIT)
     given = {name: value for name, value in given.items() if name not in marks.CACHES} | {MASK: asked.get(MASK)}
-    result = packing.on_share(stack, split, packed, given)
-    # With this count a rank's loss is its part of the whole. Without, it is a mean, which the caller weights.
-    balance.mark(stack, result, split, is_summed=asked.get("num_items_in_batch") is not None)
+    result = balance.marked(stack, packing.on_share(stack, split, packed, given), group, asked)
     callers.local.has_split = True
     return result
