@@ -1,4 +1,7 @@
-# The GPU runtime. docs/training.md has its usage, and says what has been tested.
+# The GPU runtime; docs/training.md has its usage. It runs as a user other than root, and has the C compiler and Python
+# headers that Triton needs, but no nvcc.
+# The base images, their apt packages and PyTorch's CUDA wheel are untested. The pip steps built the extensions on
+# Debian 12, with Python 3.11, nvcc 13.0 and PyTorch's CPU build, and doctor, train and generate then ran on the CPU.
 # CUDA's major version must be that of the PyTorch in constraints.txt.
 ARG CUDA=13.0.1
 

@@ -1,4 +1,10 @@
-"""The results file. Format 1: {"format", "environment", "limits", "rows"}; docs/benchmarks.md gives the fields."""
+"""The results file.
+
+It is JSON in format 1, with `format`, `environment`, `limits` and `rows`. A row has `op`, `case`, `bound` (the kind of
+table) and each contestant's `results`: `wall_ms` and `peak_mib`, or `failed`. Ops add `backend`, `limit_ms`, `errors`
+and `kernel_ms`; steps add `losses`. Other times are named by their unit, as `turns_ms` and `first_step_s` are. The
+scripts in `benchmarks/` write their own keys in place of `limits` and `rows`.
+"""
 
 import json
 from pathlib import Path

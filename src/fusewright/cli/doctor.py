@@ -8,8 +8,10 @@ import typer
 from fusewright.cli.common import make_console, table
 from fusewright.testing.environment import diagnose
 
+_JSON = "Print one JSON object, with format (1), versions, toolchain, settings, extensions, devices and problems."
 
-def doctor(as_json: Annotated[bool, typer.Option("--json", help="Print JSON instead of tables.")] = False) -> None:
+
+def doctor(as_json: Annotated[bool, typer.Option("--json", help=_JSON)] = False) -> None:
     """Show versions, devices, the toolchain, the extensions, and the backend that each op gets and why."""
     found = diagnose()
     if as_json:

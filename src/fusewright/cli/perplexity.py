@@ -31,7 +31,13 @@ def perplexity(
     dtype: models.DtypeOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Measure how well a float or quantised model predicts a file's text. Lower is better."""
+    """Measure how well a float or quantised model predicts a file's text. Lower is better.
+
+    MODEL needs safetensors weights, and an adapter is merged into its base. The data is joined by blank lines, with
+    conversations through the chat template, and cut from the start into windows. Each begins with the tokenizer's start
+    token, if it adds one. With --sft, each record is one window. Vision-language models get text alone. On a CPU the
+    default of float32 doubles a 16-bit model's memory.
+    """
     console, chosen = make_console(stderr=True), choose_device(device)
     sample, tokenizer = Sample(data, column, sft), models.load_tokenizer(model)
     loaded = models.load_model(model, chosen, dtype)

@@ -94,7 +94,11 @@ def quantize(
     dtype: models.DtypeOption = None,
     device: DeviceOption = None,
 ) -> None:
-    """Quantise a model, save it, and show the cost in perplexity."""
+    """Quantise a model, save it, and show the cost in perplexity.
+
+    It first checks that the save can succeed, and that no other quantize uses --out. It reads MODEL and --data as
+    perplexity does, and holds out at most a quarter of a short file. The result has the checkpoint's dtype.
+    """
     console, chosen, smoothing = make_console(), choose_device(device), _alpha(alpha)
     if scheme != "w8a8" and (level or per_channel is not None):
         raise ValueError(f"--level, --per-channel and --per-tensor are for --scheme w8a8; leave them out for {scheme}")

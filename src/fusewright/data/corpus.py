@@ -1,4 +1,10 @@
-"""Training data, tokenised once into memory-mapped rows."""
+"""Training data, tokenised once into memory-mapped rows.
+
+The folder is named by a fingerprint of the content, the tokenizer and the row layout, so moving the data costs nothing.
+One process builds it while the others wait. The format is 2, which has a checksum of each file. A damaged copy is
+rebuilt, and a newer format is refused. A copy in format 1 serves only the run that began on it, because that format
+read some files differently.
+"""
 
 import os
 from dataclasses import asdict, replace

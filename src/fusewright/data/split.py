@@ -1,4 +1,8 @@
-"""Which tokens are held out for evaluation. Documents are drawn by their content, so copies stay on one side."""
+"""Which tokens are held out for evaluation. Documents are drawn by a hash of their tokens, so copies stay on one side.
+
+If they are too long to draw whole, the end of the data is held out, and repeated text can then be on both sides. With
+`--sft`, fewer than 20 different records give no held-out data.
+"""
 
 from collections.abc import Iterator
 from pathlib import Path

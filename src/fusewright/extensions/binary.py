@@ -3,6 +3,8 @@
 Format 1 is the library, the manifest in JSON, the manifest's length in eight little-endian bytes, then `_MAGIC`. The
 manifest holds `format`, `sha256` (of the library), and the fields of `Manifest`. So a tool that rewrites the
 library, such as `strip` or `auditwheel repair`, makes it count as damaged.
+
+A binary is in the cache, or is `<name>.so` in its package. One for other sources, flags, CUDA or GPUs is passed over.
 """
 
 import hashlib

@@ -89,7 +89,8 @@ class Extension(Description):
         """Loads the prebuilt binary, or else one from the cache, or else builds one. Returns `torch.ops.<name>`.
 
         `build` says whether it may compile. By default it may, unless `FUSEWRIGHT_JIT=0`. An op that has found the
-        extension missing does not look again until this is called. A failure raises `ExtensionError`.
+        extension missing does not look again until this is called. A failure raises `ExtensionError`. One process
+        builds while the others wait, for up to 15 minutes.
         """
         if self._ops is None:
             with _loading:

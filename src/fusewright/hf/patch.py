@@ -95,7 +95,7 @@ def patch(
     """Makes this one model use fused ops, wherever a module is found to compute what one of them does.
 
     It sets `forward` on module instances. Classes, parameters, `state_dict` and the random state stay as they are.
-    Patching again changes only what is new, and `unpatch` undoes it all.
+    Patching again changes only what is new, so to fuse more in a patched module call `unpatch` first.
 
     A module is probed again when a setting of its own, such as a norm's epsilon, changes. One that is added later needs
     another call, except a linear layer that replaces a patched head, as in `resize_token_embeddings`.
@@ -103,6 +103,18 @@ def patch(
     Gradient checkpointing may be switched on before or after. Hooks decide what is fused, so adding or removing one
     inside a layer between a forward pass and its backward pass can raise PyTorch's `CheckpointError`. In a CUDA graph
     of your own, read lazy logits inside the capture or not at all.
+
+    - With LoRA on the head, or `fullgraph=True` on the whole model, the logits are built. Under FSDP, the head copies
+      its gathered weight, which is freed before the loss runs.
+    - The compiler fuses the model's own norms, MLPs and rotary code, while experts and delta rules keep our ops.
+    - `sequence_group=` needs `attention=True`, and otherwise raises `PatchError`. That check may not run in a model
+      that is compiled whole.
+    - It replaces kernels from the Hugging Face hub, and `unpatch` gives them back. fusewright's commands fetch none.
+    - `nn.DataParallel` is untested on several GPUs.
+    - `create_graph=True` needs `loss=False, delta=False, experts=False` and `use_backend("torch")`.
+    - Copies are patched. A pickle (patch format 1) records only the patched modules and their options, and they are
+      recognised again on first use. Compiled code cannot do that, so call `patch` again before compiling. Loading it
+      needs fusewright, unless `unpatch` came first.
 
     Three changes last for the process, and pass unpatched modules through: hooks on the registration of modules and
     parameters, to follow a replaced head and let go of replaced weights; a wrapper on the step in which the `kernels`

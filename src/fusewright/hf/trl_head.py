@@ -203,6 +203,8 @@ def patch_trl(*, strict: bool = False) -> PatchReport:
     """Makes every TRL trainer in this process score tokens with `linear_log_probs`, until `unpatch_trl`.
 
     A patched model needs no such call. If TRL's function differs from ours, it changes nothing, and warns and says why.
+    So it does under DeepSpeed's ZeRO-3. The head's scale and cap stay those that TRL reads from the config. DPO's
+    `use_weighting` costs one more matrix product. TRL's distillation trainers are not changed.
 
     Args:
         strict: raise `PatchError` instead.

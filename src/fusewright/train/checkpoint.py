@@ -1,7 +1,10 @@
 """Checkpoints of weights and the optimizer's state, in safetensors and JSON. Trainer's own are pickles, and not atomic.
 
-A checkpoint is a folder with a file for each rank. A tensor is the parts that the files hold of it, joined along the
-first dimension, so any number of ranks can load it. The step fixes the rows, the learning rate and the random state.
+A checkpoint has `checkpoint.json`, with `format`, `step`, the number of `shards` and their `checksums`, and a
+`rank-R.safetensors` for each shard. Those hold `model/NAME` for each trained weight and saved buffer, and the
+optimizer's state as `KIND/NAME`: for AdamW, `exp_avg`, `exp_avg_sq` and `step`. A Python number is an int64 or a
+float64. A tensor is its parts joined along the first dimension, so any number of ranks can load it. The step fixes the
+rows, the learning rate and the random state. The old checkpoint goes only when the new one is complete.
 """
 
 import os

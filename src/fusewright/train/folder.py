@@ -1,4 +1,9 @@
-"""A run's folder: whose it is, and how far the run has come."""
+"""A run's folder: whose it is, and how far the run has come.
+
+`fusewright-run.json` has `format`, `state` (`preparing`, `training` or `finished`), the `settings` that `--resume`
+compares, and `facts` such as the result's checksums. The format is 2. Format 1, which has no checksums, opens too, and
+moves to format 2 when it resumes. `log.jsonl` has a `log.Entry` for each step, with null for what was not measured.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress

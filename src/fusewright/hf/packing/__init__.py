@@ -14,6 +14,7 @@ document. In the first packed call, `trial` finds out whether the stack keeps do
 - Mamba, RWKV and other recurrences, positions that ignore `position_ids` as in BART, and cross-attention raise
   `PatchError`, or transformers' own error where a kernel library would be needed. So does a call that a delta rule
   cannot take, such as speculative decoding.
+- A 4-D mask of the user's own decides alone in attention.
 - Images in Gemma 3 need an `attention_mask`. Without one, its own code misplaces those of later documents.
 - A rule that depends on the row's length follows the row, as in the stock model: Llama 4's temperature past
   `floor_scale`, a top-k over more keys than it keeps, or dynamic rotary scaling. No document sees another.

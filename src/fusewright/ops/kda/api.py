@@ -121,6 +121,9 @@ def chunk_kda(
     - The kernels' chunks have 32 tokens or fewer if the dtype is float32, a head has 32 channels or fewer, or the
       GPU is not a Hopper. The states, which are two of those seven, then take twice as much or more. Each sequence
       takes at least one whole chunk of buffers, so decode many short sequences with `fused_recurrent_kda`.
+    - Long runs of one key with almost no decay magnify rounding. In bfloat16, runs of 64 with beta near 1 give the
+      output a relative error of up to 0.03, about as in FLA. Gradients, and the output with beta at 1.9, reach 0.1.
+      A gradient of a few numbers, such as `A_log`'s with one head, can be near zero and so have a large one.
     - Second derivatives and `torch.func` raise.
 
     Args:

@@ -1,4 +1,13 @@
-"""What vLLM can load, going by the source of its release 0.36."""
+"""What vLLM can load, going by the source of its release 0.36.
+
+- Under tensor parallelism, each rank's share of a layer's input must divide by the 4-bit group. The 8-bit schemes need
+  a 16-bit `--dtype`.
+- It cannot load the level O2, or int8 experts at O3. At O1 a save repeats their scales for every output.
+- Without `int8_experts`, experts are stacked, which it reads for Qwen3's mixtures, GLM-4 MoE, ERNIE 4.5 and Granite
+  MoE, but not Mixtral or DeepSeek.
+- It joins layers such as q, k and v. If one is float, all are stored as floats, and only `load_quantized` restores the
+  others.
+"""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
