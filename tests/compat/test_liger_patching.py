@@ -3,6 +3,7 @@
 import copy
 import pickle
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM
 import fusewright as fw
 from fusewright.compat import liger
 from fusewright.compat.liger.transformers import _new_models
+from fusewright.compat.liger.transformers.model.loss_utils import LigerForCausalLMLoss
 from fusewright.compat.liger.transformers.monkey_patch import MODEL_TYPE_TO_APPLY_LIGER_FN
 from fusewright.hf.fused_forward import installed
 from tests.support.models import assert_same_step, make_batch, step, tiny, watch_logits
@@ -154,3 +156,16 @@ def test_refusals(call, error, named, stock):
     with pytest.raises(error, match=named):
         call()
     assert not patched(LlamaForCausalLM(stock.config))
+
+
+def test_a_replaced_loss_is_used_or_refused(stock, monkeypatch):
+    """Axolotl switches token scaling on in this way."""
+    functional, ids = liger.transformers.functional, torch.randint(100, (1, 9))
+    scaled = partial(functional.liger_fused_linear_cross_entropy, use_token_scaling=True)
+    monkeypatch.setattr(functional, "liger_fused_linear_cross_entropy", scaled)
+    hidden, head = stock.model(ids).last_hidden_state, stock.lm_head.weight
+    found = LigerForCausalLMLoss(hidden, head, ids, head.shape[1])
+    torch.testing.assert_close(found, scaled(hidden[0, :-1], head, ids[0, 1:]))
+    with pytest.raises(NotImplementedError, match="liger_use_token_scaling"):
+        MODEL_TYPE_TO_APPLY_LIGER_FN["llama"](model=stock)
+    assert not any(map(installed, stock.modules()))

@@ -20,7 +20,7 @@ def selective_scan_fn(*args: Any, **options: Any) -> Any:
 
 
 class Mamba(StateSpace):
-    """Its scan is fast only with mamba-ssm installed, as in FLA. `backend` has no effect."""
+    """Its scan is fast only with mamba-ssm installed, as in FLA. It takes only SiLU, and ignores `backend`."""
 
     def __init__(
         self,

@@ -34,7 +34,7 @@ class _GatedNorm(nn.Module):
 
 
 class Mamba2(StateSpace):
-    """Its scan is fast only with mamba-ssm installed, as in FLA. `backend` has no effect.
+    """Its scan is fast only with mamba-ssm installed, as in FLA. It takes only SiLU, and ignores `backend`.
 
     Neighbouring heads share a group, as in FLA's kernels and its decoding. FLA's prefill in plain PyTorch differs.
     """

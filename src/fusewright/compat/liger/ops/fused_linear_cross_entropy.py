@@ -41,6 +41,8 @@ def fused_linear_cross_entropy_forward(
 
     If the input needs no gradient, they are zero, None and None.
     """
+    if token_grad_output is not None and reduction != "none":
+        raise ValueError(f"token_grad_output is given, and reduction is {reduction!r}; pass reduction='none' with it")
     trains = _input.requires_grad if compute_gradients is None else compute_gradients
     trains_weight = weight.requires_grad if weight_requires_grad is None else weight_requires_grad
     x, weight = _input.detach().requires_grad_(trains), weight.detach().requires_grad_(trains and trains_weight)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import nn
 
 import fusewright as fw
+from fusewright.compat.liger.transformers import functional
 from fusewright.compat.liger.transformers._new_models import for_new_models
 
 DEFAULTS = {
@@ -22,6 +23,8 @@ DEFAULTS = {
 }
 _TEXT_SUFFIXES = ("", "_text", "_text_model")
 """A multimodal model's language model has a type of its own, and Liger's function covers both."""
+
+_OWN_LOSS = functional.liger_fused_linear_cross_entropy
 
 _family_flags: dict[str, dict[str, bool]] = {}
 
@@ -39,6 +42,11 @@ def chosen_flags(model_type: str, given: Mapping[str, Any]) -> dict[str, bool]:
 def patch_with(flags: Mapping[str, bool], model: nn.Module) -> None:
     if not any(flags.values()):
         return
+    if flags.get("fused_linear_cross_entropy") and functional.liger_fused_linear_cross_entropy is not _OWN_LOSS:
+        raise NotImplementedError(
+            "liger_fused_linear_cross_entropy has been replaced, as by Axolotl's liger_use_token_scaling, but a "
+            "patched model keeps its own loss; leave that option out, or call LigerForCausalLMLoss yourself"
+        )
     # Liger's flags only say what to fuse. A kind of module for which this type has no flag is fused too.
     wanted = dict.fromkeys(DEFAULTS, True) | dict(flags)
     unwanted_norms = tuple(name for name in ("rms_norm", "layer_norm") if not wanted[name])

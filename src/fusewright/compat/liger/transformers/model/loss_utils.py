@@ -6,11 +6,12 @@ from typing import Any
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.compat.liger.transformers.functional import CrossEntropyOutput, liger_fused_linear_cross_entropy
+from fusewright.compat.liger.transformers import functional
+from fusewright.compat.liger.transformers.functional import CrossEntropyOutput
 
 __all__ = ["LigerForCausalLMLoss"]
 
-_OPTIONS = inspect.signature(liger_fused_linear_cross_entropy).parameters
+_OPTIONS = inspect.signature(functional.liger_fused_linear_cross_entropy).parameters
 
 
 def LigerForCausalLMLoss(
@@ -29,7 +30,7 @@ def LigerForCausalLMLoss(
     """A model passes on all its keywords, so those that the cross entropy does not have are dropped."""
     targets = F.pad(labels[..., 1:], (0, 1), value=ignore_index) if shift_labels is None else shift_labels
     options = {name: value for name, value in kwargs.items() if name in _OPTIONS and name != "return_z_loss"}
-    found = liger_fused_linear_cross_entropy(
+    found = functional.liger_fused_linear_cross_entropy(  # looked up now, since Axolotl replaces it
         hidden_states.reshape(-1, hidden_size), lm_head_weight, targets.flatten().to(hidden_states.device),
         ignore_index=ignore_index, reduction="mean" if num_items_in_batch is None else "sum",
         softcap=final_logit_softcapping, return_token_accuracy=return_token_accuracy,
