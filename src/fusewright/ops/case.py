@@ -1,5 +1,6 @@
 """A row of a family's case table, which feeds both the tests and `fusewright bench`."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -76,3 +77,10 @@ def widen(x: Tensor) -> Tensor:
 def describe(shape: tuple[int, ...], options: dict[str, Any]) -> str:
     settings = (name if value is True else f"{name}={value}" for name, value in options.items())
     return " ".join(["x".join(map(str, shape)), *settings])
+
+
+def spans(x: Tensor, cu_seqlens: Tensor | None) -> list[tuple[slice, int, int]]:
+    """Runs of tokens, with the rows of the states that they use."""
+    if cu_seqlens is None:
+        return [(slice(None), 0, x.shape[1])]
+    return [(slice(i, i + 1), *pair) for i, pair in enumerate(itertools.pairwise(cu_seqlens.tolist()))]

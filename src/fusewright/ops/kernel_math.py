@@ -106,3 +106,12 @@ def dropped(x: tl.tensor, seeds: tl.tensor, row: tl.tensor, column: tl.tensor, t
     of_column = _scrambled(column.to(tl.uint32) + tl.load(seeds + 1).to(tl.uint32))
     bits = (of_row ^ of_column) * 0x21F0AAAD
     return tl.where((bits ^ (bits >> 15)) * 0x735A2D97 >= threshold.to(tl.uint32), x, tl.zeros_like(x))
+
+
+@triton.jit
+def peak_bits(x: tl.tensor, other: tl.tensor = None) -> tl.tensor:
+    """Each row's largest magnitude in one tile or two, as an integer. In that form a NaN is the largest of all."""
+    sizes = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
+    if other is not None:
+        sizes = tl.maximum(sizes, other.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+    return tl.max(sizes, 1, keep_dims=True)

@@ -1,6 +1,5 @@
 """Shapes and options at which the convolution is tested and timed."""
 
-import itertools
 import math
 from typing import Any
 
@@ -8,15 +7,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.case import Case, Draw, Use, describe
+from fusewright.ops.case import Case, Draw, Use, describe, spans
 from fusewright.ops.convolution.api import causal_conv1d
-
-
-def _spans(x: Tensor, cu_seqlens: Tensor | None) -> list[tuple[slice, int, int]]:
-    """Runs of tokens, with the rows of the states that they use."""
-    if cu_seqlens is None:
-        return [(slice(None), 0, x.shape[1])]
-    return [(slice(i, i + 1), *pair) for i, pair in enumerate(itertools.pairwise(cu_seqlens.tolist()))]
 
 
 def _convolve(
@@ -29,7 +21,7 @@ def _convolve(
     output_final_state: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
     y, finals, (width, _, taps) = torch.zeros_like(x), [], weight.shape
-    for rows, start, end in _spans(x, cu_seqlens):
+    for rows, start, end in spans(x, cu_seqlens):
         past = x.new_zeros(len(x), width, taps) if initial_state is None else initial_state[rows]
         row = torch.cat([past, x[:, start:end].mT], -1)
         mixed = F.conv1d(row, weight, bias, groups=width)[..., 1:].mT

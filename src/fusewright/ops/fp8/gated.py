@@ -8,10 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.fp8.kernel_math import peak_bits, store_scales
+from fusewright.ops.fp8.kernel_math import store_scales
 from fusewright.ops.fp8.kernels import over_rows
 from fusewright.ops.fp8.products import Scaled
-from fusewright.ops.kernel_math import glu
+from fusewright.ops.kernel_math import glu, peak_bits
 from fusewright.runtime.launch import Kernel, ceil_div
 
 

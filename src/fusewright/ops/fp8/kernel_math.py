@@ -5,15 +5,6 @@ import triton.language as tl
 
 
 @triton.jit
-def peak_bits(x: tl.tensor, other: tl.tensor = None) -> tl.tensor:
-    """Each row's largest magnitude in one tile or two, as an integer. In that form a NaN is the largest of all."""
-    sizes = x.to(tl.int32, bitcast=True) & 0x7FFFFFFF
-    if other is not None:
-        sizes = tl.maximum(sizes, other.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-    return tl.max(sizes, 1, keep_dims=True)
-
-
-@triton.jit
 def power_of_two(exponent: tl.tensor) -> tl.tensor:
     return ((exponent + 127) << 23).to(tl.float32, bitcast=True)
 

@@ -10,8 +10,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops.fp8 import reference
-from fusewright.ops.fp8.kernel_math import peak_bits, power_of_two, store_scales
+from fusewright.ops.fp8.kernel_math import power_of_two, store_scales
 from fusewright.ops.fp8.products import ALIGNMENT, Steps
+from fusewright.ops.kernel_math import peak_bits
 from fusewright.runtime.device import is_hopper
 from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, next_power_of_2
 

@@ -8,10 +8,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.ops.activation.cases import BASELINES
 from fusewright.ops.case import Case, Draw, Inference, Use, describe
 from fusewright.ops.int8 import oracle
 from fusewright.ops.int8.api import int8_linear, int8_ternary_matmul
 from fusewright.ops.int8.producers import int8_layer_norm, int8_quantize, int8_rms_norm, int8_rope, int8_swiglu
+from fusewright.ops.norm.cases import plain_layer_norm
 
 Inputs = dict[str, Any]
 
@@ -73,20 +75,11 @@ def _rms_norm(x: Tensor, weight: Tensor | None = None, eps: float = 1e-6, offset
     return F.rms_norm(x, x.shape[-1:], weight + offset if offset and weight is not None else weight, eps)
 
 
-def _layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
-    return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
-
-
-def _swiglu(gate: Tensor, up: Tensor | None = None) -> Tensor:
-    gate, up = gate.chunk(2, -1) if up is None else (gate, up)
-    return F.silu(gate) * up
-
-
 _FORMULAS: dict[Any, Callable[..., Tensor]] = {
     int8_quantize: lambda x: x,
     int8_rms_norm: _rms_norm,
-    int8_layer_norm: _layer_norm,
-    int8_swiglu: _swiglu,
+    int8_layer_norm: plain_layer_norm,
+    int8_swiglu: BASELINES["silu"],
 }
 
 

@@ -1,6 +1,5 @@
 """Shapes and options at which the delta rules are tested and timed."""
 
-import itertools
 import math
 from typing import Any
 
@@ -8,20 +7,13 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from fusewright.ops.case import Case, Draw, Use, describe, widen
+from fusewright.ops.case import Case, Draw, Use, describe, spans, widen
 from fusewright.ops.kda.api import (
     chunk_gated_delta_rule,
     chunk_kda,
     fused_recurrent_gated_delta_rule,
     fused_recurrent_kda,
 )
-
-
-def _spans(x: Tensor, cu_seqlens: Tensor | None) -> list[tuple[slice, int, int]]:
-    """Runs of tokens, with the rows of the states that they use."""
-    if cu_seqlens is None:
-        return [(slice(None), 0, x.shape[1])]
-    return [(slice(i, i + 1), *pair) for i, pair in enumerate(itertools.pairwise(cu_seqlens.tolist()))]
 
 
 def recurrence(
@@ -50,7 +42,7 @@ def recurrence(
         beta = beta.sigmoid() * (2 if options.get("allow_neg_eigval") else 1)
 
     outputs, finals = list(torch.zeros_like(v).unbind(1)), []
-    for rows, start, end in _spans(v, cu_seqlens):
+    for rows, start, end in spans(v, cu_seqlens):
         state = v.new_zeros(len(v), v.shape[2], k.shape[3], v.shape[3])
         if initial_state is not None:
             state = widen(initial_state[rows].mT if transposed else initial_state[rows])

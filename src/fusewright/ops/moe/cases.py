@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from fusewright.ops.activation.cases import BASELINES
 from fusewright.ops.case import Case, Draw, Use, describe
 from fusewright.ops.moe.api import routed_experts
 
@@ -29,7 +30,7 @@ def _activated(
         return function(both)  # type: ignore[no-any-return]
     gate, up = both.chunk(2, 1) if layout == "halves" else (both[:, ::2], both[:, 1::2])
     if activation == "situ":
-        return 4 * F.tanh(gate / 4) * F.sigmoid(gate) * (25 * F.tanh(up / 25))
+        return BASELINES["situ"](gate, up)  # type: ignore[no-any-return]
     if limit:
         gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
     return function(gate) * (up + offset if offset else up)  # type: ignore[no-any-return]

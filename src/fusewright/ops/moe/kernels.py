@@ -9,8 +9,9 @@ from torch import Tensor
 
 from fusewright.ops.clamped.gating import Gating
 from fusewright.ops.clamped.kernel_math import gated, pairs
-from fusewright.ops.fp8.kernel_math import peak_bits, scales_of, split_power, store_scales
+from fusewright.ops.fp8.kernel_math import scales_of, split_power, store_scales
 from fusewright.ops.fp8.products import Scaled
+from fusewright.ops.kernel_math import peak_bits
 from fusewright.ops.moe.pipeline import Steps, experts_op
 from fusewright.ops.moe.products import outer_product, product
 from fusewright.ops.moe.routing import Routing

@@ -39,14 +39,14 @@ def _add_rms_norm(x: Tensor, residual: Tensor, **rest: Any) -> tuple[Tensor, Ten
     return _rms_norm(total, **rest), total
 
 
-def _layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
+def plain_layer_norm(x: Tensor, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5) -> Tensor:
     return F.layer_norm(x, x.shape[-1:], weight, bias, eps)
 
 
 _FUNCTIONS: dict[str, Any] = {
     "rms": (rms_norm, _rms_norm),
     "add": (add_rms_norm, _add_rms_norm),
-    "layer": (layer_norm, _layer_norm),
+    "layer": (layer_norm, plain_layer_norm),
 }
 
 

@@ -12,8 +12,8 @@ cut into column blocks, and a kernel that runs first gathers the row sums, which
 import triton
 import triton.language as tl
 
-from fusewright.ops.fp8.kernel_math import peak_bits, split_power, store_scales
-from fusewright.ops.kernel_math import activate
+from fusewright.ops.fp8.kernel_math import split_power, store_scales
+from fusewright.ops.kernel_math import activate, peak_bits
 from fusewright.runtime.launch import Kernel
 
 

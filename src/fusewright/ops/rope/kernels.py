@@ -33,6 +33,21 @@ def load_pairs(
 
 
 @triton.jit
+def store_pairs(
+    base: tl.tensor, first: tl.tensor, second: tl.tensor, mask: tl.tensor,
+    PAIRS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr,
+) -> None:  # fmt: skip
+    if INTERLEAVED:
+        col = tl.arange(0, 2 * BLOCK)[None, None, :]
+        both = tl.reshape(tl.join(first, second), [first.shape[0], first.shape[1], 2 * BLOCK])
+        tl.store(base + col, both, mask & (col < 2 * PAIRS))
+    else:
+        col = tl.arange(0, BLOCK)[None, None, :]
+        tl.store(base + col, first, mask & (col < PAIRS))
+        tl.store(base + PAIRS + col, second, mask & (col < PAIRS))
+
+
+@triton.jit
 def load_table(
     base: tl.tensor, mask: tl.tensor,
     PAIRS: tl.constexpr, BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr, HALF_TABLES: tl.constexpr,
@@ -57,14 +72,7 @@ def _rotate_heads(
     x1, x2 = load_pairs(source, mask, PAIRS, BLOCK, INTERLEAVED)
     y1 = x1 * cos1 - x2 * sin1
     y2 = x2 * cos2 + x1 * sin2
-    if INTERLEAVED:
-        col = tl.arange(0, 2 * BLOCK)[None, None, :]
-        both = tl.reshape(tl.join(y1, y2), [y1.shape[0], y1.shape[1], 2 * BLOCK])
-        tl.store(target + col, both, mask & (col < 2 * PAIRS))
-    else:
-        col = tl.arange(0, BLOCK)[None, None, :]
-        tl.store(target + col, y1, mask & (col < PAIRS))
-        tl.store(target + PAIRS + col, y2, mask & (col < PAIRS))
+    store_pairs(target, y1, y2, mask, PAIRS, BLOCK, INTERLEAVED)
     if SIZE > 2 * PAIRS:
         rest = 2 * PAIRS + tl.arange(0, REST)[None, None, :]
         tl.store(target + rest, tl.load(source + rest, mask & (rest < SIZE)).to(tl.float32), mask & (rest < SIZE))

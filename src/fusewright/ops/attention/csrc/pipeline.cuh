@@ -7,6 +7,7 @@
 
 #include <climits>
 
+#include "../../csrc/lanes.cuh"
 #include "../../csrc/ptx_narrow.cuh"
 #include "call.h"
 
@@ -64,8 +65,6 @@ struct Shared {
 };
 
 #if defined(FUSEWRIGHT_HOPPER)
-FUSEWRIGHT_DEVICE int lane() { return threadIdx.x % 32; }
-
 // The same in every lane, which the compiler then knows.
 FUSEWRIGHT_DEVICE int uniform(int x) { return __shfl_sync(~0u, x, 0); }
 

@@ -10,7 +10,6 @@ namespace fusewright::attention {
 
 using ptx::Narrow;
 
-FUSEWRIGHT_DEVICE constexpr int side_of(int i) { return i / 2 % 2; }          // which row element i of the sums is in
 FUSEWRIGHT_DEVICE constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }  // counted from the lane's first
 
 // An operand of products, by steps of 16 columns.
@@ -86,11 +85,6 @@ template <int kPending, int kCount>
 FUSEWRIGHT_DEVICE void finish(float (&sums)[kCount]) {
   ptx::wait_for_wgmmas<kPending>();
   pin(sums);
-}
-
-FUSEWRIGHT_DEVICE float row_sum(float x) {
-  x += __shfl_xor_sync(~0u, x, 1);
-  return x + __shfl_xor_sync(~0u, x, 2);
 }
 
 FUSEWRIGHT_DEVICE float row_max(float x) {

@@ -1,5 +1,5 @@
-// From PyTorch's tensors to the kernel's arguments. products.py has checked that all are contiguous, aligned bfloat16
-// matrices, none of them empty.
+// From PyTorch's tensors to the kernel's arguments. gated_products.py has checked that all are contiguous, aligned
+// bfloat16 matrices, none of them empty.
 #include <torch/csrc/stable/library.h>
 #include <torch/csrc/stable/tensor.h>
 

@@ -4,7 +4,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.int8.kernels.rounding import absmax_bits, quantize, scale_of
+from fusewright.ops.int8.kernels.rounding import quantize, scale_of
+from fusewright.ops.kernel_math import peak_bits
 from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
 
 
@@ -18,7 +19,7 @@ def _write(
     if SCALES is None:
         tl.store(STORED + slot * SIZE + col, x, live & (col < SIZE))
     else:
-        scale = scale_of(absmax_bits(x.to(tl.float32)))
+        scale = scale_of(peak_bits(x.to(tl.float32)))
         tl.store(SCALES + slot, scale, live)
         tl.store(STORED + slot * SIZE + col, quantize(x.to(tl.float32), scale, True), live & (col < SIZE))
 

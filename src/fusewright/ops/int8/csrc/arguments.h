@@ -7,9 +7,9 @@
 #include <torch/csrc/stable/tensor.h>
 
 #include <algorithm>
-#include <optional>
 #include <vector>
 
+#include "../../csrc/address.h"
 #include "linear.h"
 
 // `out_type` is a `Type`.
@@ -20,7 +20,6 @@
 namespace fusewright {
 
 using torch::stable::Tensor;
-using Optional = std::optional<Tensor>;
 
 inline Type type_of(const Tensor& tensor) {
   using torch::headeronly::ScalarType;

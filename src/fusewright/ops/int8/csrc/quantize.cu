@@ -1,4 +1,5 @@
-// Q(x) for rows of floats, a block to a row: one read and one write. Only elements past 32768 are read twice.
+// Q(x) for rows of floats, a block to a row: one read and one write.
+// Only elements past 32768, or 4096 in unaligned rows, are read twice.
 #include <algorithm>
 
 #include "common.cuh"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from fusewright.ops.int8.kernels.rounding import quantize, saturate
 from fusewright.ops.int8.reference import RopeOptions
-from fusewright.ops.rope.kernels import load_pairs, load_table
+from fusewright.ops.rope.kernels import load_pairs, load_table, store_pairs
 from fusewright.runtime.launch import Kernel, ceil_div, next_power_of_2
 
 _TOKENS, _HEADS, _WARPS = 2, 32, 2
@@ -43,13 +43,7 @@ def int8_rotate(
     source, target = X + b * x_b + t * x_t + head * x_h, OUT + ((b * COUNT + head) * tokens + t) * SIZE
     x1, x2 = load_pairs(source, mask, PAIRS, BLOCK, INTERLEAVED)
     y1, y2 = saturate(x1 * cos1 - x2 * sin1), saturate(x2 * cos2 + x1 * sin2)
-    if INTERLEAVED:
-        col = tl.arange(0, 2 * BLOCK)[None, None, :]
-        tl.store(target + col, tl.reshape(tl.join(y1, y2), [TOKENS, HEADS, 2 * BLOCK]), mask & (col < 2 * PAIRS))
-    else:
-        col = tl.arange(0, BLOCK)[None, None, :]
-        tl.store(target + col, y1, mask & (col < PAIRS))
-        tl.store(target + PAIRS + col, y2, mask & (col < PAIRS))
+    store_pairs(target, y1, y2, mask, PAIRS, BLOCK, INTERLEAVED)
     if SIZE > 2 * PAIRS:
         rest = 2 * PAIRS + tl.arange(0, REST)[None, None, :]
         kept = tl.load(source + rest, mask & (rest < SIZE)).to(tl.float32)

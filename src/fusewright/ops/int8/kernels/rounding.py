@@ -39,11 +39,5 @@ def quantize(x: tl.tensor, scale: tl.tensor, OWN_SCALE: tl.constexpr = False) ->
 
 
 @triton.jit
-def absmax_bits(x: tl.tensor) -> tl.tensor:
-    """Each row's largest magnitude as float32's bits, among which NaN is the largest, so that it reaches the result."""
-    return tl.max(x.to(tl.int32, bitcast=True) & 0x7FFFFFFF, 1, keep_dims=True)
-
-
-@triton.jit
 def scale_of(bits: tl.tensor) -> tl.tensor:
     return tl.div_rn(tl.maximum(bits, 0x3727C5AC).to(tl.float32, bitcast=True), 127.0)  # the bits of 1e-5

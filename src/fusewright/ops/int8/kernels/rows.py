@@ -7,10 +7,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from fusewright.ops.int8.kernels.rounding import absmax_bits, quantize, scale_of
+from fusewright.ops.int8.kernels.rounding import quantize, scale_of
 from fusewright.ops.int8.reference import RowOptions, row_scales, tensor_scale
 from fusewright.ops.int8.scales import stride_of
-from fusewright.ops.kernel_math import activate
+from fusewright.ops.kernel_math import activate, peak_bits
 from fusewright.runtime import settings
 from fusewright.runtime.device import read_facts
 from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, next_power_of_2
@@ -85,11 +85,11 @@ def quantize_rows(
     x = _normalize(x, mean, inverse, WEIGHT, BIAS, offset, col, WIDTH, KIND)
 
     if DYNAMIC:
-        bits = absmax_bits(x)
+        bits = peak_bits(x)
         for start in range(BLOCK, WIDTH, BLOCK):
             more = _read(xs, ups, start + col, live & (start + col < WIDTH), KIND)
             more = _normalize(more, mean, inverse, WEIGHT, BIAS, offset, start + col, WIDTH, KIND)
-            bits = tl.maximum(bits, absmax_bits(more))
+            bits = tl.maximum(bits, peak_bits(more))
         scale = scale_of(bits)
         tl.store(SCALES + row, scale, live)
     else:

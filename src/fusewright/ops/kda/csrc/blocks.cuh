@@ -4,6 +4,7 @@
 #include <cuda_fp16.h>
 
 #include "call.h"
+#include "../../csrc/lanes.cuh"
 #include "../../csrc/ptx_narrow.cuh"
 
 #define FUSEWRIGHT_EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
@@ -19,7 +20,6 @@ struct alignas(1024) Tile {
 using ptx::Narrow;
 constexpr Narrow kBf16 = Narrow::kBFloat16, kFp16 = Narrow::kFloat16;
 
-FUSEWRIGHT_DEVICE int lane() { return threadIdx.x % 32; }
 FUSEWRIGHT_DEVICE int warp_index() { return __shfl_sync(~0u, threadIdx.x / 32, 0); }
 
 template <typename Shared>
@@ -33,7 +33,6 @@ FUSEWRIGHT_DEVICE Shared& shared_memory() {
 struct Block {
   float v[8];
 };
-FUSEWRIGHT_DEVICE constexpr int side_of(int i) { return i / 2 % 2; }  // which of a lane's two rows
 FUSEWRIGHT_DEVICE int row_of(int i) { return lane() / 4 + 8 * side_of(i); }
 FUSEWRIGHT_DEVICE int column_of(int i) { return i / 4 * 8 + lane() % 4 * 2 + i % 2; }
 
@@ -71,12 +70,6 @@ FUSEWRIGHT_DEVICE Block columns(const float* from) {
 // The diagonal's entry in one of the lane's two rows.
 FUSEWRIGHT_DEVICE float diagonal(const Block& a, int side) {
   return __shfl_sync(~0u, lane() & 4 ? a.v[6 * side + 1] : a.v[6 * side], (lane() & 28) + lane() / 8);
-}
-
-// Over the four lanes that share a row.
-FUSEWRIGHT_DEVICE float row_sum(float x) {
-  x += __shfl_xor_sync(~0u, x, 1);
-  return x + __shfl_xor_sync(~0u, x, 2);
 }
 
 template <Narrow kType = kBf16>

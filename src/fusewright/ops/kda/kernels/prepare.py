@@ -123,7 +123,7 @@ def delta_prepare(
         pairs = tl.where(rows[:, None] >= rows[None, :], below, above) * k_norm[None, :] * between
     else:
         pairs = tl.zeros([CHUNK, CHUNK], tl.float32)
-        for first in range(0, KEY if KEY == KEYS else KEYS, SLICE):
+        for first in range(0, KEYS, SLICE):
             channels = first + tl.arange(0, SLICE)
             z = load_tokens(G, count, rows, channels, G_STRIDE, KEY).to(tl.float32)
             g = gate(z + load_bias(DT_BIAS, head, channels, KEY)[None, :], rate, bound, GATE)[0]
