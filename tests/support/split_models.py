@@ -9,6 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
+from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
 import fusewright as fw
 from fusewright.hf.packing.split_rows import SPLIT
@@ -136,6 +137,13 @@ def balanced_experts(rank):
         found = {"loss": summed(loss)} | {name: summed(p.grad) for name, p in model.named_parameters()}
         assert_same_step(found, wanted, 0.01 if rank.device.type == "cuda" else 2e-4)
         assert step(stock, batch | {"shift_labels": batch["labels"]})["loss"] == wanted["loss"]
+
+    logits = model.model(share["input_ids"], position_ids=share["position_ids"], sequence_group=dist.group.WORLD)
+    whole = stock.model(batch["input_ids"], position_ids=batch["position_ids"])
+    found, wanted = (
+        load_balancing_loss_func(one.router_logits, one.router_logits[0].shape[1]) for one in (logits, whole)
+    )
+    torch.testing.assert_close(found, wanted, rtol=1e-3, atol=0)  # another model's function, imported before the call
 
 
 def wrappers(rank):

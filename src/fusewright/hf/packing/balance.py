@@ -5,20 +5,23 @@ It is a product of two means over all tokens, so no sum of the ranks' own losses
 and acts as before on all logits but those that a split stack has marked.
 """
 
+import importlib
 import inspect
 import sys
 from collections.abc import Callable
-from functools import cache, wraps
+from functools import cache, lru_cache, wraps
+from types import ModuleType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fusewright.hf import probe
 from fusewright.ops.split import Split
 from fusewright.runtime.errors import PatchError
 
 _FUNCTION = "load_balancing_loss_func"
+_REFUSAL = "this model's balancing loss cannot be split over ranks; set output_router_logits=False"
 
 
 class _Shares(tuple[Tensor, ...]):
@@ -60,7 +63,7 @@ def _over_ranks(stock: Callable[..., Any]) -> Callable[..., Any]:
         if not isinstance(logits, _Shares) or logits.split is None:
             return stock(*args, **kwargs)
         if not _is_the_usual(stock):
-            raise PatchError("this model's balancing loss cannot be split over ranks; set output_router_logits=False")
+            raise PatchError(_REFUSAL)
         (call := inspect.signature(stock).bind(*args, **kwargs)).apply_defaults()
         loss = _loss(logits, call.arguments["top_k"], call.arguments["attention_mask"], logits.split)
         return loss / logits.split.ranks if logits.is_summed else loss
@@ -68,13 +71,23 @@ def _over_ranks(stock: Callable[..., Any]) -> Callable[..., Any]:
     return balance
 
 
-def marked(stack: nn.Module, result: Any, group: Any, asked: dict[str, Any]) -> Any:
+@lru_cache(maxsize=1)
+def _wrap_everywhere(modules: int) -> None:
+    """Again whenever the number of `modules` has changed. A model's head may have imported the function by its name."""
+    for module in list(sys.modules.values()):
+        function = vars(module).get(_FUNCTION) if type(module) is ModuleType else None
+        if inspect.isfunction(function) and function.__globals__ is not globals():
+            setattr(module, _FUNCTION, _over_ranks(function))
+
+
+def marked(result: Any, group: Any, asked: dict[str, Any]) -> Any:
     """A stack's result, with a mark on its router logits if it has some. `asked` holds the user's arguments."""
-    home = vars(sys.modules[type(stack).__module__])
-    if not getattr(result, "router_logits", None) or _FUNCTION not in home:
+    if not getattr(result, "router_logits", None):
         return result
-    if home[_FUNCTION].__globals__ is not globals():
-        home[_FUNCTION] = _over_ranks(home[_FUNCTION])
+    if group is None:
+        raise PatchError(_REFUSAL)
+    importlib.import_module("transformers.models.mixtral.modeling_mixtral")  # TRL takes its function for every model
+    _wrap_everywhere(len(sys.modules))
     result.router_logits = shares = _Shares(result.router_logits)
     shares.split = Split.of(group, shares[0][None])
     # With this count a rank's loss is its part of the whole. Without, it is a mean, which the caller weights.

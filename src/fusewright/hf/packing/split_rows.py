@@ -83,7 +83,7 @@ def _by_the_engine(
     if x is not None and masks.takes_sdpa_masks(config) and (found := marks.read(given, *x.shape[:2])):
         refuse(stack, "the engine's attention takes no mask", marks.holds_several(found, given.get(POSITIONS)))
     note(_ENGINES, why)
-    return balance.marked(stack, plain(stack, **given), group, given if x is None else as_the_user_gave(given, x))
+    return balance.marked(plain(stack, **given), group, given if x is None else as_the_user_gave(given, x))
 
 
 def run(packing: Packing, forward: Forward, stack: nn.Module, given: dict[str, Any]) -> Any:
@@ -113,6 +113,6 @@ def run(packing: Packing, forward: Forward, stack: nn.Module, given: dict[str, A
         raise PatchError(f"past position {min(limits)}, the model's rotation depends on a length that no rank sees")
     note(SPLIT)
     given = {name: value for name, value in given.items() if name not in marks.CACHES} | {MASK: asked.get(MASK)}
-    result = balance.marked(stack, packing.on_share(stack, split, packed, given), group, asked)
+    result = balance.marked(packing.on_share(stack, split, packed, given), group, asked)
     callers.local.has_split = True
     return result
