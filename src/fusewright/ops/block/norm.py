@@ -23,8 +23,7 @@ class Norm(NamedTuple):
         return NormOptions(self.eps, dtype, self.center, self.offset, self.cast_before_weight)
 
     def can_round(self, x: Tensor) -> bool:
-        """Whether its rounded result can stand in for x in the backward pass."""
-        return self.bias is None and x.shape[1] <= tuning.WIDEST_WHOLE
+        return x.shape[1] <= tuning.WIDEST_WHOLE
 
     def forward(self, x: Tensor, dtype: torch.dtype, copy: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """The result and its statistics. `copy` gets x, so that a product can add to it in place."""
@@ -32,10 +31,15 @@ class Norm(NamedTuple):
         return y, stats
 
     def rounded(self, x: Tensor, dtype: torch.dtype, copy: Tensor | None, with_floats: bool) -> tuple[Scaled, Tensor]:
-        """The same in FP8. The weight's powers of two are left to the product, or a small one would lose its column."""
+        """The same in FP8. Without a bias, that can stand in for x in the backward pass.
+
+        The weight's powers of two are then left to the product, or a small one would lose its column.
+        """
         y = Scaled.empty(x, x.shape, x.new_empty(x.shape, dtype=dtype) if with_floats else None)
-        y = y if self.weight is None else y._replace(powers=y.scales.new_empty(x.shape[1]))
-        return y, launchers.forward(self.options(dtype), x, None, None, self.weight, None, False, copy, y)[1][0]
+        weight, bias = self.weight, self.bias
+        if weight is not None and bias is None:
+            y = y._replace(powers=y.scales.new_empty(x.shape[1]))
+        return y, launchers.forward(self.options(dtype), x, None, None, weight, bias, False, copy, y)[1][0]
 
     def backward(
         self, kept: Tensor | Scaled, stats: Tensor, grad: Tensor, grads: Gradients, added: Tensor | None = None,

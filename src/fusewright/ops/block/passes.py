@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fusewright.ops.block.branches import Attention, Mlp
 from fusewright.ops.block.norm import Norm
+from fusewright.ops.fp8.products import Scaled
 from fusewright.ops.projection.fp8_products import Fp8Products
 from fusewright.ops.projection.tape import Gradients, Tape
 from fusewright.ops.tiles import tiles_of
@@ -86,9 +87,11 @@ def _operand(part: Part, x: Tensor, total: Tensor | None, tape: Tape) -> Any:
         return operand
     if isinstance(first, Fp8Products) and before.can_round(x):
         operand, stats = before.rounded(x, branch.dtype, total, with_floats=bool(first.adapters))
-        first.keep(operand, tape)
     else:
         operand, stats = before.forward(x, branch.dtype, total)
+    if isinstance(first, Fp8Products) and isinstance(operand, Scaled) and before.bias is None:
+        first.keep(operand, tape)
+    else:
         tape.keep(branch.name, "input", x)
     tape.keep(branch.name, "stats", stats)
     return operand

@@ -110,7 +110,8 @@ def routed_experts(
 
     It sorts the choices by expert, and takes two grouped products with the activation between them. There are
     gradients for x, the weights, both matrices and both biases, which are `[experts, out]`. An expert with no tokens
-    gets zero gradients. Between the passes it keeps only the first product's result. There is no second derivative.
+    gets zero gradients. Between the passes it keeps only the first product's result, or in FP8 the rounded inputs and
+    the activation's slopes. There is no second derivative.
 
     The triton backend never waits for the device. It takes PyTorch's grouped products on Hopper in bfloat16, where
     they measured faster, and its own elsewhere. The torch backend loops over the experts, and waits to learn their

@@ -79,7 +79,7 @@ def norm_forward(
 ) -> None:  # fmt: skip
     """Reads x and writes y, `[rows, WIDTH]` each; a residual adds a read and a write, a gate one read.
 
-    VALUES gets y in FP8, less each weight's power of two, which POWERS gets.
+    VALUES gets y in FP8. Without a bias or a gate, POWERS can take each weight's power of two out of that.
     """
     BLOCKS: tl.constexpr = (WIDTH + BLOCK - 1) // BLOCK
     row = (tl.program_id(0) // BLOCKS).to(tl.int64) * ROWS + tl.arange(0, ROWS)[:, None]
@@ -110,16 +110,12 @@ def norm_forward(
             y = y.to(TOTAL.dtype.element_ty).to(tl.float32)
         else:
             y = y.to(X.dtype.element_ty).to(tl.float32)
-    if VALUES is not None:
-        tl.static_assert(BLOCKS == 1 and BIAS is None and GATE is None)
-        operand = y
-        if WEIGHT is not None:
-            significand, power = split_power(weight)
-            operand *= significand
-            if tl.program_id(0) == 0:
-                tl.store(POWERS + col, power, col < WIDTH)
-        operand *= store_scales(SCALES + row, peak_bits(tl.where(mask, operand, 0.0)), row < rows)
-        tl.store(VALUES + row * WIDTH + col, operand.to(tl.float8e4nv), mask)
+    operand = y
+    if POWERS is not None:
+        significand, power = split_power(weight)
+        operand *= significand
+        if tl.program_id(0) == 0:
+            tl.store(POWERS + col, power, col < WIDTH)
     if WEIGHT is not None:
         y *= weight
     if BIAS is not None:
@@ -129,6 +125,12 @@ def norm_forward(
         y *= value
     if Y is not None:
         tl.store(Y + row * WIDTH + col, y, mask)
+    if VALUES is not None:
+        tl.static_assert(BLOCKS == 1)
+        if POWERS is None:
+            operand = y
+        operand *= store_scales(SCALES + row, peak_bits(tl.where(mask, operand, 0.0)), row < rows)
+        tl.store(VALUES + row * WIDTH + col, operand.to(tl.float8e4nv), mask)
 
 
 @triton.jit
