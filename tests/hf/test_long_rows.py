@@ -250,6 +250,7 @@ def test_long_rows_with_default_settings_keep_their_bits(device):
         torch.testing.assert_close(step(model, batch), wanted, rtol=0, atol=0)
         assert_same_step(wanted, whole, 0.02)
     assert OFFLOADED in ran(model) and paths(model) == ["whole"] * 6
+    model.model.embed_tokens.requires_grad_()  # a frozen one's result is a leaf, which autograd keeps
     before = torch.cuda.memory_allocated()
     loss = model(**batches[0]).loss
     # The last layer's input, the final norm's input and result, and the head's gradient. Five more have left.
