@@ -22,7 +22,12 @@ from fusewright.testing.environment import versions
 from fusewright.train.demo import DEFAULT_MODEL
 from fusewright.train.log import read_log
 
-KINDS = {"pretraining": "Pretraining 0.1b", "full": "Fine-tuning 135M", "lora": "LoRA on 135M"}
+KINDS = {
+    "pretraining": "Pretraining 0.1b",
+    "llama": "Pretraining Llama 135M",
+    "full": "Fine-tuning 135M",
+    "lora": "LoRA on 135M",
+}
 ROWS, TOKENS = 2, 512
 
 
@@ -75,7 +80,7 @@ def scales(text):
 
 
 def plot(path, curves):
-    figure = Figure(figsize=(10, 3.2), layout="constrained")
+    figure = Figure(figsize=(12, 3.2), layout="constrained")
     for axes, title in zip(figure.subplots(1, len(KINDS)), KINDS.values(), strict=True):
         for name, points in curves[title].items():
             is_fp8, is_first = name.startswith("fp8"), not name.endswith("-1")
