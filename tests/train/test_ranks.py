@@ -81,7 +81,7 @@ def runs(flags, tmp_path_factory):
     add("lora", "4bit-ddp", "--4bit")
     add("markers", "both", "--fsdp", "--split-rows", 2, "--offload", "--accumulate", 2)
     padded = ("--model", balanced, "--data", root / "short.jsonl", "--held-out", 0, "--batch", 1, "--steps", 2)
-    for out, tokens in (("an empty share", 256), ("balanced", 40)):
+    for out, tokens in (("an empty share", 256), ("two shares", 40)):
         train(*flags["markers"], *padded, "--tokens", tokens, "--out", root / f"{out} on one")
         add("markers", out, *padded, "--tokens", tokens, "--split-rows", 2)
     add("dense", "thirds", "--split-rows", 3, error="a multiple of so many ranks")
@@ -106,7 +106,7 @@ def test_two_ranks_match_one(flags, runs, subtests, tmp_path):
                 assert_same_run(runs / f"{subject}-{way}", runs / subject, TOLERANCE)
     with subtests.test("split rows on sharded weights"):
         assert_same_run(runs / "both", runs / "markers", TOLERANCE)
-    for out in ("an empty share", "balanced"):
+    for out in ("an empty share", "two shares"):
         with subtests.test(f"the routers' balance in split rows: {out}"):
             assert_same_run(runs / out, runs / f"{out} on one", TOLERANCE)
     with subtests.test("4-bit weights under ddp"):
