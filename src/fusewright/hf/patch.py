@@ -116,9 +116,9 @@ def patch(
       recognised again on first use. Compiled code cannot do that, so call `patch` again before compiling. Loading it
       needs fusewright, unless `unpatch` came first.
 
-    Three changes last for the process, and pass unpatched modules through: hooks on the registration of modules and
+    These changes last for the process, and pass unpatched modules through: hooks on the registration of modules and
     parameters, to follow a replaced head and let go of replaced weights; a wrapper on the step in which the `kernels`
-    library sets a module's `forward`; and one on TRL's head.
+    library sets a module's `forward`; one on TRL's head; and, once rows are split, one on the routers' balancing loss.
 
     Args:
         model: any module, on any device, the meta device too: a transformers model, or a wrapper around one such as
