@@ -11,15 +11,19 @@ from torch import nn
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import fusewright as fw
+from fusewright.hf.block.small_steps import REPLAYED
 from fusewright.models import KdaHybridConfig, KdaHybridForCausalLM
 from fusewright.models.presets import PRESETS
 from fusewright.ops.fp8 import choice
 from fusewright.ops.fp8.choice import EMULATED, IN_FP8, NOT_IN_FP8
+from fusewright.runtime.dispatch import path_of
 from tests.support import fp8
 from tests.support.blocks import in_four_bits, layers_of, layout, paths, with_lora
 from tests.support.models import distance, ran, step, tiny
 
 pytestmark = pytest.mark.usefixtures("unread_logits")
+NATIVE = path_of("gated_mlp", "native")
+NATIVE_GRADIENTS = "attention's weight gradients, in a native kernel"
 GPU = torch.cuda.is_available()
 IN_A_BLOCK = [f"{name}: {IN_FP8}" for name in ("attention's input", "attention's output", "the MLP")]
 
@@ -87,6 +91,28 @@ def test_blocks(model_type, overrides, fp8_kernels, device):
     stock = tiny(model_type, device, num_hidden_layers=1, **overrides)
     assert_rounds_as_defined(stock, model := in_fp8(stock), layout("both sides", device))
     assert paths(model) == ["whole flat"] and set(IN_A_BLOCK) <= set(ran(model))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("model_type", "overrides"), [("llama", {"attention_bias": True}), *ARCHITECTURES[1:]], ids=str
+)
+def test_native_blocks_launched_replayed_and_checkpointed(model_type, overrides, device):
+    def in_bfloat16(one):
+        with torch.autocast("cuda", torch.bfloat16):
+            return step(one, batch)
+
+    if fw.device_facts(device).capability != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+    stock = tiny(model_type, device, num_hidden_layers=1, intermediate_size=128, **overrides)
+    model, batch = in_fp8(stock), layout("full", device, 150)
+    with fw.use_backend("native"):
+        found, *later = [in_bfloat16(model) for _ in range(3)]
+        assert {*IN_A_BLOCK, NATIVE, NATIVE_GRADIENTS, REPLAYED} <= set(ran(model))
+        model.gradient_checkpointing_enable()
+        assert all(distance(one, found) < 0.01 for one in (*later, in_bfloat16(model)))
+    exact, wanted = step(stock, batch), step(defined(stock, True), batch)
+    assert distance(found, exact) < 1.25 * distance(wanted, exact)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -310,3 +336,6 @@ def test_a_wide_model_with_default_settings_on_changing_batches(way, fp8_kernels
         exact, wanted = (step(one, batch, lambda outputs: outputs.loss * 1024) for one in (stock, defined(stock, True)))
         assert distance(found, exact) < (1.25 if tokens > 40 else 0.5) * distance(wanted, exact)
         assert sum(path in ran(model) for path in IN_A_BLOCK) == {40: 0, 1408: 2}.get(tokens, 3)
+        if tokens > 2048 and fw.device_facts(device).capability == (9, 0):
+            assert (NATIVE in ran(model)) == (way in ("bfloat16", "float32 under autocast"))
+            assert (NATIVE_GRADIENTS in ran(model)) == (way != "lora")

@@ -56,6 +56,13 @@ def test_large_products_in_each_dtype(fp8_kernels, device, dtype, tokens):
     check(layer(draw := Draw(device, dtype), (tokens,), 1024, 1040), draw.normal(tokens, 1040))
 
 
+@pytest.mark.gpu
+def test_like_terms_add_up_over_many_tokens(fp8_kernels, device):
+    inputs = layer(draw := Draw(device, torch.bfloat16), (16384,))
+    inputs["x"].detach().add_(3)
+    check(inputs, draw.normal(16384, 48) + 3)
+
+
 def test_it_rounds_and_is_near_the_float_result(draw):
     inputs, upstream = layer(draw, (300,)) | {"bias": None}, draw.normal(300, 48)
     found = check(inputs, upstream)
@@ -183,8 +190,9 @@ def test_joined_weights_in_one_launch(fp8_kernels, device, heights):
     draw = Draw(device, torch.bfloat16 if GPU else torch.float32)
     weights = [draw.normal(height, 144, std=3.0**-place) for place, height in enumerate(heights)]
     x, grad, exact = draw.normal(9, 144), draw.normal(9, sum(heights)), fp8.rounded(torch.cat(weights))
-    y, scales = products.forward(kernels.STEPS, products.rounded(kernels.STEPS, x), weights, None, x.dtype)
-    dx = products.grad_input(kernels.STEPS, products.rounded(kernels.STEPS, grad), weights, scales, x.dtype)
+    matrix, scales = products.stacked(steps := kernels.STEPS, weights)
+    y = products.product(steps, products.rounded(steps, x), matrix, x.dtype)
+    dx = products.product(steps, products.rounded(steps, grad), products.turned(steps, weights, scales), x.dtype)
     assert relative_error(y, fp8.rounded(x) @ exact.T) < CLOSE > relative_error(dx, fp8.rounded(grad) @ exact)
 
 
@@ -206,3 +214,18 @@ def test_the_activation_rounds_its_own_results(fp8_kernels, device, width):
         assert relative_error(found.floats, wanted) < tolerance
         assert torch.equal(floats(found), fp8.rounded(found.floats))
     assert torch.equal(again.double(), floats(forward))
+
+
+@pytest.mark.parametrize("width", [48, 4096, 8192])
+def test_the_backward_norm_rounds_its_own_result(fp8_kernels, device, width):
+    from fusewright.ops.block.norm import Norm
+    from fusewright.ops.projection.tape import Gradients
+
+    draw = Draw(device, torch.bfloat16 if GPU else torch.float32)
+    norm = Norm(draw.normal(width), None, 1e-6, True, 0.0, False)
+    x, grad, added = (draw.normal(1037 if GPU else 5, width) for _ in range(3))
+    grad[1], added[1], added[2, 7] = 0, 0, torch.inf
+    call = x, norm.forward(x, x.dtype)[1], grad, Gradients([]), added
+    (values, scales, floats, _), wanted = norm.backward(*call, rounds=True)[0], norm.backward(*call)[0]
+    assert relative_error(floats[3:], wanted[3:].double()) < 1e-3 and scales.isnan().nonzero().tolist() == [[2]]
+    assert torch.equal((values.double() * scales[:, None])[scales > 0], fp8.rounded(floats[scales > 0]))

@@ -15,9 +15,9 @@ from tests.support import fp8
 GPU = torch.cuda.is_available()
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", "triton", pytest.param("native", marks=pytest.mark.gpu)])
 def draw(request, device):
-    if request.param == "triton":
+    if request.param != "torch":
         request.getfixturevalue("fp8_kernels")
         if GPU and fw.device_facts(device).capability != (9, 0):
             pytest.skip("needs a Hopper GPU")
@@ -60,7 +60,7 @@ def check(inputs, draw, tolerance=0.01, function=fw.routed_experts, **options):
     """E4M3 itself errs by 0.06 here. A value on the edge may round the other way, and so this cannot be tight."""
     upstream = [draw.normal(*inputs["x"].shape)]
     choice = fw.explain(fw.routed_experts, **inputs, **options, precision="fp8")
-    assert (choice.op, choice.backend) == ("fp8_experts", forced_backend() or "triton")
+    assert (choice.op, choice.backend) == ("fp8_experts", forced_backend() or "native")
     found = evaluate(function, inputs, options | {"precision": "fp8"}, upstream)
     for name, wanted in evaluate(looped, widened(inputs, torch.float64), options, upstream).items():
         is_rounded_more = name in ("gradient of up_bias", "gradient of weights")
@@ -71,6 +71,7 @@ def check(inputs, draw, tolerance=0.01, function=fw.routed_experts, **options):
 @pytest.mark.parametrize("layout", ["halves", "interleaved", "ungated"])
 @pytest.mark.parametrize(("bias", "transposed"), [(False, False), (True, True)])
 def test_each_layout(draw, layout, bias, transposed):
+    torch.full([2**18], -1, device=draw.device)  # NaN in any dtype, for the rows of dropped choices to inherit
     found = check(experts(draw, 150, 48, 32, 3, layout, bias, transposed), draw, layout=layout)
     assert not found["gradient of up_weight"][1].any() and not found["gradient of down_weight"][1].any()
 
@@ -78,6 +79,17 @@ def test_each_layout(draw, layout, bias, transposed):
 def test_widths_past_a_tile_and_frozen_inputs(draw):
     check(inputs := experts(draw, 5, 272, 144, 2), draw)
     check(inputs | {name: inputs[name].detach() for name in ("x", "down_weight")}, draw)
+
+
+@pytest.mark.gpu
+def test_like_terms_add_up_over_an_experts_many_tokens(draw):
+    inputs = experts(draw, 20000, 48, 32, 2)
+    inputs["x"].detach().add_(1), inputs["weights"].detach().abs_()
+    upstream = [draw.normal(20000, 48) + 3]
+    found = evaluate(fw.routed_experts, inputs, {"precision": "fp8"}, upstream)
+    wanted = evaluate(looped, widened(inputs, torch.float64), {}, upstream)
+    for name in ("gradient of up_weight", "gradient of down_weight"):
+        assert relative_error(found[name], wanted[name]) < 0.02
 
 
 def test_a_choice_with_no_weight_still_gets_its_gradient(draw):

@@ -28,7 +28,7 @@ from fusewright.ops.cross_entropy import cases as losses
 from fusewright.ops.cross_entropy import exp_kernels
 from fusewright.ops.distill import kernel_math as distill_math
 from fusewright.ops.distill import stored
-from fusewright.ops.fp8 import gated
+from fusewright.ops.fp8 import gated, spans
 from fusewright.ops.fp8 import kernels as fp8
 from fusewright.ops.fp8.products import rounded
 from fusewright.ops.int8 import cases as int8
@@ -165,7 +165,11 @@ def compile_fp8(dtype):
     fp8.STEPS.turn_weights(weights, scales, values.view(512, 384), torch.empty(512))
     fp8.STEPS.round(weights, values, scales, torch.empty(512), scales)
     norm, x = Norm(grad[0, :4096], None, 1e-6, False, 0.0, True), grad[:, :4096]
-    norm.backward(*norm.rounded(x, dtype, None, True), x, Gradients([id(norm.weight)]), x, again=True)
+    norm.backward(*norm.rounded(x, dtype, None, True), x, Gradients([id(norm.weight)]), x, again=True, rounds=True)
+    fp8.turn(rows.values, None, turned)
+    spans.along_rows(by_span := spans.empty(x, *x.shape))
+    spans.over_tokens(by_span.scales, rows.scales)
+    spans.over_tokens(rows.scales, rows.scales, torch.empty(3, dtype=torch.int32))
 
 
 def main(name, use="test"):

@@ -7,6 +7,7 @@ import torch
 
 import fusewright as fw
 from fusewright.ops.attention.cases import attention_case
+from fusewright.ops.block.api import gated_mlp
 from fusewright.ops.case import Draw
 from fusewright.ops.cases import CASES as ALL_CASES
 from fusewright.ops.int8 import tuning
@@ -17,6 +18,7 @@ from fusewright.ops.kda.cases import delta_case
 from fusewright.ops.log_probs.cases import log_probs_case
 from fusewright.ops.narrow.api import narrow_linear
 from fusewright.ops.narrow.reference import Before, floats
+from fusewright.ops.projection.description import Dense, Projection
 from fusewright.testing.oracle import check, check_inference
 
 FEW = [(1, 16, 1), (13, 1040, 17), (32, 528, 70), (70, 144, 40), (19, 131, 50), (2, 40000, 3)]
@@ -92,6 +94,20 @@ def others():
     run(log_probs_case(200, 512, 1000, entropy=True), torch.bfloat16)
 
 
+def fp8():
+    for tokens, width, inner in ((1, 16, 128), (300, 272, 384)):
+        x, *weights = (
+            torch.randn(shape).bfloat16().cuda().requires_grad_()
+            for shape in ((tokens, width), (inner, width), (inner, width), (width, inner))
+        )
+        y = gated_mlp(x, [Projection(Dense(weight), in_fp8=True) for weight in weights])
+        assert all(grad.cpu().isfinite().all() for grad in torch.autograd.grad(y, (x, *weights), y.detach()))
+    x, up, down = (torch.randn(shape).cuda().requires_grad_() for shape in ((300, 48), (3, 288, 48), (3, 48, 144)))
+    indices = torch.tensor([0, 2, 3]).repeat(300, 1).cuda()  # an expert without tokens, and a dropped choice
+    y = fw.routed_experts(x, indices, x[:, :3], up, down, precision="fp8")
+    assert all(grad.cpu().isfinite().all() for grad in torch.autograd.grad(y, (x, up, down), y.detach()))
+
+
 def delta():
     packed = delta_case(fw.chunk_kda, 1, 150, 2, 128, gate="softplus", state=True, bounds=(3, 3, 20, 149))
     run(packed, torch.bfloat16)
@@ -113,5 +129,5 @@ if __name__ == "__main__":
     family, backend = sys.argv[1:]
     with fw.use_backend(backend):
         int8 = int8_native if backend == "native" else int8_triton
-        {"attention": documents, "delta": delta, "others": others, "int8": int8}[family]()
+        {"attention": documents, "delta": delta, "fp8": fp8, "others": others, "int8": int8}[family]()
     print("every result is right")

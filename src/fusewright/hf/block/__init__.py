@@ -10,6 +10,7 @@ The kernels take a GPU and bfloat16 or float16 products; in evaluation without g
   Float32 adapters and, under autocast, float32 weights are cast as needed and get float32 gradients.
   Dropout follows `torch.manual_seed`, but draws other masks than PyTorch.
 - With `fusewright_glu_cuda`, a bfloat16 MLP without adapters has its activation inside its products from 1024 tokens.
+  In FP8 the weights' gradients are native products too.
 - An NF4 or FP4 weight is expanded just before its product, and no float copy lasts.
 - A block keeps each half's input, q, k, v, attention's result, gate and up. Under checkpointing, reentrant or not, it
   keeps its input and LoRA's thin products, and makes the rest again in its backward pass, but for the last product.

@@ -15,7 +15,7 @@ from fusewright.ops.activation.reference import GluOptions
 from fusewright.ops.attention import choice
 from fusewright.ops.attention.intervals import CausalRows
 from fusewright.ops.attention.options import LARGEST_HEAD
-from fusewright.ops.block.api import LEAST_NATIVE_ROWS, native_refusal
+from fusewright.ops.block.api import LEAST_NATIVE_ROWS, gradients_refusal, native_refusal
 from fusewright.ops.block.batch import Batch
 from fusewright.ops.block.branches import Attention, Mlp, SplitAttention
 from fusewright.ops.block.node import Program
@@ -32,6 +32,7 @@ from fusewright.runtime.replay import Tensors
 _NORMS = "one of its norms has a hook, no epsilon, or weights that are sharded or wider than its input"
 _SHAPES = "a linear layer has changed its shape"
 _NATIVE, _TRITON = (path_of("gated_mlp", backend) for backend in ("native", "triton"))
+NATIVE_GRADIENTS, CUBLAS_GRADIENTS = (f"attention's weight gradients, in {by}" for by in ("a native kernel", "cuBLAS"))
 
 
 def _norm(module: Any, width: int, x: Tensor) -> Norm | None:
@@ -162,10 +163,16 @@ def _attention(block: Block, setting: Setting, layer: nn.Module, x: Tensor) -> P
     first = settled(projections[:-1], "attention's input", x, setting.fp8_tokens)
     projections = first + settled(projections[-1:], "attention's output", x, setting.fp8_tokens)
     fields = projections, setting.dtype, rotation, form.options, sinks, setting.caches, setting.on_cudnn
-    is_native, split = not setting.not_native, setting.split
-    return _part(
-        SplitAttention(*fields, is_native, split) if split else Attention(*fields, is_native), half, children, x
-    )
+    natives, split = (not setting.not_native, _has_native_gradients(projections, x)), setting.split
+    return _part(SplitAttention(*fields, *natives, split) if split else Attention(*fields, *natives), half, children, x)
+
+
+def _has_native_gradients(projections: list[Projection], x: Tensor) -> bool:
+    if not any([projection.in_fp8 and projection.is_trained for projection in projections]):
+        return False
+    reason = gradients_refusal(x)
+    note(CUBLAS_GRADIENTS if reason else NATIVE_GRADIENTS, reason and f"not a native kernel, since {reason}")
+    return not reason
 
 
 def _feed_forward(half: Half, setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:

@@ -26,7 +26,20 @@ def _triton_refusal(x: Tensor, projections: Sequence[Projection], *options: Any)
 
 def has_native(x: Tensor, projections: Sequence[Projection], dtype: torch.dtype, activation: str) -> bool:
     is_known = dtype is torch.bfloat16 and activation in extensions.ACTIVATIONS
-    return is_known and not projections[-1].in_fp8 and x.is_cuda and is_hopper(x.device)
+    return is_known and x.is_cuda and is_hopper(x.device)
+
+
+def _fp8_refusal(projections: Sequence[Projection]) -> str | None:
+    if any([projection.lora is not None or projection.bias is not None for projection in projections]):
+        return "in FP8 it takes no adapter and no bias"
+    return "in FP8 it takes an inner width in multiples of 128" if projections[-1].weight.shape[1] % 128 else None
+
+
+def gradients_refusal(x: Tensor) -> str | None:
+    """Why other FP8 weights' gradients are not in the native product."""
+    if not (x.is_cuda and is_hopper(x.device)):
+        return "it needs a Hopper GPU (sm_90)"
+    return "the triton backend is forced" if forced_backend() == "triton" else _extension_refusal(x)
 
 
 def native_refusal(
@@ -39,6 +52,8 @@ def native_refusal(
         return _triton_refusal(x, projections)
     if all([projection.lora is not None for projection in projections[-2:]]):
         return "it takes no adapter"
+    if projections[-1].in_fp8 and (reason := _fp8_refusal(projections)):
+        return reason
     if (x.shape[:-1].numel() if tokens is None else tokens) < LEAST_NATIVE_ROWS and forced_backend() != "native":
         return f"it pays from {LEAST_NATIVE_ROWS} tokens"
     return _extension_refusal(x) or _triton_refusal(x, projections)

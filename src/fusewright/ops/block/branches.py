@@ -3,6 +3,7 @@
 `forward` gives the input of `last`. `backward` takes the gradient of the result, and gives that of `first`'s results.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -20,6 +21,7 @@ from fusewright.ops.attention.options import AttentionOptions
 from fusewright.ops.attention.split import by_heads, by_tokens, copies_of_keys, own_heads
 from fusewright.ops.block import gated_products
 from fusewright.ops.block.rotation import Rotation
+from fusewright.ops.block.span_products import NativeGradients, SpanProducts
 from fusewright.ops.fp8 import gated
 from fusewright.ops.fp8.products import Scaled
 from fusewright.ops.projection.description import Projection
@@ -30,7 +32,7 @@ from fusewright.ops.split import Split
 
 
 @dataclass
-class Branch:
+class Branch(ABC):
     name: ClassVar[str]
     projections: Sequence[Projection]
     """Those that read the input, which may be joined in one, and then the output's."""
@@ -53,7 +55,11 @@ class Branch:
         return self._products("out", self.projections[-1:])
 
     def _products(self, side: str, projections: Sequence[Projection]) -> Products:
-        return (Fp8Products if projections[0].in_fp8 else Products)(f"{self.name} {side}", projections, self.dtype)
+        return (self._in_fp8 if projections[0].in_fp8 else Products)(f"{self.name} {side}", projections, self.dtype)
+
+    @property
+    @abstractmethod
+    def _in_fp8(self) -> type[Fp8Products]: ...
 
 
 @dataclass
@@ -70,12 +76,18 @@ class Attention(Branch):
     caches: bool
     on_cudnn: intervals.CausalRows | None
     is_native: bool
+    has_native_gradients: bool
+    """Of its weights in FP8."""
 
     @property
     def fields(self) -> list[Any]:
         *form, norms = self.rotation
-        own = self.options, self.sinks, self.caches, self.on_cudnn, self.is_native
+        own = self.options, self.sinks, self.caches, self.on_cudnn, self.is_native, self.has_native_gradients
         return [*super().fields, *form, *chain(*norms), *own]
+
+    @property
+    def _in_fp8(self) -> type[Fp8Products]:
+        return NativeGradients if self.has_native_gradients else Fp8Products
 
     def _call(self, heads: Any, tape: Tape, sinks: Tensor | None) -> intervals.Call:
         q, k, v = heads
@@ -162,6 +174,10 @@ class Mlp(Branch):
     def fields(self) -> list[Any]:
         return [*super().fields, self.options, self.is_native]
 
+    @property
+    def _in_fp8(self) -> type[Fp8Products]:
+        return SpanProducts if self.is_native else Fp8Products
+
     def forward(self, x: Tensor, tape: Tape, is_read: bool) -> Any:
         hidden: Any
         if isinstance(self.last, Fp8Products):
@@ -190,19 +206,27 @@ class Mlp(Branch):
 
     def _forward_in_fp8(self, last: Fp8Products, x: Tensor, tape: Tape, is_read: bool) -> Scaled:
         """All its products are in FP8, or none. It keeps the rounded activation and its slopes, and not gate and up."""
-        parts = self.first.forward(x, tape)
-        hidden, slopes = gated.forward(self.options.activation, parts, is_read and bool(last.adapters), tape.keeps)
+        first, activation = self.first, self.options.activation
+        if isinstance(first, SpanProducts):
+            hidden, slopes = first.activate(activation, x, tape)
+        else:
+            parts = first.forward(x, tape)
+            hidden, slopes = gated.forward(activation, parts, is_read and bool(last.adapters), tape.keeps)
         if slopes:
             tape.keep(self.name, "slopes", slopes.values)
             tape.keep(self.name, "slopes' scales", slopes.scales)
         return last.keep(hidden, tape)
 
     def _backward_in_fp8(self, last: Fp8Products, grad: Tensor, tape: Tape, grads: Gradients) -> Scaled:
-        dhidden = last.grad_input(grad, tape)
-        floats = torch.empty_like(dhidden) if last.adapters_read_input(grads) else None
-        slopes = Scaled(tape.take(self.name, "slopes"), tape.take(self.name, "slopes' scales"))
-        with_floats = bool(self.first.adapters) or self.first.has_bias
-        dparts = gated.backward(dhidden, slopes, with_floats, last.operand(tape)._replace(floats=floats))
-        del slopes, dhidden
+        slopes, floats = Scaled(tape.take(self.name, "slopes"), tape.take(self.name, "slopes' scales")), None
+        if isinstance(last, SpanProducts):
+            dparts = last.chain(grad, slopes, tape)
+        else:
+            dhidden = last.grad_input(grad, tape)
+            floats = torch.empty_like(dhidden) if last.adapters_read_input(grads) else None
+            kept = last.operand(tape)._replace(floats=floats)
+            dparts = gated.backward(dhidden, slopes, self.first.reads_float_gradient, kept)
+            del dhidden, kept
+        del slopes
         last.grad_weight(grad, floats, tape, grads)
         return dparts

@@ -11,12 +11,10 @@ from fusewright.ops.block import extensions, product_kernel
 from fusewright.ops.projection.products import Products
 from fusewright.ops.projection.tape import Tape
 
-_BAND_ROWS = 2048
-
 
 def _native(options: GluOptions, *matrices: Tensor | None) -> None:
     activation = extensions.ACTIVATIONS.index(options.activation)
-    extensions.CUDA.load().product.default(*matrices, activation, _BAND_ROWS)
+    extensions.CUDA.load().product.default(*matrices, activation, extensions.BAND_ROWS)
 
 
 def _suits_native(x: Tensor, inner: int, *others: Tensor) -> bool:

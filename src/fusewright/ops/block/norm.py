@@ -43,16 +43,21 @@ class Norm(NamedTuple):
 
     def backward(
         self, kept: Tensor | Scaled, stats: Tensor, grad: Tensor, grads: Gradients, added: Tensor | None = None,
-        again: bool = False,
-    ) -> tuple[Tensor, Tensor | None]:  # fmt: skip
-        """From x or the rounded result: the gradient of x, plus `added`; and with `again` the result once more."""
+        again: bool = False, rounds: bool = False,
+    ) -> tuple[Tensor | Scaled, Tensor | None]:  # fmt: skip
+        """From x or the rounded result: the gradient of x, plus `added`; and with `again` the result once more.
+
+        If it `rounds` and can, the gradient comes in FP8 beside its floats.
+        """
+        rows = Scaled.empty(grad, grad.shape) if rounds and self.can_round(grad) else None
         x, scales = kept[:2] if isinstance(kept, Scaled) else (kept, None)
         y = torch.empty_like(grad) if again and self.bias is None else None
         needs = True, False, False, grads.wants(self.weight), grads.wants(self.bias)
         found: Any = launchers.backward(
             self.options(grad.dtype), [grad] if added is None else [grad, added],
-            (x, None, self.weight, self.bias, stats), needs, False, y, scales,
+            (x, None, self.weight, self.bias, stats), needs, False, y, scales, rows,
         )  # fmt: skip
         grads.add(self.weight, found[3])
         grads.add(self.bias, found[4])
-        return found[0], self.forward(x, grad.dtype)[0] if again and y is None else y
+        dx = rows._replace(floats=found[0]) if rows else found[0]
+        return dx, self.forward(x, grad.dtype)[0] if again and y is None else y

@@ -25,6 +25,11 @@ class Part(NamedTuple):
     after: Norm | None = None
     scale: float | None = None
 
+    @property
+    def reads_rounded_gradient(self) -> bool:
+        """Whether its result's gradient goes straight into an FP8 product."""
+        return self.branch.last.in_fp8 and not self.after and self.scale in (None, 1)
+
 
 def forward(parts: Sequence[Part], keeps: str, given: Tensors) -> Tensors:
     """From "x": the RESULTS, and what it `keeps` for the backward pass: "all", "little" or "nothing"."""
@@ -42,7 +47,7 @@ def backward(parts: Sequence[Part], wanted: dict[int, int], given: Tensors) -> T
     If "x" is given, it makes the activations again.
     """
     tape, grads = Tape(given, keeps=True), Gradients(wanted)
-    dx = given["dy"]
+    dx: Any = given["dy"]
     if (x := given.get("x")) is not None:
         tape.brief, last, tiles = {}, parts[-1], _tiles(parts[-1], len(x))
         parts = parts[:-1] if tiles else parts
@@ -51,8 +56,8 @@ def backward(parts: Sequence[Part], wanted: dict[int, int], given: Tensors) -> T
         if tiles:
             dx = _backward_in_tiles(last, x, dx, tape, grads, tiles)
         del x
-    for part in reversed(parts):
-        dx = _backward(part, dx, tape, grads)
+    for index, part in reversed(list(enumerate(parts))):
+        dx = _backward(part, dx, tape, grads, rounds=index > 0 and parts[index - 1].reads_rounded_gradient)
     return {"dx": dx, **{wanted[key]: grad for key, grad in grads.found.items()}}
 
 
@@ -97,20 +102,33 @@ def _operand(part: Part, x: Tensor, total: Tensor | None, tape: Tape) -> Any:
     return operand
 
 
-def _backward(part: Part, dy: Tensor, tape: Tape, grads: Gradients) -> Tensor:
-    branch, before, after, scale = part
-    name, grad = branch.name, dy if scale in (None, 1) else dy * scale  # type: ignore[operator]
+def _gradient(part: Part, dy: Any, tape: Tape, grads: Gradients) -> Any:
+    """Of the last product's result."""
+    branch, _, after, scale = part
+    grad = dy if scale in (None, 1) else dy * scale
     if after:
-        grad = after.backward(tape.take(name, "result"), tape.take(name, "result's stats"), grad, grads)[0]
-    grad = branch.backward(grad.to(branch.dtype), tape, grads)
+        result, stats = tape.take(branch.name, "result"), tape.take(branch.name, "result's stats")
+        grad = after.backward(result, stats, grad, grads, rounds=branch.last.in_fp8)[0]
+    if not isinstance(grad, Scaled):
+        return grad.to(branch.dtype)
+    return grad._replace(floats=grad.floats.to(branch.dtype) if branch.last.reads_float_gradient else None)  # type: ignore[union-attr]
+
+
+def _backward(part: Part, dy: Any, tape: Tape, grads: Gradients, rounds: bool = False) -> Any:
+    """If it `rounds`, a norm gives the gradient in FP8 too, for the part before."""
+    branch, before, _, scale = part
+    name, grad = branch.name, branch.backward(_gradient(part, dy, tape, grads), tape, grads)
+    dy = dy.floats if isinstance(dy, Scaled) else dy
     first, x = branch.first, tape.entries.pop((name, "input"), None)
-    dx = first.grad_input(grad, tape)
+    dx: Any = first.grad_input(grad, tape)
     if before:
-        stats, added = tape.take(name, "stats"), None if scale is None else dy
+        kept: Any
         if x is None and isinstance(first, Fp8Products):
-            dx, x = before.backward(first.operand(tape), stats, dx, grads, added, first.adapters_read_input(grads))
+            kept, again = first.operand(tape), first.adapters_read_input(grads)
         else:
-            dx, x = before.backward(x, stats, dx, grads, added, first.reads_input(grads))  # type: ignore[arg-type]
+            kept, again = x, first.reads_input(grads)
+        dx, x = before.backward(kept, tape.take(name, "stats"), dx, grads, None if scale is None else dy, again, rounds)
+        del kept
     elif scale is not None:
         dx = dx + dy
     first.grad_weight(grad, x, tape, grads)

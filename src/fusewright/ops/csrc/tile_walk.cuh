@@ -3,6 +3,7 @@
 
 #include <algorithm>
 
+#include "launch.h"
 #include "ptx.cuh"
 
 namespace fusewright::walk {
@@ -24,6 +25,16 @@ struct Grid {
 
   int blocks(int multiprocessors) const { return std::min(tiles, multiprocessors / cluster) * cluster; }
 };
+
+// Its shared memory has room to be aligned to 1024 bytes, as the swizzle needs.
+template <typename Shared, typename Call>
+cudaError_t launch_tiles(void (*kernel)(Call, Grid), int threads, int multiprocessors, cudaStream_t stream,
+                         const Call& call, const Grid& grid) {
+  constexpr int kShared = sizeof(Shared) + 1024;
+  if (const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared))
+    return error;
+  return launch(kernel, grid.blocks(multiprocessors), threads, grid.cluster, kShared, {stream, false}, call, grid);
+}
 
 using Ring = ptx::Ring<kStages>;
 

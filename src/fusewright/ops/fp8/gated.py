@@ -79,9 +79,11 @@ def fp8_chain(
                 peak = tl.maximum(peak, peak_bits(first, second))
             if writes:
                 factor = store_scales(SCALES + row, peak, row < rows)
+                mask = (row < rows) & (col < WIDTH)  # a product over tokens reads past the last expert's end
                 if LAYOUT == "interleaved":
                     wide, both = 2 * start + tl.arange(0, 2 * BLOCK)[None, :], tl.interleave(first, second)
-                    tl.store(VALUES + row * STRIDE + wide, (both * factor).to(tl.float8e4nv), live & (wide < STRIDE))
+                    inside = (row < rows) & (wide < STRIDE)
+                    tl.store(VALUES + row * STRIDE + wide, (both * factor).to(tl.float8e4nv), inside)
                 else:
                     for half in tl.static_range(STRIDE // WIDTH):
                         tile = second if half else first

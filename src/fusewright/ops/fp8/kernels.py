@@ -1,7 +1,7 @@
 """The triton backend of FP8 products: the kernels that make their operands. The products are PyTorch's."""
 
 from collections.abc import Sequence
-from functools import cache, lru_cache
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import torch
@@ -18,7 +18,7 @@ from fusewright.runtime.launch import Kernel, Launch, as_rows, ceil_div, next_po
 
 _WIDEST, _TILE, _SCALES = 16384, 128, 512
 _DEEPEST_ROUGH = 2**15
-"""Hopper's running sum has fewer bits than float32. At 2^14 terms that adds a tenth of E4M3's own error."""
+"""For Hopper's own running sum along a row. At 2^14 terms of either sign, it adds a tenth of E4M3's own error."""
 _DEEPEST_ROUGH_WITH_BIAS = 4096
 """For a deeper sum and a small result, cuBLAS 13 has no such kernel."""
 
@@ -82,8 +82,9 @@ def fp8_turn(
     SOURCE = _stacked(SOURCE, SECOND, THIRD, tl.program_id(0) // across * TILE, second_top, third_top, stride)
     read = matrix * rows + row
     read = tl.where(row < rows, read, -1) if INDEX is None else tl.load(INDEX + read, row < rows, -1)
-    x = tl.load(SOURCE + read * stride + col, (read >= 0) & (col < width), 0.0).to(tl.float32)
-    x *= tl.load(FACTORS + matrix * matrix_stride + row * factor_stride, row < rows, 0.0)
+    x = tl.load(SOURCE + read * stride + col, (read >= 0) & (col < width), 0.0)
+    if FACTORS is not None:
+        x = x.to(tl.float32) * tl.load(FACTORS + matrix * matrix_stride + row * factor_stride, row < rows, 0.0)
     tl.store(OUT + (matrix * width + col) * depth + row, x.to(tl.float8e4nv), (row < depth) & (col < width))
 
 
@@ -168,15 +169,17 @@ def _round(
     launch(ceil_div(rows, tile), *pointers, values, scales, powers, plain, rows, *layout)
 
 
-def _turn(matrices: Sequence[Tensor], factors: Tensor, index: Tensor | None, out: Tensor, *layout: int) -> None:
+def _turn(matrices: Sequence[Tensor], factors: Tensor | None, index: Tensor | None, out: Tensor, *layout: int) -> None:
     (pointers, stride, *tops), width, depth = _sources(matrices, _TILE), matrices[0].shape[1], out.shape[1]
     programs = out.shape[0] // width * ceil_div(depth, _TILE) * ceil_div(width, _TILE)
     fp8_turn.configure(4, TILE=_TILE)(programs, *pointers, factors, index, out, *tops, *layout, width, stride, depth)
 
 
-def turn(source: Tensor, factors: Tensor, out: Tensor, index: Tensor | None = None) -> None:
+def turn(source: Tensor, factors: Tensor | None, out: Tensor, index: Tensor | None = None) -> None:
     """`index` picks the source's rows, with -1 for zeros. Factors of `[matrices, rows]` turn a stack of matrices."""
-    _turn([source], factors, index, out, factors.shape[-1], factors.stride(0), factors.stride(-1))
+    rows = len(source if index is None else index)
+    layout = (rows, 0, 0) if factors is None else (factors.shape[-1], factors.stride(0), factors.stride(-1))
+    _turn([source], factors, index, out, *layout)
 
 
 def _turn_weights(matrices: Sequence[Tensor], scales: Tensor, values: Tensor, largest: Tensor) -> None:
@@ -199,16 +202,18 @@ def _writes_any_dtype(device: torch.device) -> bool:
     return is_hopper(device) and tuple(map(int, str(torch.version.cuda).split("."))) >= (12, 9)
 
 
-def _multiply(a: Tensor, b: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype, bias: Any) -> Any:
+def _multiply(
+    is_rough: bool, a: Tensor, b: Tensor, first: Tensor, second: Tensor, dtype: torch.dtype, bias: Any
+) -> Any:
     if a.is_cpu:  # in Triton's interpreter
         return reference.multiply(a, b, first, second, dtype, bias)
     scales = (first[:, None], second[None]) if first.dim() else (first, second)
     direct = dtype if not first.dim() or _writes_any_dtype(a.device) else torch.bfloat16
     if dtype is not torch.bfloat16 and (bias is not None or direct is not dtype):
-        out = _multiply(a, b, first, second, direct, None).to(dtype)
+        out = _multiply(is_rough, a, b, first, second, direct, None).to(dtype)
         return out if bias is None else out.add_(bias)
-    is_rough = a.shape[1] <= (_DEEPEST_ROUGH if bias is None else _DEEPEST_ROUGH_WITH_BIAS)
+    is_rough &= a.shape[1] <= (_DEEPEST_ROUGH if bias is None else _DEEPEST_ROUGH_WITH_BIAS)
     return torch._scaled_mm(a, b.t(), *scales, bias, None, dtype, is_rough)
 
 
-STEPS = Steps(_round, _turn_weights, turn, _balance, _multiply)
+STEPS = Steps(_round, _turn_weights, turn, _balance, partial(_multiply, True), partial(_multiply, False))

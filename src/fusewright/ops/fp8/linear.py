@@ -27,7 +27,8 @@ def _forward(steps: Callable[[], Steps], options: Options, x: Tensor, weight: Te
         scales = rows.scales.new_empty(len(weight))
     else:
         rows, bias = products.rounded(steps(), x), None if bias is None else bias.to(options.dtype).contiguous()
-        y, scales = products.forward(steps(), rows, [weight], bias, options.dtype)
+        matrix, scales = products.stacked(steps(), [weight])
+        y = products.product(steps(), rows, matrix, options.dtype, bias)
     return [y], [rows.scales, scales, *([] if options.keep_input else [rows.values])]
 
 
@@ -42,8 +43,9 @@ def _backward(steps: Callable[[], Steps], options: Options, grads: Any, saved: A
     if dry:
         dx = grad.new_empty((len(grad), weight.shape[1]), dtype=options.input_dtype)
         return dx, weight.new_empty(weight.shape), dbias
-    rows = products.rounded(steps(), grad)
-    dx = products.grad_input(steps(), rows, [weight], weight_scales, options.input_dtype) if needs[0] else None
+    rows, dx = products.rounded(steps(), grad), None
+    if needs[0]:
+        dx = products.product(steps(), rows, products.turned(steps(), [weight], weight_scales), options.input_dtype)
     return dx, products.grad_weight(steps(), rows, Scaled(x, scales), weight.dtype) if needs[1] else None, dbias
 
 

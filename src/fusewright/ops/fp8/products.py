@@ -9,7 +9,7 @@ falls short of the largest such product by a power of two, and each operand give
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +21,7 @@ _TURNED_ALIGNMENT = 128
 
 
 class Scaled(NamedTuple):
-    """`values * scales[:, None]`. A row that holds an infinity or a NaN has the scale NaN."""
+    """`values * scales[:, None]`. A row that holds an infinity or a NaN has the scale NaN. See also spans.py."""
 
     values: Tensor
     scales: Tensor
@@ -49,6 +49,9 @@ class Steps(NamedTuple):
     """(one side's scales, the other's, whether that is floats) to each side's factors, then its one scale."""
     multiply: Callable[[Tensor, Tensor, Tensor, Tensor, torch.dtype, Tensor | None], Tensor]
     """(a, b, a's scales, b's, dtype, bias) to `a @ b.T + bias`. Both have a scale for each row, or both just one."""
+    multiply_exactly: Callable[[Tensor, Tensor, Tensor, Tensor, torch.dtype, Tensor | None], Tensor]
+    """The same in float32. Hopper's own running sum keeps 13 bits and cuts off the rest, which shrinks a long sum of
+    like terms: early in training, a weight's gradient over 16,384 tokens lost up to 14%."""
 
 
 def rounded(steps: Steps, x: Tensor | Scaled) -> Scaled:
@@ -58,30 +61,36 @@ def rounded(steps: Steps, x: Tensor | Scaled) -> Scaled:
     return found
 
 
-def forward(
-    steps: Steps, x: Scaled, weights: Sequence[Tensor], bias: Tensor | None, dtype: torch.dtype
-) -> tuple[Tensor, Tensor]:
-    """The weights' results side by side, and their own scales. They take x's powers as they are rounded."""
-    values, scales, *_ = Scaled.empty(x.values, (sum([weight.shape[0] for weight in weights]), x.values.shape[1]))
-    folded = () if x.powers is None else (x.powers, torch.empty_like(scales))
-    steps.round(weights, values, scales, *folded)
-    return steps.multiply(x.values, values, x.scales, scales, dtype, bias), folded[1] if folded else scales
+def stacked(steps: Steps, weights: Sequence[Tensor], powers: Tensor | None = None) -> tuple[Scaled, Tensor]:
+    """The weights one below another, times their input's powers; and their scales without those."""
+    found = Scaled.empty(weights[0], (sum([weight.shape[0] for weight in weights]), weights[0].shape[1]))
+    folded = () if powers is None else (powers, torch.empty_like(found.scales))
+    steps.round(weights, *found[:2], *folded)
+    return found, folded[1] if folded else found.scales
 
 
-def grad_input(steps: Steps, grad: Scaled, weights: Sequence[Tensor], scales: Tensor, dtype: torch.dtype) -> Tensor:
-    """`scales` are the weights', from the forward pass."""
-    values, largest, *_ = Scaled.empty(scales, (weights[0].shape[1], scales.shape[0]))
-    steps.turn_weights(weights, scales, values, largest)
-    return steps.multiply(grad.values, values, grad.scales, largest, dtype, None)
+def turned(steps: Steps, weights: Sequence[Tensor], scales: Tensor) -> Scaled:
+    """The stack's transpose, for the input's gradient. `scales` are from the forward pass."""
+    found = Scaled.empty(scales, (weights[0].shape[1], scales.shape[0]))
+    steps.turn_weights(weights, scales, *found[:2])
+    return found
+
+
+def product(steps: Steps, a: Scaled, b: Scaled, dtype: torch.dtype, bias: Tensor | None = None) -> Tensor:
+    """`a @ b.T + bias`, without a's powers."""
+    return steps.multiply(a.values, b.values, a.scales, b.scales, dtype, bias)
+
+
+def padded(tokens: int) -> int:
+    return tokens + -tokens % _TURNED_ALIGNMENT
 
 
 def grad_weight(steps: Steps, grad: Scaled, x: Scaled, dtype: torch.dtype) -> Tensor:
     """x is as the forward pass rounded it, but its values may be the floats that it was rounded from."""
     left, right, first, second = steps.balance(grad.scales, x.scales, x.values.dtype is not E4M3)
-    depth = len(x.values) + -len(x.values) % _TURNED_ALIGNMENT
-    turned: Any = [grad.values.new_empty((side.values.shape[1], depth)) for side in (grad, x)]
-    steps.turn(grad.values, left, turned[0])
-    steps.turn(x.values, right, turned[1])
+    a, b = [grad.values.new_empty((side.values.shape[1], padded(len(x.values)))) for side in (grad, x)]
+    steps.turn(grad.values, left, a)
+    steps.turn(x.values, right, b)
     if x.powers is not None:
-        first, second = first.expand(len(turned[0])).contiguous(), second * x.powers
-    return steps.multiply(turned[0], turned[1], first, second, dtype, None)
+        first, second = first.expand(len(a)).contiguous(), second * x.powers
+    return steps.multiply_exactly(a, b, first, second, dtype, None)

@@ -37,7 +37,7 @@ def multiply(a: Tensor, b: Tensor, first: Tensor, second: Tensor, dtype: torch.d
     return (out if bias is None else out.add_(bias)).to(dtype)
 
 
-STEPS = Steps(_round, _turn_weights, _turn, _balance, multiply)
+STEPS = Steps(_round, _turn_weights, _turn, _balance, multiply, multiply)
 
 
 def as_rounded(x: Tensor) -> Tensor:

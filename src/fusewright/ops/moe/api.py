@@ -7,6 +7,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from fusewright.ops.block.api import gradients_refusal
 from fusewright.ops.clamped.gating import Gating, checked_constants
 from fusewright.ops.common import (
     autocast_operands,
@@ -44,9 +45,14 @@ def _fp8_refusal(gating: Gating, x: Tensor, indices: Tensor, weights: Tensor, up
     )
 
 
+def _native_fp8_refusal(gating: Gating, x: Tensor, *others: Any) -> str | None:
+    return _fp8_refusal(gating, x, *others) or gradients_refusal(x)
+
+
 FP8_EXPERTS = Op(
     "fp8_experts",
-    Backend("triton", 20, "fusewright.ops.moe.fp8_pipeline:routed_experts", _fp8_refusal),
+    Backend("native", 30, "fusewright.ops.moe.fp8_pipeline:in_native", _native_fp8_refusal),
+    Backend("triton", 20, "fusewright.ops.moe.fp8_pipeline:in_triton", _fp8_refusal),
     Backend("torch", 0, "fusewright.ops.moe.reference:emulated"),
 )
 
@@ -55,7 +61,7 @@ def _op_for_fp8(*args: Any) -> Op:
     _, x, indices, _, _, down, *_ = args
     reason = _fp8_refusal(*args)
     fits = indices.numel() and fp8.emulates(x, down.shape[2], x.shape[1]) and fp8.emulates(x, *down.shape[1:])
-    if not reason or (fits and forced_backend() != "triton"):
+    if not reason or (fits and forced_backend() not in fp8.KERNELS):
         note(fp8.EMULATED if reason else fp8.IN_FP8)
         return FP8_EXPERTS
     note(fp8.NOT_IN_FP8, reason)

@@ -1,6 +1,7 @@
 """Both passes of `routed_experts` with FP8 products. It keeps their rounded inputs, and the activation's slopes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,10 +12,12 @@ from fusewright.ops.fp8 import gated
 from fusewright.ops.fp8.kernels import STEPS
 from fusewright.ops.fp8.products import Scaled, rounded
 from fusewright.ops.moe import kernels
-from fusewright.ops.moe.fp8_products import Tiles, operand, outer_product, product
+from fusewright.ops.moe.fp8_products import Sides, Tiles, native_outer_product, operand, outer_product, product
 from fusewright.ops.moe.pipeline import is_transposed, op_of, zeros_like
 from fusewright.ops.moe.routing import Routing, route
 from fusewright.runtime.autograd import Tensors
+
+Outer = Callable[[Sides, Tiles, torch.dtype], Tensor]
 
 
 def _spread(tokens: Scaled, routing: Routing) -> Scaled:
@@ -45,13 +48,15 @@ def _save(inputs: Tensors, outputs: list[Tensor], extras: list[Tensor]) -> Tenso
     return weights, up, down, bias, extras[0] if up is not None and up.requires_grad else None, *extras[1:]
 
 
-def _like(weight: Tensor, sides: list[tuple[Scaled, Tensor]], tiles: Tiles) -> Tensor:
+def _like(outer: Outer, weight: Tensor, sides: Sides, tiles: Tiles) -> Tensor:
     if is_transposed(weight):
-        return outer_product(sides[::-1], tiles, weight.dtype).mT
-    return outer_product(sides, tiles, weight.dtype)
+        return outer(sides[::-1], tiles, weight.dtype).mT
+    return outer(sides, tiles, weight.dtype)
 
 
-def _backward(gating: Gating, grad: Tensor, saved: Sequence[Any], needs: Sequence[bool], dry: bool) -> Tensors:
+def _backward(
+    outer: Outer, gating: Gating, grad: Tensor, saved: Sequence[Any], needs: Sequence[bool], dry: bool
+) -> Tensors:
     weights, up, down, bias, x, x_scales, hidden, scales, unweighted, slopes, steepest, of_up, of_down, *parts = saved
     if dry:
         like = grad.new_empty(len(grad), up.shape[2]), None, weights, up, down, bias
@@ -62,17 +67,20 @@ def _backward(gating: Gating, grad: Tensor, saved: Sequence[Any], needs: Sequenc
         gating.layout, upstream, Scaled(slopes, steepest), Scaled(hidden, unweighted), routing.ends[-1:]
     )
     del upstream
-    ddown = _like(down, [(tokens, tiles.token), (Scaled(hidden, scales), tiles.row)], tiles) if needs[4] else None
+    ddown = (
+        _like(outer, down, [(tokens, tiles.token), (Scaled(hidden, scales), tiles.row)], tiles) if needs[4] else None
+    )
     del tokens
     dx, dup, dbias, side = None, None, None, (dprojected, tiles.row)
     if needs[0]:
         dx = kernels.STEPS.combine(product(dprojected, operand(up.mT, of_up)[0], tiles, grad.dtype), routing)
     if needs[3]:
-        dup = _like(up, [side, (Scaled(x, x_scales), tiles.token)], tiles)
+        dup = _like(outer, up, [side, (Scaled(x, x_scales), tiles.token)], tiles)
     if needs[5]:
         ones = rounded(STEPS, grad.new_ones(len(grad), 16)), tiles.token
-        dbias = outer_product([side, ones], tiles, grad.dtype)[..., 0].contiguous()
+        dbias = outer([side, ones], tiles, grad.dtype)[..., 0].contiguous()
     return dx, None, dots[routing.place] if needs[2] else None, dup, ddown, dbias
 
 
-routed_experts = op_of("fp8_experts", _forward, _backward, _save)
+in_triton = op_of("fp8_experts", _forward, partial(_backward, outer_product), _save)
+in_native = op_of("fp8_experts_native", _forward, partial(_backward, native_outer_product), _save)

@@ -9,7 +9,9 @@ import triton.language as tl
 from torch import Tensor
 
 from fusewright.ops import hopper
+from fusewright.ops.block.span_products import over_tokens
 from fusewright.ops.fp8 import kernels as fp8
+from fusewright.ops.fp8 import spans
 from fusewright.ops.fp8.products import Scaled, rounded
 from fusewright.ops.hopper import split_columns
 from fusewright.ops.moe.pipeline import is_transposed
@@ -17,6 +19,8 @@ from fusewright.ops.moe.routing import Routing
 from fusewright.runtime.launch import Kernel, next_power_of_2
 
 _ROWS = hopper.TILE["ROWS"]
+Sides = list[tuple[Scaled, Tensor]]
+"""A weight gradient's two operands, each with which of its rows is at each place of the tiles."""
 
 
 @Kernel
@@ -54,7 +58,7 @@ def fp8_experts_product(
     """out = a @ b[expert].T for `[count, K]` and `[EXPERTS, N, K]`, with a scale for each of their rows.
 
     Without TILES, out[expert] sums a @ b.T over its tiles of `[count, K, 128]` and `[count, N, 128]`, which have one
-    scale each.
+    scale each. That sum starts afresh after 8 tiles, for the reason that `Steps.multiply_exactly` gives.
     """
     ACROSS: tl.constexpr = (N + COLS - 1) // COLS
     DOWN: tl.constexpr = (K + ROWS - 1) // ROWS
@@ -77,13 +81,17 @@ def fp8_experts_product(
             expert, top, end = tl.load(TILES + 3 * band), tl.load(TILES + 3 * band + 1), tl.load(TILES + 3 * band + 2)
             begin, stop, b_top = 0, (K + 127) // 128, expert * N + left
         sums = tl.zeros([ROWS, COLS], tl.float32)
+        totals = tl.zeros([ROWS, COLS], tl.bfloat16)
         for step in range(begin, stop):
             if TILES is None:
                 sums = tl.dot(a.load([step * K + top, 0]), b.load([step * N + b_top, 0]).T, sums)
+                if (step - begin) % 8 == 7:
+                    totals, sums = totals + sums.to(tl.bfloat16), tl.zeros_like(sums)
             else:
                 sums = tl.dot(a.load([top, step * 128]), b.load([b_top, step * 128]).T, sums)
         row, col = top + tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
         if TILES is None:
+            sums += totals
             sums, out = sums * tl.load(FIRST) * tl.load(SECOND), OUT + (expert * K + row).to(tl.int64) * N
         else:
             sums = sums * tl.load(FIRST + row, row < end, 0.0) * tl.load(SECOND + b_top + col, left + col < N, 0.0)
@@ -144,9 +152,13 @@ def product(rows: Scaled, weight: Scaled, tiles: Tiles, dtype: torch.dtype) -> T
     return _launch(tiles, k, n, out, rows.values, weight.values, *pointers, count=count)
 
 
-def outer_product(sides: list[tuple[Scaled, Tensor]], tiles: Tiles, dtype: torch.dtype) -> Tensor:
-    """Each expert's `first.T @ second`. A side comes with which of its rows is at each place."""
-    first, second = [F.pad(side.scales, (0, 1))[index] for side, index in sides]
+def _scales(sides: Sides) -> list[Tensor]:
+    return [F.pad(side.scales, (0, 1))[index] for side, index in sides]
+
+
+def outer_product(sides: Sides, tiles: Tiles, dtype: torch.dtype) -> Tensor:
+    """Each expert's `first.T @ second`."""
+    first, second = _scales(sides)
     factors, turned, count = fp8.STEPS.balance(first, second, False), [], len(tiles.row) // _ROWS
     for (side, index), factor in zip(sides, factors, strict=False):
         turned.append(side.values.new_empty((count * side.values.shape[1], _ROWS)))
@@ -154,3 +166,14 @@ def outer_product(sides: list[tuple[Scaled, Tensor]], tiles: Tiles, dtype: torch
     m, n = [side.values.shape[1] for side, _ in sides]
     out = first.new_empty((len(tiles.starts) - 1, m, n), dtype=dtype)
     return _launch(tiles, m, n, out, *turned, *factors[2:], None, count=count)
+
+
+def native_outer_product(sides: Sides, tiles: Tiles, dtype: torch.dtype) -> Tensor:
+    """The same, with the sorted side read as it lies. The tokens are turned as they are gathered."""
+    is_flipped = sides[0][1] is tiles.token
+    (rows, _), (tokens, _) = sides[::-1] if is_flipped else sides
+    turned = tokens.values.new_empty((tokens.values.shape[1], len(tiles.token)))
+    fp8.turn(tokens.values, None, turned, tiles.token)
+    first, second = _scales(sides)
+    levels = spans.over_tokens(first, second, tiles.starts)
+    return over_tokens(rows.values, levels, turned, dtype, is_flipped, experts=(tiles.starts, tiles.tiles))

@@ -83,6 +83,7 @@ def experts_activate(
             y *= factor
             tl.store(SCALES + row, scale * power, row < rows)
             tl.store(UNWEIGHTED + row, scale / significand, row < rows)
+            mask = (row < rows) & (col < WIDTH)  # a product over tokens reads past the last expert's end
         tl.store(HIDDEN + row * WIDTH + col, y, mask)
     if DPROJECTED is not None:
         tl.store(DWEIGHTS + choice, tl.sum(dots, 1, keep_dims=True), row < rows)

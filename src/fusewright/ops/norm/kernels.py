@@ -181,15 +181,15 @@ def norm_wide_grad_means(
 def norm_backward(
     X: tl.tensor, GATE: tl.tensor, WEIGHT: tl.tensor, STATS: tl.tensor, MEANS: tl.tensor,
     DY: tl.tensor, DTOTAL: tl.tensor, DX: tl.tensor, DGATE: tl.tensor, PARTIALS: tl.tensor, Y: tl.tensor,
-    SCALES: tl.tensor, rows: tl.tensor, groups: tl.tensor, x_stride: tl.tensor, other_stride: tl.tensor,
-    dy_stride: tl.tensor, offset: tl.float32,
+    SCALES: tl.tensor, DX_VALUES: tl.tensor, DX_SCALES: tl.tensor, rows: tl.tensor, groups: tl.tensor,
+    x_stride: tl.tensor, other_stride: tl.tensor, dy_stride: tl.tensor, offset: tl.float32,
     WIDTH: tl.constexpr, BLOCK: tl.constexpr, ROWS: tl.constexpr, STAGES: tl.constexpr, CENTER: tl.constexpr,
     ACTIVATION: tl.constexpr, GATE_BEFORE: tl.constexpr, WEIGHT_GRAD: tl.constexpr, BIAS_GRAD: tl.constexpr,
     CAST_EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """du = rstd · (dn - n·mean(dn·n) - mean(dn)). Reads x and dy, writes dx. With Y, it writes y again, unbiased.
 
-    With SCALES, X is the forward pass's VALUES, from which n follows.
+    With SCALES, X is the forward pass's VALUES, from which n follows. DX_VALUES gets dx in FP8 too.
 
     Each of `groups` programs walks every `groups`-th tile, and leaves its share of the weight's and the bias's gradient
     in `PARTIALS[parameter, group, WIDTH]`. No atomics, so the bits repeat.
@@ -244,6 +244,11 @@ def norm_backward(
             if DTOTAL is not None:
                 du += _load(DTOTAL, other_stride, row, col, mask)
             tl.store(DX + row * WIDTH + col, du, mask)
+            if DX_VALUES is not None:
+                tl.static_assert(BLOCKS == 1)
+                du = tl.where(mask, du.to(DX.dtype.element_ty).to(tl.float32), 0.0)
+                du *= store_scales(DX_SCALES + row, peak_bits(du), live)
+                tl.store(DX_VALUES + row * WIDTH + col, du.to(tl.float8e4nv), mask)
 
     if WEIGHT_GRAD:
         tl.store(PARTIALS + group * WIDTH + col, tl.sum(dweight, axis=0, keep_dims=True), col < WIDTH)

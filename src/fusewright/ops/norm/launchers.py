@@ -53,11 +53,12 @@ def _backward_plan(
     weight_grad: bool,
     bias_grad: bool,
     again: bool,
+    rounds: bool,
     device: torch.device,
 ) -> tuple[_Plan, int]:
     """Also the most groups worth launching."""
     facts = read_facts(device)
-    tile = tuning.backward_tile(width, streamed, facts.shared_memory)
+    tile = tuning.backward_tile(width, streamed, facts.shared_memory, rounds)
     variant, blocks = _variant(options, gated, width, tile), ceil_div(width, tile.block)
     switches = {"WEIGHT_GRAD": weight_grad, "BIAS_GRAD": bias_grad, "CAST_EARLY": again and options.cast_before_weight}
     main = kernels.norm_backward.configure(tile.warps, ROWS=tile.rows, STAGES=tile.stages, **switches, **variant)
@@ -133,8 +134,12 @@ def backward(
     dry: bool,
     y: Tensor | None = None,
     scales: Tensor | None = None,
+    rounded: Scaled | None = None,
 ) -> Tensors:
-    """A given `y` gets the result again, without a bias. With `scales`, x is the rounded result's values."""
+    """A given `y` gets the result again, without a bias. With `scales`, x is the rounded result's values.
+
+    A given `rounded` gets the gradient of x too.
+    """
     x, gate, weight, bias, stats = saved
     dx = dense_like(x if scales is None else grads[-1]) if needs[0] or needs[1] else None
     dgate = dense_like(gate) if needs[2] else None
@@ -162,7 +167,9 @@ def backward(
     weight = None if weight is None else weight.contiguous()
 
     again = y is not None and scales is None
-    plan = _backward_plan(options, gate is not None, width, streamed, needs[3], needs[4], again, x.device)
+    plan = _backward_plan(
+        options, gate is not None, width, streamed, needs[3], needs[4], again, bool(rounded), x.device
+    )
     (main, tile_rows, blocks, first), groups = plan
     rows = count // width
     groups = min(groups, ceil_div(rows, tile_rows))
@@ -173,7 +180,7 @@ def backward(
         first(rows, x, gate, weight, stats, dy, means, x_stride, other_stride, dy_stride, options.offset)
     main(
         groups * blocks, x, gate, weight, stats, means, dy, dtotal, dx, dgate, partials, y, scales,
-        rows, groups, x_stride, other_stride, dy_stride, options.offset,
+        *(rounded or (None, None))[:2], rows, groups, x_stride, other_stride, dy_stride, options.offset,
     )  # fmt: skip
     if partials is not None:
         sum_partials(partials, groups, width, *summed)

@@ -30,12 +30,15 @@ def forward_tile(width: int) -> Tile:
     return Tile(block, max(1, _ELEMENTS // block), max(4, block // 1024))
 
 
-def backward_tile(width: int, bytes_per_element: int, shared_memory: int) -> Tile:
-    """`bytes_per_element` is summed over the tensors that the loop reads."""
+def backward_tile(width: int, bytes_per_element: int, shared_memory: int, rounds: bool = False) -> Tile:
+    """`bytes_per_element` is summed over the tensors that the loop reads.
+
+    If it `rounds` its result, it waits for a second reduction, and another program fills the gap.
+    """
     block = next_power_of_2(width)
     block = _ELEMENTS if block > WIDEST_WHOLE else block
     rows = max(1, _ELEMENTS // block)
-    warps, resident = (4, 2) if 256 <= block <= 1024 else (16 if block == 8192 else 8, 1)
+    warps, resident = (4, 2) if 256 <= block <= (4096 if rounds else 1024) else (16 if block == 8192 else 8, 1)
     # Few programs with a deep pipeline beat many without: each leaves a row of partial sums to write and read back.
     stages = min(4, 1 + shared_memory * 3 // 4 // (resident * rows * block * bytes_per_element))
     return Tile(block, rows, warps, stages, resident if stages > 2 else 2 * resident)

@@ -78,6 +78,10 @@ class Projection(NamedTuple):
     in_fp8: bool = False
     """Whether the weight's three products round their operands to FP8."""
 
+    @property
+    def is_trained(self) -> bool:
+        return (matrix := self.weight.matrix) is not None and matrix.requires_grad
+
     def floats(self, like: Tensor, dtype: torch.dtype) -> Tensor:
         """The weight as it is stored, or else expanded to `dtype`."""
         if (matrix := self.weight.matrix) is None:
