@@ -100,7 +100,7 @@ def _fp8_blocks() -> dict[str, str]:
     return {
         "fp8": f"{used['device']}, PyTorch {used['torch']}, torchao {used['torchao']}. {table.markdown()}",
         "fp8_headline": 'With [`precision="fp8"`](docs/fp8.md), Llamas of 1B to 8B train '
-        f"{gains[0]} to {gains[-1]} as fast as our bfloat16, with no compiler.",
+        f"{gains[0]} to {gains[-1]} as fast as our bfloat16, without `torch.compile`.",
         "fp8_quality": "\n".join(losses),
         "fp8_scales": "One pass of SmolLM2-135M-Instruct, outlier channels and all, over 2×512 of those tokens.\n\n"
         + "\n".join(scales),

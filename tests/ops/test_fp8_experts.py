@@ -82,10 +82,11 @@ def test_widths_past_a_tile_and_frozen_inputs(draw):
 
 
 @pytest.mark.gpu
-def test_like_terms_add_up_over_an_experts_many_tokens(draw):
-    inputs = experts(draw, 20000, 48, 32, 2)
+@pytest.mark.parametrize("tokens", [20000, 300000])
+def test_like_terms_add_up_over_an_experts_many_tokens(draw, tokens):
+    inputs = experts(draw, tokens, 48, 32, 2)
     inputs["x"].detach().add_(1), inputs["weights"].detach().abs_()
-    upstream = [draw.normal(20000, 48) + 3]
+    upstream = [draw.normal(tokens, 48) + 3]
     found = evaluate(fw.routed_experts, inputs, {"precision": "fp8"}, upstream)
     wanted = evaluate(looped, widened(inputs, torch.float64), {}, upstream)
     for name in ("gradient of up_weight", "gradient of down_weight"):
@@ -124,6 +125,13 @@ def test_a_nan_keeps_to_its_token_and_reaches_the_gradients(draw):
     inputs["x"].detach()[2, 3] = torch.nan
     found = evaluate(fw.routed_experts, inputs, {"precision": "fp8"}, [draw.normal(9, 32)])
     assert found["output 0"].isnan().any(1).nonzero().tolist() == [[2]] and found["gradient of up_weight"].isnan().any()
+
+
+def test_a_cpu_emulates_when_the_native_backend_is_forced():
+    with fw.use_backend("native"):
+        inputs = experts(Draw(torch.device("cpu"), torch.float32), 9, 32, 16, 3)
+        choice = fw.explain(fw.routed_experts, **inputs, precision="fp8")
+    assert (choice.op, choice.backend) == ("fp8_experts", "torch")
 
 
 def test_sizes_that_fp8_cannot_take_run_as_without_it(draw):

@@ -61,23 +61,26 @@ def whole_numbers(device, rows, width, scales):
 @pytest.mark.parametrize(("tokens", "width"), [(1, 128), (130, 8320), (8200, 128)])
 def test_levelling_leaves_one_scale_along_either_sum(fp8_kernels, device, tokens, width):
     x, others = in_spans(device, tokens, width), powers(device, tokens) * 2.0**-70
-    scales, by_row = x.scales[:, :tokens].double(), powers(device, tokens)
-    for (factors, tops), wanted, axis in (
-        (spans.along_rows(x), scales, 0),
-        (spans.over_tokens(x.scales, others), scales * others, 1),
-        (spans.over_tokens(by_row, others), by_row[None].double() * others, 1),
+    scales = x.scales[:, :tokens].double()
+    for (factors, tops, *_), wanted, axis in (
+        (spans.level_rows(x), scales, 0),
+        (spans.level_tokens(x.scales, others), scales * others, 1),
     ):
         assert torch.equal(tops.double(), wanted.amax(axis)) and not factors[:, tokens:].any()
         assert torch.equal(factors[:, :tokens].double(), wanted / wanted.amax(axis, keepdim=True))
     x.scales[1, 0] = torch.nan
-    found = spans.along_rows(x), spans.over_tokens(x.scales, others)
-    assert [tops.isnan().nonzero().tolist() for _, tops in found] == [[[0]], [[1]]]
+    found = spans.level_rows(x)[1], spans.level_tokens(x.scales, others).tops
+    assert [tops.isnan().nonzero().tolist() for tops in found] == [[[0]], [[1]]]
 
 
-def test_each_expert_is_levelled_by_itself(fp8_kernels, device):
-    scales, others = powers(device, 384), torch.tensor([1] * 128 + [2**-30] * 256, device=device)
-    factors, tops = spans.over_tokens(scales, others, torch.tensor([0, 1, 1, 3], dtype=torch.int32, device=device))
-    assert tops[::2].tolist() == [2, 2**-29] and tops[1].isfinite() and torch.equal(factors[0].float(), scales / 2)
+@pytest.mark.parametrize("is_floats", [False, True])
+def test_rows_share_what_they_give_up_and_each_expert_is_levelled_by_itself(fp8_kernels, device, is_floats):
+    scales, others = powers(device, 380).square().square(), torch.tensor([1] * 128 + [2**-30] * 252, device=device)
+    starts = torch.tensor([0, 1, 1, 3], dtype=torch.int32, device=device)
+    (factors,), tops, rest = spans.level_tokens(scales, others, is_floats, starts)
+    rest = rest * others if is_floats else rest
+    assert tops[::2].tolist() == [16, 2**-26] and tops[1].isfinite() and not factors[380:].any()
+    assert torch.equal(factors[:380] * rest, scales / 16) and factors[:380].min() == rest.min() == 2**-8
 
 
 @pytest.mark.gpu
@@ -140,9 +143,20 @@ def test_a_product_over_tokens(draw, tokens, width, inner, dtype):
 
 
 @pytest.mark.gpu
-def test_like_terms_add_up_over_many_tokens(draw):
-    grad, x = (products.rounded(STEPS, draw.normal(32768, 64) + 1) for _ in range(2))
+@pytest.mark.parametrize("tokens", [2**15, 2**19])
+def test_like_terms_add_up_over_many_tokens(draw, tokens):
+    grad, x = (products.rounded(STEPS, draw.normal(tokens, 128) + 1) for _ in range(2))
     assert relative_error(span_products.grad_weight(grad, x, torch.float32), floats(grad).T @ floats(x)) < 0.02
+
+
+@pytest.mark.gpu
+def test_one_tokens_outlier_leaves_the_other_channels_their_precision(draw):
+    """As an attention sink's values do."""
+    source = draw.normal(300, 64)
+    source[0, 0] = 2**18
+    grad, x = products.rounded(STEPS, source), products.rounded(STEPS, draw.normal(300, 48))
+    found, exact = span_products.grad_weight(grad, x, torch.float32), floats(grad).T @ floats(x)
+    assert relative_error(found[1:], exact[1:]) < 0.01
 
 
 def mlp(x, **weights):

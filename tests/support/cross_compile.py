@@ -167,9 +167,9 @@ def compile_fp8(dtype):
     norm, x = Norm(grad[0, :4096], None, 1e-6, False, 0.0, True), grad[:, :4096]
     norm.backward(*norm.rounded(x, dtype, None, True), x, Gradients([id(norm.weight)]), x, again=True, rounds=True)
     fp8.turn(rows.values, None, turned)
-    spans.along_rows(by_span := spans.empty(x, *x.shape))
-    spans.over_tokens(by_span.scales, rows.scales)
-    spans.over_tokens(rows.scales, rows.scales, torch.empty(3, dtype=torch.int32))
+    spans.level_rows(by_span := spans.empty(x, *x.shape))
+    spans.level_tokens(by_span.scales, rows.scales)
+    spans.level_tokens(rows.scales, rows.scales, True, torch.empty(3, dtype=torch.int32))
 
 
 def main(name, use="test"):

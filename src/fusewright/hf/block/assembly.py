@@ -32,7 +32,6 @@ from fusewright.runtime.replay import Tensors
 _NORMS = "one of its norms has a hook, no epsilon, or weights that are sharded or wider than its input"
 _SHAPES = "a linear layer has changed its shape"
 _NATIVE, _TRITON = (path_of("gated_mlp", backend) for backend in ("native", "triton"))
-NATIVE_GRADIENTS, CUBLAS_GRADIENTS = (f"attention's weight gradients, in {by}" for by in ("a native kernel", "cuBLAS"))
 
 
 def _norm(module: Any, width: int, x: Tensor) -> Norm | None:
@@ -163,16 +162,14 @@ def _attention(block: Block, setting: Setting, layer: nn.Module, x: Tensor) -> P
     first = settled(projections[:-1], "attention's input", x, setting.fp8_tokens)
     projections = first + settled(projections[-1:], "attention's output", x, setting.fp8_tokens)
     fields = projections, setting.dtype, rotation, form.options, sinks, setting.caches, setting.on_cudnn
-    natives, split = (not setting.not_native, _has_native_gradients(projections, x)), setting.split
-    return _part(SplitAttention(*fields, *natives, split) if split else Attention(*fields, *natives), half, children, x)
-
-
-def _has_native_gradients(projections: list[Projection], x: Tensor) -> bool:
-    if not any([projection.in_fp8 and projection.is_trained for projection in projections]):
-        return False
-    reason = gradients_refusal(x)
-    note(CUBLAS_GRADIENTS if reason else NATIVE_GRADIENTS, reason and f"not a native kernel, since {reason}")
-    return not reason
+    trains_in_fp8 = any([projection.in_fp8 and projection.is_trained for projection in projections])
+    reason, split = gradients_refusal(x) if trains_in_fp8 else None, setting.split
+    natives = not setting.not_native, trains_in_fp8 and not reason
+    part = _part(SplitAttention(*fields, *natives, split) if split else Attention(*fields, *natives), half, children, x)
+    if trains_in_fp8 and not isinstance(part, str):
+        path = f"attention's weight gradients, in {'cuBLAS' if reason else 'a native kernel'}"
+        note(path, reason and f"not a native kernel, since {reason}")
+    return part
 
 
 def _feed_forward(half: Half, setting: Setting, layer: nn.Module, x: Tensor) -> Part | str:

@@ -164,7 +164,7 @@ class SplitAttention(Attention):
 
 @dataclass
 class Mlp(Branch):
-    """`down(activation(gate) * up)`. It keeps only gate and up."""
+    """`down(activation(gate) * up)`. In 16 bits it keeps only gate and up."""
 
     name = "mlp"
     options: GluOptions

@@ -15,10 +15,6 @@ from fusewright.ops.fp8.kernels import turn
 from fusewright.ops.fp8.products import E4M3, Scaled, padded
 from fusewright.ops.projection.fp8_products import Fp8Products
 from fusewright.ops.projection.tape import Tape
-from fusewright.runtime.launch import ceil_div
-
-_LONGEST_SUM = 2**15
-"""Tokens that add up in one result, as in csrc/call.h."""
 
 
 def _emit(x: Scaled, weights: tuple[Any, Any], scales: Tensor, result: Scaled, slopes: Any, activation: int) -> None:
@@ -47,35 +43,36 @@ def product(a: Scaled, b: Scaled, unturned: Tensor | None = None) -> tuple[Tenso
     """`a @ b.T` in bfloat16, where a is in spans. Meanwhile it can turn FP8 values of the result's shape."""
     out = a.values.new_empty((len(a.values), len(b.values)), dtype=torch.bfloat16)
     turned = None if unturned is None else unturned.new_empty((len(b.values), padded(len(out))))
-    tensors = a.values, *spans.along_rows(a), *b[:2], out, False, None, None, unturned, turned
+    tensors = a.values, *spans.level_rows(a), *b[:2], out, False, None, None, unturned, turned
     extensions.CUDA.load().span_product.default(*tensors, extensions.BAND_ROWS)
     return out, turned
 
 
 def over_tokens(
-    a: Tensor, levels: tuple[Tensor, Tensor], turned: Tensor, dtype: torch.dtype, is_flipped: bool,
+    a: Tensor, levels: spans.Levels, turned: Tensor, dtype: torch.dtype, is_flipped: bool,
     powers: Tensor | None = None, experts: tuple[Tensor, Tensor] | None = None,
 ) -> Tensor:  # fmt: skip
     """`(turned @ a).T * powers`, or flipped `turned @ a * powers`. Given their starts and tiles, each expert's."""
-    groups, shape = len(experts[0]) - 1 if experts else ceil_div(len(a), _LONGEST_SUM), (a.shape[1], len(turned))
+    count, shape = len(experts[0]) - 1 if experts else 1, (a.shape[1], len(turned))
     written = torch.bfloat16 if dtype is torch.bfloat16 else torch.float32
-    out = a.new_empty((groups, *(shape[::-1] if is_flipped else shape)), dtype=written)
-    tensors = a, *levels, turned, powers, out, is_flipped, *(experts or (None, None)), None, None
+    out = a.new_empty((count, *(shape[::-1] if is_flipped else shape)), dtype=written)
+    tensors = a, *levels[:2], turned, powers, out, is_flipped, *(experts or (None, None)), None, None
     extensions.CUDA.load().span_product.default(*tensors, extensions.BAND_ROWS)
-    return (out if experts else out.sum(0) if groups > 1 else out.resize_(out.shape[1:])).to(dtype)
+    return (out if experts else out.resize_(out.shape[1:])).to(dtype)
 
 
 def grad_weight(grad: Scaled, x: Scaled, dtype: torch.dtype, turned: Tensor | None = None) -> Tensor:
     """As in fp8/products.py, but one operand is read as it lies: one in spans, or else x if it is in FP8.
 
-    That one gives up all the range. The other is turned, unless it comes `turned`.
+    The other is turned, unless it comes `turned`.
     """
     is_flipped = grad.scales.dim() == 1 and x.values.dtype is E4M3
     a, b = (x, grad) if is_flipped else (grad, x)
+    levels = spans.level_tokens(a.scales, b.scales, b.values.dtype is not E4M3)
     if turned is None:
         turned = a.values.new_empty((b.values.shape[1], padded(len(b.values))))
-        turn(b.values, None if b.values.dtype is E4M3 else b.scales.reciprocal(), turned)
-    return over_tokens(a.values, spans.over_tokens(a.scales, b.scales), turned, dtype, is_flipped, x.powers)
+        turn(b.values, levels.others, turned)
+    return over_tokens(a.values, levels, turned, dtype, is_flipped, x.powers)
 
 
 class NativeGradients(Fp8Products):

@@ -6,6 +6,8 @@
 #if defined(FUSEWRIGHT_HOPPER)
 namespace fusewright::ptx {
 
+constexpr Narrow kBFloat16 = Narrow::kBFloat16;
+
 // The conversions round to the nearest, and saturate. The first value takes the lowest byte.
 FUSEWRIGHT_DEVICE uint32_t to_fp8(float a, float b, float c, float d) {
   uint32_t four;

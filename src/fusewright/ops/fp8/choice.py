@@ -11,7 +11,7 @@ from fusewright.runtime.triton_support import triton_refusal
 PRECISIONS = (None, "bf16", "fp8")
 IN_FP8, EMULATED, NOT_IN_FP8 = "products in FP8", "products with FP8's rounding, emulated", "products not in FP8"
 EVALUATING = "evaluation without gradients uses the weights as they are stored"
-KERNELS = ("triton", "native")
+_KERNELS = ("triton", "native")
 _LEAST_WORK = 2**35
 """Tokens times weights. With less, the host could not launch the further kernels in the time that the product takes."""
 _BY_WIDTH, _BY_TOKENS = 560, 1000
@@ -38,7 +38,7 @@ def refusal(x: Tensor, tokens: int, outputs: int, inputs: int) -> str | None:
     """Why the kernels do not take a product on x's device. Forcing kernels takes those that do not pay too."""
     if reason := lacks(tokens, outputs, inputs) or device_lacks(x.device) or triton_refusal(x):
         return reason
-    if forced_backend() in KERNELS:
+    if forced_backend() in _KERNELS:
         return None
     room = inputs * outputs - _BY_WIDTH * (inputs + outputs)
     if room <= 0:
@@ -54,7 +54,7 @@ def experts_refusal(x: Tensor, rows: int, experts: int, outputs: int, inner: int
         return reason
     if inner > _WIDEST_EXPERT or not (x.is_cpu or is_hopper(x.device)):
         return f"experts in FP8 take a Hopper GPU (sm_90), and an inner width of up to {_WIDEST_EXPERT}"
-    if forced_backend() in KERNELS:
+    if forced_backend() in _KERNELS:
         return None
     if min(outputs, inner, x.shape[-1]) < _NARROWEST_EXPERT:
         return "the experts are too small to gain by FP8"

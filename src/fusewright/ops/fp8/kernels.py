@@ -177,8 +177,7 @@ def _turn(matrices: Sequence[Tensor], factors: Tensor | None, index: Tensor | No
 
 def turn(source: Tensor, factors: Tensor | None, out: Tensor, index: Tensor | None = None) -> None:
     """`index` picks the source's rows, with -1 for zeros. Factors of `[matrices, rows]` turn a stack of matrices."""
-    rows = len(source if index is None else index)
-    layout = (rows, 0, 0) if factors is None else (factors.shape[-1], factors.stride(0), factors.stride(-1))
+    layout = (len(source), 0, 0) if factors is None else (factors.shape[-1], factors.stride(0), factors.stride(-1))
     _turn([source], factors, index, out, *layout)
 
 

@@ -50,7 +50,7 @@ class Steps(NamedTuple):
     multiply: Callable[[Tensor, Tensor, Tensor, Tensor, torch.dtype, Tensor | None], Tensor]
     """(a, b, a's scales, b's, dtype, bias) to `a @ b.T + bias`. Both have a scale for each row, or both just one."""
     multiply_exactly: Callable[[Tensor, Tensor, Tensor, Tensor, torch.dtype, Tensor | None], Tensor]
-    """The same in float32. Hopper's own running sum keeps 13 bits and cuts off the rest, which shrinks a long sum of
+    """The same with a running sum in float32. Hopper's own keeps 13 bits and cuts off the rest, which shrinks a sum of
     like terms: early in training, a weight's gradient over 16,384 tokens lost up to 14%."""
 
 

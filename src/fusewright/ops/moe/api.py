@@ -49,9 +49,13 @@ def _native_fp8_refusal(gating: Gating, x: Tensor, *others: Any) -> str | None:
     return _fp8_refusal(gating, x, *others) or gradients_refusal(x)
 
 
+def _is_on_a_gpu(gating: Gating, x: Tensor, *others: Any) -> bool:
+    return x.is_cuda
+
+
 FP8_EXPERTS = Op(
     "fp8_experts",
-    Backend("native", 30, "fusewright.ops.moe.fp8_pipeline:in_native", _native_fp8_refusal),
+    Backend("native", 30, "fusewright.ops.moe.fp8_pipeline:in_native", _native_fp8_refusal, _is_on_a_gpu),
     Backend("triton", 20, "fusewright.ops.moe.fp8_pipeline:in_triton", _fp8_refusal),
     Backend("torch", 0, "fusewright.ops.moe.reference:emulated"),
 )
@@ -61,7 +65,7 @@ def _op_for_fp8(*args: Any) -> Op:
     _, x, indices, _, _, down, *_ = args
     reason = _fp8_refusal(*args)
     fits = indices.numel() and fp8.emulates(x, down.shape[2], x.shape[1]) and fp8.emulates(x, *down.shape[1:])
-    if not reason or (fits and forced_backend() not in fp8.KERNELS):
+    if not reason or (fits and forced_backend() != "triton"):
         note(fp8.EMULATED if reason else fp8.IN_FP8)
         return FP8_EXPERTS
     note(fp8.NOT_IN_FP8, reason)

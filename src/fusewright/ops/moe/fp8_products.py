@@ -58,7 +58,7 @@ def fp8_experts_product(
     """out = a @ b[expert].T for `[count, K]` and `[EXPERTS, N, K]`, with a scale for each of their rows.
 
     Without TILES, out[expert] sums a @ b.T over its tiles of `[count, K, 128]` and `[count, N, 128]`, which have one
-    scale each. That sum starts afresh after 8 tiles, for the reason that `Steps.multiply_exactly` gives.
+    scale each. That sum moves to a total after each 8 tiles, for the reason that `Steps.multiply_exactly` gives.
     """
     ACROSS: tl.constexpr = (N + COLS - 1) // COLS
     DOWN: tl.constexpr = (K + ROWS - 1) // ROWS
@@ -86,7 +86,9 @@ def fp8_experts_product(
             if TILES is None:
                 sums = tl.dot(a.load([step * K + top, 0]), b.load([step * N + b_top, 0]).T, sums)
                 if (step - begin) % 8 == 7:
-                    totals, sums = totals + sums.to(tl.bfloat16), tl.zeros_like(sums)
+                    sums += totals
+                    totals = sums.to(tl.bfloat16)
+                    sums -= totals
             else:
                 sums = tl.dot(a.load([top, step * 128]), b.load([b_top, step * 128]).T, sums)
         row, col = top + tl.arange(0, ROWS)[:, None], tl.arange(0, COLS)[None, :]
@@ -172,8 +174,8 @@ def native_outer_product(sides: Sides, tiles: Tiles, dtype: torch.dtype) -> Tens
     """The same, with the sorted side read as it lies. The tokens are turned as they are gathered."""
     is_flipped = sides[0][1] is tiles.token
     (rows, _), (tokens, _) = sides[::-1] if is_flipped else sides
-    turned = tokens.values.new_empty((tokens.values.shape[1], len(tiles.token)))
-    fp8.turn(tokens.values, None, turned, tiles.token)
     first, second = _scales(sides)
-    levels = spans.over_tokens(first, second, tiles.starts)
+    levels = spans.level_tokens(first, second, starts=tiles.starts)
+    turned = tokens.values.new_empty((tokens.values.shape[1], len(tiles.token)))
+    fp8.turn(tokens.values, levels.others, turned, tiles.token)
     return over_tokens(rows.values, levels, turned, dtype, is_flipped, experts=(tiles.starts, tiles.tiles))

@@ -43,23 +43,20 @@ struct Fp8Call : Operands {
   bool is_backward;
 };
 
-constexpr int kLongestSum = 1 << 15;  // tokens, as in span_products.py
-
 // out = (a · factors) · b^T · scales · column_scales, where `a` is [tokens, features] in E4M3.
 //
-// If it sums over tokens, it takes a's transpose, and b is [columns, tokens rounded up to 128]. Each group of tokens
-// then has a result of its own. A group is an expert's tokens, or else kLongestSum of them.
+// If it sums over tokens, it takes a's transpose, and b is [columns, tokens rounded up to 128].
 struct SpanCall {
   CUtensorMap a, b;
   const uint16_t* factors;     // [features / kSpan, pitch], in float16
   int64_t pitch;               // 0 if the spans share their factors, as they may over tokens
   const float* scales;         // for each token; over tokens for each span, or for each expert, or just one
   const float* column_scales;  // of `out`. They may be absent.
-  void* out;                   // [groups, rows, columns], in bfloat16 unless it is wide
-  int tokens, features, columns, groups;
+  void* out;                   // [experts, rows, columns], in bfloat16 unless it is wide
+  int tokens, features, columns, experts;
   bool sums_tokens, is_wide;
-  bool is_flipped;                // the sum over tokens goes to [groups, columns, rows]
-  const int32_t *starts, *tiles;  // the experts', as in moe/fp8_products.py. In b and the factors, each starts a tile.
+  bool is_flipped;                // the sum over tokens goes to [experts, columns, rows]
+  const int32_t *starts, *tiles;  // as in moe/fp8_products.py, or absent for a dense weight
   const uint8_t* unturned;        // [tokens, columns], which a product along rows may copy
   uint8_t* turned;                // to [columns, pitch]
 };

@@ -11,7 +11,7 @@ using Forward = Job<false, true, kActivation>;
 using Backward = Job<true, true, Activation::kSilu>;  // the slopes stand for any activation
 
 #if defined(FUSEWRIGHT_HOPPER)
-constexpr auto kBFloat16 = ptx::Narrow::kBFloat16;
+using ptx::kBFloat16;
 using Sixteen = float[16];
 
 // Of this lane's span.

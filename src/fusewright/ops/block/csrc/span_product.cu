@@ -29,18 +29,17 @@ struct Shared {
 };
 
 #if defined(FUSEWRIGHT_HOPPER)
-// A block's tile. Over tokens, the groups' results lie one below another, and each starts a new pair of tiles.
+// A block's tile. The experts' results lie one below another, and each starts a new pair of tiles.
 template <bool kSumsTokens>
 struct Tile {
-  int left, top, group = 0, first = 0, steps;
+  int left, top, expert = 0, first = 0, steps;
 
   FUSEWRIGHT_DEVICE Tile(int tile, const SpanCall& call, const Grid& grid) : steps(grid.steps) {
     const int2 corner = corner_of(tile, grid);
     left = corner.x, top = corner.y;
     if constexpr (kSumsTokens) {
-      group = top / height_of(call), top %= height_of(call);
-      first = call.starts ? call.starts[group] : group * (kLongestSum / kDepth);
-      steps = call.starts ? call.starts[group + 1] - first : min(steps - first, kLongestSum / kDepth);
+      expert = top / height_of(call), top %= height_of(call);
+      if (call.starts) first = call.starts[expert], steps = call.starts[expert + 1] - first;
     }
   }
 };
@@ -51,6 +50,7 @@ FUSEWRIGHT_DEVICE void fetch(Shared& shared, const SpanCall& call, const Grid& g
   const int rank = blockIdx.x % kPair;
   for (int index = first_tile(grid); index < grid.tiles; index = next_tile(index, grid)) {
     const Tile<kSumsTokens> tile(index, call, grid);
+    // An expert's last step reads some rows of the next one. Their factors are zero.
     const int start = tile.first * kDepth, gaps = call.tiles && tile.steps ? start - call.tiles[3 * tile.first + 1] : 0;
 #pragma unroll 1
     for (int at = start; at < start + tile.steps * kDepth; at += kDepth, ring.advance()) {
@@ -146,9 +146,8 @@ struct Slice<true> {
 // A slice is loaded two products before its own. The loop starts at a step's last slice, since a wait amid it would
 // keep ptxas from overlapping the products.
 template <bool kSumsTokens>
-FUSEWRIGHT_DEVICE void add_stretch(Totals& totals, Shared& shared, Ring& ring, int steps, int warp) {
+FUSEWRIGHT_DEVICE void add_stretch(float (&sums)[128], Shared& shared, Ring& ring, int steps, int warp) {
   const int lane = threadIdx.x % 32;
-  float sums[128] = {};
   Slice<kSumsTokens> slice;
   const auto add_slice = [&](int stage, int i) {
     uint32_t a[4];
@@ -183,9 +182,24 @@ FUSEWRIGHT_DEVICE void add_stretch(Totals& totals, Shared& shared, Ring& ring, i
   ptx::wait_for_wgmmas<0>(sums);
   release(ring.stage);
   ring.advance();
+}
+
+// Among many stretches, each is near the totals' last bit. Then the sums keep what the totals round off.
+template <bool kKeepsRest>
+FUSEWRIGHT_DEVICE void move(float (&sums)[128], Totals& totals) {
 #pragma unroll
-  for (int i = 0; i < 64; ++i)
-    totals[i / 4][i % 4] = ptx::add_pairs(totals[i / 4][i % 4], pair_of(sums[2 * i], sums[2 * i + 1]));
+  for (int i = 0; i < 64; ++i) {
+    uint32_t& pair = totals[i / 4][i % 4];
+    float &low = sums[2 * i], &high = sums[2 * i + 1];
+    if constexpr (kKeepsRest) {
+      low += ptx::unpack<kBFloat16>(pair).x, high += ptx::unpack<kBFloat16>(pair).y;
+      pair = pair_of(low, high);
+      low -= ptx::unpack<kBFloat16>(pair).x, high -= ptx::unpack<kBFloat16>(pair).y;
+    } else {
+      pair = ptx::add_pairs(pair, pair_of(low, high));
+      low = high = 0;
+    }
+  }
 }
 
 // The two groups of warps end their stretches at different steps, so that one keeps the tensor cores busy.
@@ -196,14 +210,18 @@ FUSEWRIGHT_DEVICE void multiply(Shared& shared, const SpanCall& call, const Grid
   Ring ring;
   for (int index = first_tile(grid); index < grid.tiles; index = next_tile(index, grid)) {
     const Tile<kSumsTokens> tile(index, call, grid);
-    Rows rows = {tile.left, tile.top + 16 * warp, int64_t{tile.group} * call.features * call.columns};
+    Rows rows = {tile.left, tile.top + 16 * warp, int64_t{tile.expert} * call.features * call.columns};
     const int span = call.pitch ? min(rows.top, call.features - 1) / kSpan : 0;
-    const float scale = kSumsTokens ? call.scales[call.starts ? tile.group : span] : 0;
+    const float scale = kSumsTokens ? call.scales[tile.expert + span] : 0;
     Totals totals = {};
+    float sums[128] = {};
     int steps = tile.steps > kStretch ? kStretch >> warp / 4 : kStretch;
 #pragma unroll 1
-    for (int left = tile.steps; left > 0; left -= steps, steps = kStretch)
-      add_stretch<kSumsTokens>(totals, shared, ring, min(left, steps), warp);
+    for (int left = tile.steps; left > 0; left -= steps, steps = kStretch) {
+      add_stretch<kSumsTokens>(sums, shared, ring, min(left, steps), warp);
+      if (kSumsTokens && tile.steps > 32 * kStretch) move<true>(sums, totals);
+      else move<false>(sums, totals);
+    }
 #pragma unroll
     for (int i = 0; i < 4; ++i)
       rows.scales[i] = twice(kSumsTokens ? scale : call.scales[min(rows.top + lane / 8 + 4 * i, call.tokens - 1)]);
@@ -244,7 +262,7 @@ __global__ void __launch_bounds__(kThreads, 1)
 }  // namespace
 
 cudaError_t product(const SpanCall& call, int band_rows, int multiprocessors, cudaStream_t stream) {
-  const int rows = call.sums_tokens ? call.groups * height_of(call) : call.tokens;
+  const int rows = call.sums_tokens ? call.experts * height_of(call) : call.tokens;
   const int depth = call.sums_tokens ? call.tokens : call.features;
   const Grid grid(rows, call.columns, (depth - 1) / kDepth + 1, kPair, band_rows);
   const auto kernel = call.sums_tokens ? span_product<true> : span_product<false>;

@@ -9,7 +9,7 @@
 #if defined(FUSEWRIGHT_HOPPER)
 namespace fusewright::glu {
 
-constexpr auto kBFloat16 = ptx::Narrow::kBFloat16;
+using ptx::kBFloat16;
 using Totals = uint32_t[16][4];  // pairs of bfloat16, in the order of the sums
 
 FUSEWRIGHT_DEVICE uint32_t pair_of(float low, float high) { return ptx::pack<kBFloat16>(low, high); }
@@ -17,7 +17,7 @@ FUSEWRIGHT_DEVICE uint32_t pair_of(float low, float high) { return ptx::pack<kBF
 // A warp's sixteen rows of the result. Scales are powers of two, so bfloat16 holds them and their products.
 struct Rows {
   int left, top;
-  int64_t start;       // of the group's matrix
+  int64_t start;       // of the expert's matrix
   uint32_t scales[4];  // of the rows that this lane stores, each twice
 };
 
