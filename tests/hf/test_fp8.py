@@ -14,6 +14,7 @@ import fusewright as fw
 from fusewright.hf.block.small_steps import REPLAYED
 from fusewright.models import KdaHybridConfig, KdaHybridForCausalLM
 from fusewright.models.presets import PRESETS
+from fusewright.ops import tiles
 from fusewright.ops.fp8 import choice
 from fusewright.ops.fp8.choice import EMULATED, IN_FP8, NOT_IN_FP8
 from fusewright.runtime.dispatch import path_of
@@ -97,7 +98,7 @@ def test_blocks(model_type, overrides, fp8_kernels, device):
 @pytest.mark.parametrize(
     ("model_type", "overrides"), [("llama", {"attention_bias": True}), *ARCHITECTURES[1:]], ids=str
 )
-def test_native_blocks_launched_replayed_and_checkpointed(model_type, overrides, device):
+def test_native_blocks_launched_replayed_and_checkpointed(model_type, overrides, device, monkeypatch):
     def in_bfloat16(one):
         with torch.autocast("cuda", torch.bfloat16):
             return step(one, batch)
@@ -110,7 +111,11 @@ def test_native_blocks_launched_replayed_and_checkpointed(model_type, overrides,
         found, *later = [in_bfloat16(model) for _ in range(3)]
         assert {*IN_A_BLOCK, NATIVE, NATIVE_GRADIENTS, REPLAYED} <= set(ran(model))
         model.gradient_checkpointing_enable()
-        assert all(distance(one, found) < 0.01 for one in (*later, in_bfloat16(model)))
+        later.append(in_bfloat16(model))
+        monkeypatch.setattr(tiles, "MOST_ELEMENTS", 2**15)
+        fw.patch(model, activations="offload")
+        later.append(in_bfloat16(model))
+        assert NATIVE in ran(model) and max(distance(one, found) for one in later) < 0.01
     exact, wanted = step(stock, batch), step(defined(stock, True), batch)
     assert distance(found, exact) < 1.25 * distance(wanted, exact)
 

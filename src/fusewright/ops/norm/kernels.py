@@ -246,7 +246,8 @@ def norm_backward(
             tl.store(DX + row * WIDTH + col, du, mask)
             if DX_VALUES is not None:
                 tl.static_assert(BLOCKS == 1)
-                du = tl.where(mask, du.to(DX.dtype.element_ty).to(tl.float32), 0.0)
+                # Through both dtypes, so that it rounds as a pass of its own would under autocast.
+                du = tl.where(mask, du.to(DX.dtype.element_ty).to(DY.dtype.element_ty).to(tl.float32), 0.0)
                 du *= store_scales(DX_SCALES + row, peak_bits(du), live)
                 tl.store(DX_VALUES + row * WIDTH + col, du.to(tl.float8e4nv), mask)
 
