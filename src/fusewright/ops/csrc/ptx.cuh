@@ -77,6 +77,13 @@ FUSEWRIGHT_DEVICE uint8_t* dynamic_shared_memory() {
   return bytes;
 }
 
+// On 1024 bytes, as the swizzle needs. The launch must ask for so many more.
+template <typename Shared>
+FUSEWRIGHT_DEVICE Shared& aligned_shared() {
+  uint8_t* bytes = dynamic_shared_memory();
+  return *reinterpret_cast<Shared*>(bytes + (0 - shared_address(bytes)) % 1024);
+}
+
 template <int kCount>
 FUSEWRIGHT_DEVICE void give_up_registers() {
   asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kCount));

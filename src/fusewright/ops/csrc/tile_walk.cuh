@@ -26,14 +26,14 @@ struct Grid {
   int blocks(int multiprocessors) const { return std::min(tiles, multiprocessors / cluster) * cluster; }
 };
 
-// Its shared memory has room to be aligned to 1024 bytes, as the swizzle needs.
-template <typename Shared, typename Call>
-cudaError_t launch_tiles(void (*kernel)(Call, Grid), int threads, int multiprocessors, cudaStream_t stream,
-                         const Call& call, const Grid& grid) {
+// For a kernel that takes `arguments` and then the grid, and finds its memory with `ptx::aligned_shared`.
+template <typename Shared, typename Kernel, typename... Arguments>
+cudaError_t launch_tiles(Kernel kernel, int threads, int multiprocessors, Queue queue, const Grid& grid,
+                         const Arguments&... arguments) {
   constexpr int kShared = sizeof(Shared) + 1024;
   if (const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared))
     return error;
-  return launch(kernel, grid.blocks(multiprocessors), threads, grid.cluster, kShared, {stream, false}, call, grid);
+  return launch(kernel, grid.blocks(multiprocessors), threads, grid.cluster, kShared, queue, arguments..., grid);
 }
 
 using Ring = ptx::Ring<kStages>;

@@ -35,7 +35,8 @@ class Products:
         self.width = start
         self.adapters = [Adapters(f"{name} {starts[0]}", loras, starts, dtype) for loras, starts in alike.values()]
         self.has_bias = any([projection.bias is not None for projection in projections])
-        self.reads_float_gradient = not self.in_fp8 or self.has_bias or bool(self.adapters)
+        self.reads_float_gradient = self.has_bias or bool(self.adapters)
+        """Even where the weights' products are in FP8."""
 
     def matrices(self, x: Tensor, tape: Tape, stacks: bool = True) -> list[Tensor]:
         """The weights, one each or stacked. Those that are not stored in `dtype` last only as long as the list."""

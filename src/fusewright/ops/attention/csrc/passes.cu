@@ -214,8 +214,7 @@ __global__ void __launch_bounds__(S::kThreads, 1) attend(const __grid_constant__
 #if defined(FUSEWRIGHT_HOPPER)
   constexpr Narrow kType = kHalf ? Narrow::kFloat16 : Narrow::kBFloat16;
   constexpr int kFew = S::kGroups == 2 ? 40 : 32, kMany = S::kGroups == 2 ? 232 : S::kGroups == 3 ? 160 : 112;
-  uint8_t* bytes = ptx::dynamic_shared_memory();
-  auto& shared = *reinterpret_cast<Shared<S>*>(bytes + (0 - ptx::shared_address(bytes)) % 1024);  // for the swizzle
+  auto& shared = ptx::aligned_shared<Shared<S>>();
   start(shared);
   const int warp = uniform(threadIdx.x / 32);
   if (warp >= 4 * S::kGroups) {

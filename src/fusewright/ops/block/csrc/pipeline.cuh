@@ -143,8 +143,7 @@ template <typename Job, typename Call>
 __global__ void __launch_bounds__(kThreads, 1)
     glu_product(const __grid_constant__ Call call, const __grid_constant__ Grid grid) {
 #if defined(FUSEWRIGHT_HOPPER)
-  uint8_t* bytes = ptx::dynamic_shared_memory();
-  Shared& shared = *reinterpret_cast<Shared*>(bytes + (0 - ptx::shared_address(bytes)) % 1024);  // as the swizzle needs
+  Shared& shared = ptx::aligned_shared<Shared>();
   if (threadIdx.x == 0) {
     ptx::init_barrier(&shared.handed, kWarps);
     ptx::init_barrier(&shared.taken, kFinishers / 32);
@@ -173,7 +172,7 @@ template <typename Job, typename Call>
 cudaError_t run(const Call& call, int band_rows, int multiprocessors, cudaStream_t stream) {
   const int columns = Job::kBackward ? call.inner : 2 * call.inner;
   const Grid grid(call.rows, columns, (call.width - 1) / Job::kDepth + 1, kPair, band_rows);
-  return launch_tiles<Shared>(glu_product<Job, Call>, kThreads, multiprocessors, stream, call, grid);
+  return launch_tiles<Shared>(glu_product<Job, Call>, kThreads, multiprocessors, {stream, false}, grid, call);
 }
 
 }  // namespace fusewright::glu

@@ -238,8 +238,7 @@ template <bool kSumsTokens>
 __global__ void __launch_bounds__(kThreads, 1)
     span_product(const __grid_constant__ SpanCall call, const __grid_constant__ Grid grid) {
 #if defined(FUSEWRIGHT_HOPPER)
-  uint8_t* bytes = ptx::dynamic_shared_memory();
-  Shared& shared = *reinterpret_cast<Shared*>(bytes + (0 - ptx::shared_address(bytes)) % 1024);
+  Shared& shared = ptx::aligned_shared<Shared>();
   start(shared.full, shared.empty, grid);
 
   // Neither block of a pair may end while the other can still signal it.
@@ -266,7 +265,7 @@ cudaError_t product(const SpanCall& call, int band_rows, int multiprocessors, cu
   const int depth = call.sums_tokens ? call.tokens : call.features;
   const Grid grid(rows, call.columns, (depth - 1) / kDepth + 1, kPair, band_rows);
   const auto kernel = call.sums_tokens ? span_product<true> : span_product<false>;
-  return launch_tiles<Shared>(kernel, kThreads, multiprocessors, stream, call, grid);
+  return launch_tiles<Shared>(kernel, kThreads, multiprocessors, {stream, false}, grid, call);
 }
 
 }  // namespace fusewright::glu

@@ -140,8 +140,7 @@ __global__ void __launch_bounds__(kThreads, 1)
     hopper_kernel(const __grid_constant__ CUtensorMap x, const __grid_constant__ CUtensorMap weight,
                   const __grid_constant__ Linear call, const __grid_constant__ Grid grid) {
 #if defined(FUSEWRIGHT_HOPPER)
-  uint8_t* bytes = ptx::dynamic_shared_memory();
-  Shared& shared = *reinterpret_cast<Shared*>(bytes + (0 - ptx::shared_address(bytes)) % 1024);  // as the swizzle needs
+  Shared& shared = ptx::aligned_shared<Shared>();
   start(shared.full, shared.empty, grid);
 
   // Neither block of a pair may end while the other can still signal it.
@@ -183,10 +182,7 @@ cudaError_t hopper_product(const Linear& call, int cluster, int multiprocessors,
                       : call.out.type == Type::kFloat16 ? kernel_for<__half>(call.silu)
                       : call.out.type == Type::kFloat32 ? kernel_for<float>(call.silu)
                                                         : kernel_for<int8_t>(call.silu);
-  constexpr int kShared = sizeof(Shared) + 1024;
-  if (const cudaError_t error = cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kShared))
-    return error;
-  return launch(kernel, grid.blocks(multiprocessors), kThreads, cluster, kShared, queue, x, weight, call, grid);
+  return launch_tiles<Shared>(kernel, kThreads, multiprocessors, queue, grid, x, weight, call);
 }
 
 }  // namespace fusewright
