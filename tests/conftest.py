@@ -54,9 +54,13 @@ def triton_backend():
 
 
 @pytest.fixture
-def native_attention(triton_backend, device):
+def on_hopper(device):
     if fw.device_facts(device).capability != (9, 0):
         pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture
+def native_attention(triton_backend, on_hopper):
     with fw.use_backend("native"):
         yield
 

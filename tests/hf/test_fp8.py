@@ -98,13 +98,11 @@ def test_blocks(model_type, overrides, fp8_kernels, device):
 @pytest.mark.parametrize(
     ("model_type", "overrides"), [("llama", {"attention_bias": True}), *ARCHITECTURES[1:]], ids=str
 )
-def test_native_blocks_launched_replayed_and_checkpointed(model_type, overrides, device, monkeypatch):
+def test_native_blocks_launched_replayed_and_checkpointed(model_type, overrides, on_hopper, device, monkeypatch):
     def in_bfloat16(one):
         with torch.autocast("cuda", torch.bfloat16):
             return step(one, batch)
 
-    if fw.device_facts(device).capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
     stock = tiny(model_type, device, num_hidden_layers=1, intermediate_size=128, **overrides)
     model, batch = in_fp8(stock), layout("full", device, 150)
     with fw.use_backend("native"):
@@ -212,6 +210,22 @@ def test_a_norms_weight_may_be_zero_or_tiny(model_type, offset, fp8_kernels, dev
 def test_adapters_may_come_after_the_patch():
     stock, batch = tiny("llama", num_hidden_layers=1), layout("right")
     assert distance(step(with_lora(in_fp8(stock)), batch), step(in_fp8(with_lora(stock)), batch)) == 0
+
+
+@pytest.mark.parametrize("backend", ["triton", pytest.param("native", marks=pytest.mark.gpu)])
+def test_gradients_accumulate(backend, fp8_kernels, device, request):
+    if backend == "native":
+        request.getfixturevalue("on_hopper")
+    model = in_fp8(tiny("llama", device, num_hidden_layers=1, intermediate_size=128))
+    batches = [layout("right", device, seed=seed) for seed in range(3)]
+    with fw.use_backend(backend), torch.autocast(device.type, torch.bfloat16, enabled=GPU):
+        each = [step(model, batch) for batch in batches]
+        model.zero_grad()
+        for batch in batches:
+            model(**batch).loss.backward()
+    found = {name: parameter.grad for name, parameter in model.named_parameters()}
+    assert distance(found, {name: sum(one[name] for one in each) for name in found}) < 0.01
+    assert set(IN_A_BLOCK) <= set(ran(model)) and (NATIVE in ran(model)) == (backend == "native")
 
 
 def test_some_weights_frozen(fp8_kernels, device):

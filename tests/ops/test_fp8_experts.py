@@ -141,9 +141,7 @@ def test_sizes_that_fp8_cannot_take_run_as_without_it(draw):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("width", "inner", "transposed"), [(2048, 768, False), (2880, 2880, True)])
-def test_published_shapes_with_default_settings(width, inner, transposed, device):
-    if fw.device_facts(device).capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def test_published_shapes_with_default_settings(width, inner, transposed, on_hopper, device):
     draw = Draw(device, torch.bfloat16)
     check(experts(draw, 12001, width, inner, 16, bias=transposed, transposed=transposed), draw, 0.03)
     few = experts(draw, 1000, width, inner, 16)

@@ -23,9 +23,7 @@ SHAPES = [(1, 16, 128), (130, 144, 384), (257, 272, 256), (4500, 528, 2176)]
 
 
 @pytest.fixture
-def draw(device):
-    if fw.device_facts(device).capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def draw(on_hopper, device):
     torch.manual_seed(1)  # not the stream that Draw has
     with fw.use_backend("native"):
         yield Draw(device, torch.bfloat16)

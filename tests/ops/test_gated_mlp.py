@@ -26,9 +26,7 @@ def test_weights_copied_into_one_product(has, triton_backend, device):
 
 
 @pytest.fixture
-def native(device):
-    if fw.device_facts(device).capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def native(on_hopper, device):
     from fusewright.ops.block import gated_products as products
 
     with (

@@ -2,7 +2,6 @@ import shutil
 
 import pytest
 
-import fusewright as fw
 from tests.support.processes import assert_sanitized
 
 pytestmark = [
@@ -16,7 +15,5 @@ def test_losses_experts_and_lookups_stay_in_bounds():
     assert_sanitized("memcheck", "others", "triton")
 
 
-def test_native_fp8_products_stay_in_bounds(device):
-    if fw.device_facts(device).capability != (9, 0):
-        pytest.skip("needs a Hopper GPU")
+def test_native_fp8_products_stay_in_bounds(on_hopper):
     assert_sanitized("memcheck", "fp8", "native")
